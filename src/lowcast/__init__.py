@@ -1,0 +1,65 @@
+"""Lower ONNX models to low precision within a measured tolerance, and find out why numbers are wrong.
+
+The names in `__all__` are the whole public API. Submodules are internal.
+"""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+# ONNX Runtime reads this when it is imported, so it is set before any submodule loads.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from lowcast.commands.compare import CompareResult, compare
+    from lowcast.commands.demo import DemoResult, demo
+    from lowcast.commands.inspect import InspectResult, inspect
+    from lowcast.commands.lower import LowerResult, lower
+    from lowcast.commands.run import RunResult, run
+    from lowcast.errors import InputError, LowcastError, RunError
+    from lowcast.plan import Plan
+    from lowcast.report.files import write_report
+
+__all__ = [
+    "CompareResult",
+    "DemoResult",
+    "InputError",
+    "InspectResult",
+    "LowcastError",
+    "LowerResult",
+    "Plan",
+    "RunError",
+    "RunResult",
+    "compare",
+    "demo",
+    "inspect",
+    "lower",
+    "run",
+    "write_report",
+]
+
+# Imported on first use: ONNX takes over a second to load, and `lowcast --help` should not wait for it.
+_HOMES = {
+    "commands.compare": ("CompareResult", "compare"),
+    "commands.demo": ("DemoResult", "demo"),
+    "commands.inspect": ("InspectResult", "inspect"),
+    "commands.lower": ("LowerResult", "lower"),
+    "commands.run": ("RunResult", "run"),
+    "errors": ("InputError", "LowcastError", "RunError"),
+    "plan": ("Plan",),
+    "report.files": ("write_report",),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"lowcast.{home}"), name)
+        raise AttributeError(f"module 'lowcast' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

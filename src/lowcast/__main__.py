@@ -1,0 +1,5 @@
+import sys
+
+from lowcast.cli.main import main
+
+sys.exit(main())

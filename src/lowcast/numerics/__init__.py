@@ -1,0 +1,1 @@
+"""Number formats and error measures. Knows nothing of ONNX."""
