@@ -1,0 +1,1 @@
+"""Load, type, walk, edit and save ONNX graphs."""

@@ -1,0 +1,167 @@
+"""Add nodes and constants to a model, keeping names unique and nodes in order."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from lowcast.graph import walk
+from lowcast.graph.walk import name_of
+from lowcast.numerics.arrays import Array
+
+
+class Names:
+    """Hands out names that are not yet taken."""
+
+    def __init__(self, taken: set[str]) -> None:
+        self._taken = taken
+        self._next: dict[str, int] = {}
+
+    def fresh(self, wanted: str) -> str:
+        name = wanted
+        while name in self._taken:
+            self._next[wanted] = self._next.get(wanted, 1) + 1
+            name = f"{wanted}_{self._next[wanted]}"
+        self._taken.add(name)
+        return name
+
+
+class Editor:
+    def __init__(self, model: ir.Model) -> None:
+        self.model = model
+        self.value_names = Names({name_of(value) for value in walk.values(model.graph)})
+        self.node_names = Names({name_of(node) for node in walk.nodes(model.graph)})
+
+    def constant(self, contents: Array | ir.TensorProtocol, name: str, graph: ir.Graph | None = None) -> ir.Value:
+        tensor = ir.Tensor(np.asarray(contents)) if isinstance(contents, np.ndarray | np.generic) else contents
+        value = ir.Value(name=self.value_names.fresh(name))
+        set_contents(value, tensor)
+        (self.model.graph if graph is None else graph).initializers.add(value)
+        return value
+
+    def before(self, node: ir.Node) -> "Cursor":
+        graph = graph_of(node)
+        return Cursor(self, graph, name_of(node), lambda new: graph.insert_before(node, new))
+
+    def after(self, value: ir.Value) -> "Cursor":
+        """The first place where `value` is known."""
+        graph, producer = graph_of(value), value.producer()
+        if producer is not None:
+            return Cursor(self, graph, name_of(value), lambda new: graph.insert_after(producer, new))
+        insert = (lambda new: graph.insert_before(graph[0], new)) if len(graph) else graph.append
+        return Cursor(self, graph, name_of(value), insert)
+
+    def at_end(self, graph: ir.Graph, stem: str) -> "Cursor":
+        return Cursor(self, graph, stem, graph.append)
+
+    def follow_with(self, value: ir.Value, suffix: str, build: Callable[["Cursor"], ir.Value]) -> ir.Value:
+        """Put nodes between a node's result and all who read it. The new result takes over the name."""
+        readers = list(value.uses())
+        result = build(self.after(value))
+        for node, index in readers:
+            node.replace_input_with(index, result)
+        _replace_output(value, result)
+        result.name, result.shape = value.name, value.shape
+        value.name = self.value_names.fresh(f"{value.name}_{suffix}")
+        return result
+
+
+class Cursor:
+    """A place in a graph. Calling it adds a node there, after those that it added before."""
+
+    def __init__(self, editor: Editor, graph: ir.Graph, stem: str, insert: Callable[[ir.Node], None]) -> None:
+        self._editor, self._graph, self._stem, self._insert = editor, graph, stem, insert
+
+    def __call__(
+        self, op_type: str, *inputs: ir.Value | Array | np.generic | None, type: ir.DataType | None = None, **attrs: Any
+    ) -> ir.Value:
+        """The new node's result. Arrays become constants, and `type` defaults to the first input's."""
+        operands = [x if x is None or isinstance(x, ir.Value) else self.constant(x) for x in inputs]
+        if type is None and operands and operands[0] is not None:
+            type = operands[0].dtype
+        name = f"{self._stem}_{op_type}"
+        result = ir.val(self._editor.value_names.fresh(name), type)
+        node = ir.node(op_type, operands, attrs, outputs=[result], name=self._editor.node_names.fresh(name))
+        self._insert(node)
+        self._insert = lambda new: self._graph.insert_after(node, new)
+        return result
+
+    def constant(self, contents: Array | np.generic) -> ir.Value:
+        return self._editor.constant(np.asarray(contents), f"{self._stem}_constant", self._graph)
+
+    def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        return self("Cast", value, type=dtype, to=int(dtype))
+
+
+def int64(*numbers: int) -> Array:
+    return np.array(numbers, np.int64)
+
+
+def graph_of(item: ir.Node | ir.Value) -> ir.Graph:
+    assert isinstance(item.graph, ir.Graph), f"{item.name} belongs to no graph"
+    return item.graph
+
+
+def set_contents(value: ir.Value, tensor: ir.TensorProtocol) -> None:
+    value.const_value, value.type, value.shape = tensor, ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
+
+
+def set_type(value: ir.Value, dtype: ir.DataType) -> None:
+    """Change the element type. Clones share type objects, so this builds a new one."""
+
+    def rebuilt(old: ir.TypeProtocol | None) -> ir.TypeProtocol:
+        if isinstance(old, ir.SequenceType | ir.OptionalType):
+            return type(old)(rebuilt(old.elem_type))
+        return ir.TensorType(dtype)
+
+    value.type = rebuilt(value.type)
+
+
+def set_int(node: ir.Node, name: str, number: int) -> None:
+    node.attributes[name] = ir.AttrInt64(name, int(number))
+
+
+def replace(node: ir.Node, result: ir.Value) -> None:
+    """Remove a node with one output; `result`, new and in the same graph, takes that output's place and name."""
+    old = node.outputs[0]
+    old.replace_all_uses_with(result)
+    _replace_output(old, result)
+    result.name, result.shape = old.name, old.shape
+    graph_of(node).remove(node, safe=True)
+
+
+def bypass(node: ir.Node) -> None:
+    """Drop a node that changes nothing. A graph's output must keep its name, so there it becomes an Identity."""
+    source, result = node.inputs[0], node.outputs[0]
+    assert source is not None
+    if result.is_graph_output():
+        node.op_type = "Identity"
+        node.attributes.clear()
+    else:
+        result.replace_all_uses_with(source)
+        graph_of(node).remove(node, safe=True)
+
+
+def prune(graph: ir.Graph) -> None:
+    """Remove the nodes and constants that no output depends on."""
+    for node in reversed(list(graph)):
+        bodies = walk.subgraphs(node)
+        if any(value.uses() or value.is_graph_output() for value in node.outputs):
+            for body in bodies:
+                prune(body)
+            continue
+        for inner in (inner for body in bodies for inner in walk.nodes(body)):
+            inner.resize_inputs(0)
+        graph.remove(node, safe=True)
+    for name, value in list(graph.initializers.items()):
+        if not value.uses() and not value.is_graph_output():
+            del graph.initializers[name]
+
+
+def _replace_output(old: ir.Value, new: ir.Value) -> None:
+    if old.is_graph_output():
+        outputs = graph_of(old).outputs
+        for index, value in enumerate(list(outputs)):
+            if value is old:
+                outputs[index] = new

@@ -1,0 +1,44 @@
+"""Raise a model's opset."""
+
+import onnx
+import onnx.version_converter
+import onnx_ir as ir
+
+from lowcast.errors import InputError, one_line
+from lowcast.graph import edit, walk
+from lowcast.graph.normalise import normalise
+from lowcast.graph.skeleton import proto_graphs, skeleton
+
+
+def opset_of(model: ir.Model) -> int:
+    return model.opset_imports.get("", 0)
+
+
+def at_opset(model: ir.Model, opset: int) -> ir.Model:
+    """A copy of the model at `opset` or later, sharing its weights."""
+    if opset_of(model) >= opset:
+        return model.clone()
+    proto, weights = skeleton(model)
+    try:
+        proto = onnx.version_converter.convert_version(proto, opset)
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+        raise InputError(
+            f"The model must go from opset {opset_of(model)} to {opset}, and ONNX's converter cannot do it: "
+            f"{one_line(error)} Export the model at opset {opset} or later."
+        ) from error
+    # The converter leaves the IR version behind, and writes shapes that it has only guessed.
+    proto.ir_version = max(proto.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)]))
+    for graph in proto_graphs(proto.graph):
+        for node in graph.node:
+            node.name = node.name or f"{node.op_type}_{node.output[0]}"
+    raised = ir.serde.deserialize_model(proto)
+    shapes = {
+        value.name: value.shape for graph in walk.graphs(model.graph) for value in (*graph.inputs, *graph.outputs)
+    }
+    for value in walk.values(raised.graph):
+        if value.name in weights:
+            edit.set_contents(value, weights[walk.name_of(value)])
+        elif value.name in shapes:
+            value.shape = shapes[value.name]
+    normalise(raised, f"The model, raised to opset {opset},")
+    return raised

@@ -1,0 +1,52 @@
+"""Check a model and write it, with its weights beside it when protobuf cannot hold them."""
+
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from lowcast.errors import one_line
+from lowcast.files import atomic
+from lowcast.graph import walk
+from lowcast.graph.load import weight_bytes
+from lowcast.graph.skeleton import is_weight, skeleton, to_proto
+
+INLINE_LIMIT = 1900 << 20  # bytes of weights; protobuf stops at 2 GiB in all
+_ALIGNMENT = 4096  # so that runtimes can map each weight
+
+
+def checker_complaint(model: ir.Model) -> str | None:
+    """What ONNX's full checker finds wrong, if anything."""
+    try:
+        onnx.checker.check_model(skeleton(model)[0], full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        return one_line(error)
+    return None
+
+
+def data_path(path: Path) -> Path:
+    return path.with_name(path.name + ".data")
+
+
+def save(model: ir.Model, path: Path) -> int:
+    """Returns the bytes written."""
+    external = weight_bytes(model) > INLINE_LIMIT
+    with atomic(path) as file:
+        if external:
+            model = _with_weights_in(data_path(path), model)
+        file.write(to_proto(model).SerializeToString(deterministic=True))
+    return path.stat().st_size + (data_path(path).stat().st_size if external else 0)
+
+
+def _with_weights_in(path: Path, model: ir.Model) -> ir.Model:
+    model = model.clone()
+    with atomic(path) as file:
+        for value in walk.constants(model.graph):
+            if (tensor := value.const_value) is not None and is_weight(tensor):
+                file.write(bytes(-file.tell() % _ALIGNMENT))
+                shape, name = ir.Shape(tensor.shape.numpy()), walk.name_of(value)
+                value.const_value = ir.ExternalTensor(
+                    path.name, file.tell(), tensor.nbytes, tensor.dtype, shape=shape, name=name
+                )
+                file.write(tensor.tobytes())
+    return model
