@@ -1,0 +1,1 @@
+"""Users' samples: read, checked against a model, and streamed."""

@@ -1,0 +1,58 @@
+"""A list of samples that lives in a temporary file, so that memory does not grow with their number."""
+
+import math
+import tempfile
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lowcast.errors import RunError
+from lowcast.numerics.arrays import Array, Tensors
+
+
+class _Stored(NamedTuple):
+    offset: int
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+
+class Spool:
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (closed when the spool is collected)
+        weakref.finalize(self, self._file.close)
+        self._entries: list[dict[str, _Stored | Array]] = []
+
+    def append(self, tensors: Tensors) -> None:
+        self._entries.append({name: self._store(array) for name, array in tensors.items()})
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __getitem__(self, index: int) -> Tensors:
+        return {name: self._fetch(entry) for name, entry in self._entries[index].items()}
+
+    def __iter__(self) -> Iterator[Tensors]:
+        return (self[index] for index in range(len(self)))
+
+    def _store(self, array: Array) -> _Stored | Array:
+        if array.dtype.hasobject:
+            return array
+        try:
+            offset = self._file.seek(0, 2)
+            self._file.write(array.tobytes())
+            self._file.flush()
+        except OSError as error:
+            raise RunError(
+                f"Cannot write to {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR to a folder with room."
+            ) from error
+        return _Stored(offset, array.dtype, array.shape)
+
+    def _fetch(self, entry: _Stored | Array) -> Array:
+        if not isinstance(entry, _Stored):
+            return entry
+        raw = np.empty(math.prod(entry.shape) * entry.dtype.itemsize, np.uint8)
+        self._file.seek(entry.offset)
+        self._file.readinto(raw.data)
+        return raw.view(entry.dtype).reshape(entry.shape)
