@@ -1,0 +1,122 @@
+"""Run any model as an accelerator would: compute each op in float32, then really round its result.
+
+ONNX Runtime's CPU provider keeps float32 between most float16 nodes, which hides overflow. So the emulator gives it
+a float32 model in which each rounding is an explicit pair of casts, with all optimisations off.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from lowcast.backends.base import Runner
+from lowcast.backends.ort import Session, literally
+from lowcast.backends.portable import feed_for, with_portable_io
+from lowcast.graph import edit, walk
+from lowcast.graph.ops import CONTROL_FLOW, QUANTISERS, SHAPE_ONLY, TYPE_ATTRIBUTES, is_exact, op
+from lowcast.graph.opset import at_opset
+from lowcast.graph.tensors import converted
+from lowcast.numerics.arrays import Tensors
+from lowcast.numerics.formats import BFLOAT16, FLOAT16, FLOAT32
+from lowcast.rewrite.draws import with_fixed_draws
+from lowcast.rewrite.tidy import drop_idle_casts
+from lowcast.targets import Target
+
+_WIDE = ir.DataType.FLOAT
+_HALVES = {ir.DataType.FLOAT16: FLOAT16, ir.DataType.BFLOAT16: BFLOAT16}
+_FLOAT8 = {dtype for dtype in ir.DataType if dtype.name.startswith("FLOAT8")}
+_OLDEST_OPSET = 7  # ONNX Runtime has no kernels for earlier ones
+
+
+@dataclass(frozen=True)
+class Emulator:
+    target: Target
+
+    @property
+    def name(self) -> str:
+        return "emulator"
+
+    def open(self, model: ir.Model) -> Runner:
+        emulated = at_opset(with_fixed_draws(model), _OLDEST_OPSET)
+        _Widening(emulated, self.target.flush_subnormals).run()
+        session = Session(with_portable_io(emulated), configure=literally)
+
+        def run(sample: Tensors) -> Tensors:
+            return session(feed_for(model, sample))  # rounds narrow inputs
+
+        return run
+
+
+class _Widening:
+    """Rewrites a model so that float32 tensors carry its 16-bit values. Every value keeps its name."""
+
+    def __init__(self, model: ir.Model, flush: bool) -> None:
+        self._model, self._flush = model, flush
+        self._editor = edit.Editor(model)
+        self._was = {value: value.dtype for value in walk.values(model.graph) if value.dtype in _HALVES}
+
+    def run(self) -> None:
+        for value, dtype in self._was.items():
+            if value.const_value is None:
+                edit.set_type(value, _WIDE)
+                continue
+            tensor = converted(value.const_value, FLOAT32)
+            edit.set_contents(value, ir.Tensor(_HALVES[dtype].flush(tensor.numpy())) if self._flush else tensor)
+        for node in walk.nodes(self._model.graph):
+            if op(node) == "BitCast":
+                self._restore_inputs(node)
+            elif op(node) not in QUANTISERS | SHAPE_ONLY | CONTROL_FLOW | {"Cast"} and not node.domain:
+                self._widen_float8(node)
+            if any(value in self._was for value in node.outputs):
+                self._round_results(node)
+        drop_idle_casts(self._model)
+
+    def _round_results(self, node: ir.Node) -> None:
+        rounds_itself = op(node) in ("Cast", "BitCast")
+        if not rounds_itself:
+            self._widen_attributes(node)
+        if is_exact(node) or op(node) == "ConstantOfShape":
+            return
+        for value in node.outputs:
+            if value in self._was and isinstance(value.type, ir.TensorType):
+                if rounds_itself:
+                    edit.set_type(value, self._was[value])
+                self._round(value, self._was[value])
+
+    def _round(self, value: ir.Value, dtype: ir.DataType) -> None:
+        def build(add: edit.Cursor) -> ir.Value:
+            rounded = add.cast(value if value.dtype == dtype else add.cast(value, dtype), _WIDE)
+            if not self._flush:
+                return rounded
+            tiny = add("Less", add("Abs", rounded), np.float32(_HALVES[dtype].smallest_normal), type=ir.DataType.BOOL)
+            return add("Where", tiny, np.float32(0), rounded, type=_WIDE)
+
+        self._was[self._editor.follow_with(value, "unrounded", build)] = dtype
+
+    def _widen_attributes(self, node: ir.Node) -> None:
+        for name, attribute in list(node.attributes.items()):
+            if name == TYPE_ATTRIBUTES.get(op(node)):
+                edit.set_int(node, name, _WIDE)
+            elif attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype in _HALVES:
+                node.attributes[name] = ir.AttrTensor(name, converted(attribute.value, FLOAT32))
+            elif attribute.type == ir.AttributeType.TYPE_PROTO:
+                node.attributes[name] = ir.AttrTypeProto(name, ir.TypeAndShape(node.outputs[0].type.elem_type, None))  # type: ignore[union-attr, arg-type]
+
+    def _restore_inputs(self, node: ir.Node) -> None:
+        for index, value in enumerate(node.inputs):
+            if value is not None and value in self._was:
+                node.replace_input_with(index, self._editor.before(node).cast(value, self._was[value]))
+
+    def _widen_float8(self, node: ir.Node) -> None:
+        """Float8 values stay as they are, but few ops have a kernel for them. Widening and narrowing back is exact."""
+        narrow = [(index, value) for index, value in enumerate(node.inputs) if value and value.dtype in _FLOAT8]
+        for index, value in narrow:
+            node.replace_input_with(index, self._editor.before(node).cast(value, _WIDE))
+        for value in node.outputs if narrow else ():
+            if (dtype := value.dtype) is not None and dtype in _FLOAT8:
+                edit.set_type(value, _WIDE)
+                self._editor.follow_with(
+                    value,
+                    "wide",
+                    lambda add: add("Cast", value, type=dtype, to=int(dtype), saturate=0),  # noqa: B023
+                )
