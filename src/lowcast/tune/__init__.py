@@ -1,0 +1,1 @@
+"""Find the cheapest plan within a tolerance."""
