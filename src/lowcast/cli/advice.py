@@ -1,0 +1,42 @@
+"""The command that a user most likely wants next."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+from lowcast.commands.compare import CompareResult
+from lowcast.commands.demo import DemoResult
+from lowcast.commands.inspect import InspectResult
+from lowcast.commands.lower import LowerResult
+
+
+def next_command(result: object, options: dict[str, Any]) -> str:
+    return shlex.join(["lowcast", *map(str, _words(result, options))])
+
+
+def _words(result: object, options: dict[str, Any]) -> list[object]:
+    def again(*names: str) -> list[str]:
+        return [word for name in names if name in options for word in (f"--{name.replace('_', '-')}", options[name])]
+
+    data = ["--data", options.get("data", "SAMPLES"), *again("target")]
+    tolerance = again("min_sqnr", "min_cosine", "metric", "min_metric")
+    if isinstance(result, DemoResult):
+        files = result.folder / "model.onnx", result.folder / "lowered.onnx"
+        return ["compare", *files, "--data", result.folder / "samples", "--report", result.folder / "report.html"]
+    if isinstance(result, LowerResult):
+        if result.verdict == "unverified":
+            return ["lower", options["model"], "-o", result.output, "--precision", result.precision, *data]
+        return ["compare", options["model"], result.output, *data, *tolerance, "--report", "compare.html"]
+    if isinstance(result, CompareResult):
+        if result.verdict == "unverified":
+            return ["compare", options["reference"], options["candidate"], *data]
+        if result.verdict == "pass":
+            return ["run", options["candidate"], *data, "-o", "outputs"]
+        return [*_lower(options["reference"]), *data, *tolerance]
+    if isinstance(result, InspectResult) and set(result.macs) <= {"float32"}:
+        return [*_lower(options["model"]), *data]
+    return ["compare", "REFERENCE.onnx", options["model"], *data, *again("backend")]
+
+
+def _lower(model: str) -> list[object]:
+    return ["lower", model, "-o", f"{Path(model).stem}.lowered.onnx", "--precision", "fp16"]

@@ -1,0 +1,62 @@
+"""Run one parsed command."""
+
+import shutil
+import sys
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+import lowcast
+from lowcast.cli.advice import next_command
+from lowcast.cli.imports import import_object
+from lowcast.cli.status import showing_progress
+from lowcast.errors import InputError, LowcastError, RunError
+from lowcast.files import paths_among
+from lowcast.report.describe import describe
+from lowcast.report.files import check_report_path, write_report
+from lowcast.report.terminal import plain, show
+
+_EXIT_CODES = {"pass": 0, "unverified": 0, "fail": 1, "error": 3}
+_FILE_OPTIONS = ("model", "reference", "candidate", "data", "plan", "target", "output")
+
+
+def execute(command: str, options: dict[str, Any]) -> int:
+    width = None if sys.stdout.isatty() else shutil.get_terminal_size((160, 0)).columns
+    out, err = Console(highlight=False, width=width), Console(stderr=True, highlight=False)
+    asked, report = options.pop("report", None), None
+    try:
+        if asked is not None:
+            files = paths_among(*(options.get(name) for name in _FILE_OPTIONS))
+            check_report_path(Path(asked), [*files, *(file.with_suffix(".plan.json") for file in files if file.name)])
+            report = Path(asked)
+        result = _call(command, options, err)
+        if report is not None:
+            write_report(result, report)
+    except LowcastError as error:
+        show(describe(error), err)
+        if report is not None:
+            with suppress(LowcastError):
+                write_report(error, report)
+        return 2 if isinstance(error, InputError) else 3
+    show(describe(result), out)
+    if report is not None:
+        out.print(plain(f"Wrote {report}."), soft_wrap=True)
+    out.print(plain(f"Next: {next_command(result, options)}", "cyan"), soft_wrap=True)
+    return _EXIT_CODES[result.verdict]
+
+
+def _call(command: str, options: dict[str, Any], console: Console) -> Any:
+    arguments = options | ({"metric": import_object(options["metric"], "--metric")} if "metric" in options else {})
+    try:
+        with showing_progress(console):
+            return getattr(lowcast, command)(**arguments)
+    except LowcastError:
+        raise
+    except MemoryError as error:
+        raise RunError("Out of memory. Try smaller samples, or a larger machine.") from error
+    except Exception as error:  # Python would exit with 1, which scripts read as "measured and outside tolerance"
+        traceback.print_exc()
+        raise RunError(f"lowcast failed with {type(error).__name__}. Please report it with the trace above.") from error

@@ -1,0 +1,115 @@
+"""The command line's grammar. Each option's destination is the name of an argument of the command's function.
+
+This imports nothing heavy, so that `--help` is quick.
+"""
+
+import argparse
+from typing import NoReturn
+
+from lowcast import __version__
+from lowcast.errors import InputError
+
+_EXIT_CODES = "Exit codes: 0 within tolerance; 1 measured and outside it; 2 bad input or usage; 3 could not run."
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="lowcast",
+        description="Lower ONNX models to low precision within a measured tolerance, and find why numbers are wrong.",
+        epilog=f"New here? Try `lowcast demo`. {_EXIT_CODES}",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"lowcast {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, (summary, define) in _COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            epilog=_EXIT_CODES,
+            argument_default=argparse.SUPPRESS,  # defaults live in the functions alone
+            allow_abbrev=False,
+        )
+        define(command)
+        command.add_argument("--report", metavar="FILE", help="write the whole result as FILE.json or FILE.html")
+    return parser
+
+
+def _lower(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a float32 ONNX model")
+    parser.add_argument("-o", "--output", metavar="OUT.onnx", required=True, help="its plan goes to OUT.plan.json")
+    parser.add_argument("--precision", metavar="P", help="fp16 or bf16")
+    _data(parser, "; without it the result is unverified")
+    _target(parser)
+    _tolerance(parser)
+    parser.add_argument("--no-widen", dest="widen", action="store_false", help="measure, but do not search")
+    parser.add_argument("--plan", metavar="FILE", help="apply a saved plan instead of making one")
+    parser.add_argument("--lower-io", action="store_true", help="give inputs and outputs the 16-bit type too")
+    pins = parser.add_argument_group("pins", "Names may be globs. A pin on a node wins over one on its op type.")
+    for verb, effect in (("keep", "leave in float32"), ("force", "lower whatever the risk")):
+        for kind, metavar in (("node", "NAME"), ("op", "TYPE")):
+            flag, dest = f"--{verb}-{kind}", f"{verb}_{kind}s"
+            pins.add_argument(flag, dest=dest, metavar=metavar, nargs="+", action="extend", help=effect)
+
+
+def _compare(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("reference", metavar="REFERENCE", help="the model that is right")
+    parser.add_argument("candidate", metavar="CANDIDATE", help="the model to measure, from any tool")
+    _data(parser, "; without it inputs are made up")
+    _target(parser)
+    _backend(parser, "emulator")
+    _tolerance(parser)
+
+
+def _run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL")
+    _data(parser, required=True)
+    parser.add_argument("-o", "--output", metavar="DIR", required=True, help="gets one NNN.npz for each sample")
+    _target(parser)
+    _backend(parser, "emulator")
+
+
+def _inspect(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL")
+    _data(parser, ", to count multiply-adds on")
+    _target(parser)
+
+
+def _demo(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-o", "--output", metavar="DIR", help="where its files go (default: lowcast-demo)")
+
+
+def _data(parser: argparse.ArgumentParser, remark: str = "", *, required: bool = False) -> None:
+    parser.add_argument(
+        "--data", required=required, help=f"an .npz or .npy file of inputs, or a folder of them{remark}"
+    )
+
+
+def _target(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--target", metavar="T", help="a built-in target or a TOML file (default: generic)")
+
+
+def _backend(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument("--backend", metavar="B", help=f"emulator or ort[:PROVIDER] (default: {default})")
+
+
+def _tolerance(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("tolerance", "All that are given must hold. Default: 40 dB; 22 dB for bf16.")
+    group.add_argument("--min-sqnr", metavar="DB", type=float, help="signal-to-noise ratio of the worst output")
+    group.add_argument("--min-cosine", metavar="C", type=float, help="cosine similarity of the worst output")
+    group.add_argument("--metric", metavar="MODULE:FUNCTION", help="f(reference_outputs, outputs); higher is better")
+    group.add_argument("--min-metric", metavar="X", type=float, help="the metric's mean over samples (default: 0.99)")
+
+
+_COMMANDS = {
+    "lower": ("take a model to low precision, within a tolerance", _lower),
+    "compare": ("measure a model against its reference, and say where the damage starts", _compare),
+    "run": ("run a model on samples under true rounding, and save its outputs", _run),
+    "inspect": ("show a model's types, ops, multiply-adds and risky constants", _inspect),
+    "demo": ("break a small Transformer by plain conversion, then lower it properly", _demo),
+}

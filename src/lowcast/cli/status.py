@@ -1,0 +1,46 @@
+"""Show progress on standard error: a live bar in a terminal, and a line now and then in a log."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from lowcast import progress
+from lowcast.report.terminal import plain
+
+_LOG_EVERY = 10.0  # seconds
+
+
+@contextmanager
+def showing_progress(console: Console) -> Iterator[None]:
+    with _bar(console) if console.is_terminal else _log(console):
+        yield
+
+
+@contextmanager
+def _bar(console: Console) -> Iterator[None]:
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=console, transient=True, refresh_per_second=4) as bar:
+        task = bar.add_task("Starting", total=None)
+
+        def update(activity: str, done: int, total: int | None) -> None:
+            bar.update(task, description=plain(activity).plain, completed=done, total=(total or done + 10) + 1)
+
+        with progress.listening(update):
+            yield
+
+
+@contextmanager
+def _log(console: Console) -> Iterator[None]:
+    last = time.monotonic()
+
+    def update(activity: str, done: int, total: int | None) -> None:
+        nonlocal last
+        if time.monotonic() - last > _LOG_EVERY:
+            last = time.monotonic()
+            console.print(plain(f"{activity}{f' ({done} of {total})' if total else ''}..."), soft_wrap=True)
+
+    with progress.listening(update):
+        yield

@@ -1,0 +1,74 @@
+"""`run`: run a model on samples and keep its outputs."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from lowcast import progress
+from lowcast.backends.choose import choose_backend
+from lowcast.commands.shared import Verdict
+from lowcast.data.samples import DataSource, Samples
+from lowcast.data.spool import Spool
+from lowcast.data.writers import write_npz
+from lowcast.errors import InputError, RunError
+from lowcast.files import PathLike, check_writable, paths_among
+from lowcast.graph.load import ModelSource, load
+from lowcast.numerics.arrays import Tensors, is_float
+from lowcast.targets import load_target
+
+
+@dataclass(frozen=True)
+class RunResult:
+    verdict: Verdict
+    """Always "unverified": nothing was compared."""
+    backend: str
+    samples: int
+    files: tuple[Path, ...]
+    notes: tuple[str, ...]
+    _outputs: Spool = field(repr=False, compare=False)
+
+    def outputs(self) -> Iterator[Tensors]:
+        """Each sample's outputs, by name."""
+        return iter(self._outputs)
+
+
+def run(
+    model: ModelSource,
+    data: DataSource,
+    output: PathLike | None = None,
+    *,
+    target: PathLike = "generic",
+    backend: str = "emulator",
+) -> RunResult:
+    """Run every sample. With `output`, write that folder's 000.npz, 001.npz and so on, once all have run."""
+    runtime = choose_backend(backend, load_target(target))
+    source = load(model)
+    samples = Samples(data, source.model)
+    files = [] if output is None else _files_in(Path(output), len(samples), [*source.files, *paths_among(data)])
+    halves = {value.name for value in source.model.graph.outputs if value.dtype == ir.DataType.FLOAT16}
+    runner, outputs, unsound = runtime.open(source.model), Spool(), set()
+    for index in progress.track(range(len(samples)), f"Running {source.label}"):
+        try:
+            results = runner(samples[index])
+        except RunError as error:
+            raise RunError(f"On {samples.labels[index]}: {error}") from error
+        outputs.append({name: array.astype(np.float16) if name in halves else array for name, array in results.items()})
+        unsound |= {name for name, array in results.items() if is_float(array.dtype) and not np.isfinite(array).all()}
+    for file, results in zip(files, outputs, strict=False):
+        write_npz(file, results)
+    notes = [*samples.notes, *(f"The output '{name}' holds NaN or infinity." for name in sorted(unsound))]
+    return RunResult("unverified", runtime.name, len(samples), tuple(files), tuple(notes), outputs)
+
+
+def _files_in(folder: Path, count: int, inputs: list[Path]) -> list[Path]:
+    check_writable(folder, inputs, folder=True)
+    files = [folder / f"{index:03}.npz" for index in range(count)]
+    for file in files:
+        check_writable(file, inputs)
+    for stale in sorted({file for file in folder.glob("*.npz") if re.fullmatch(r"\d{3,}", file.stem)} - set(files)):
+        raise InputError(f"{stale} would pass for an output of this run. Remove it, or choose another folder.")
+    return files

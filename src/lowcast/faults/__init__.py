@@ -1,0 +1,1 @@
+"""Find where wrong numbers come from."""

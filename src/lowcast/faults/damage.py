@@ -1,0 +1,206 @@
+"""Where a candidate model departs from its reference, tensor by tensor.
+
+A node's own error is what it gives when every input is the reference's. Its impact is the error at the outputs when
+that result alone is planted in the reference.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from lowcast import progress
+from lowcast.backends.emulator import Emulator
+from lowcast.errors import RunError
+from lowcast.faults.causes import Evidence, explain
+from lowcast.graph import walk
+from lowcast.graph.ops import only_moves, op
+from lowcast.graph.walk import name_of
+from lowcast.measure.figures import Figures
+from lowcast.measure.score import Score, agreements_of
+from lowcast.measure.taps import Tapped, watchable
+from lowcast.measure.tolerance import Tolerance
+from lowcast.numerics.arrays import Array, Tensors, is_float
+from lowcast.numerics.formats import FloatFormat, peak
+from lowcast.numerics.metrics import Agreement
+from lowcast.rewrite.masks import find_masks
+
+_SUSPECTS = 24  # of each kind, whose impact is measured
+_MASKED = 1e3  # beyond this, all values of a mask mean the same to a Softmax
+_COPIES = ("Cast", "Identity", "QuantizeLinear", "DequantizeLinear")
+
+
+@dataclass(frozen=True)
+class TensorFigures(Figures):
+    node: str
+    op: str
+    own_sqnr_db: float | None
+    """With the reference's values as the node's inputs. None inside loops."""
+    peak: float
+    """The reference's largest magnitude."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    node: str
+    op: str
+    tensor: str
+    cause: str
+    """overflow, underflow, clipping, cancellation, coarse rounding or different result."""
+    detail: str
+    impact_db: float | None
+    """The outputs' SQNR with this error alone."""
+    decisive: bool
+    """Whether that alone breaks the tolerance. If not, it is the largest of many errors that add up."""
+
+    def __str__(self) -> str:
+        where = f"{self.op} '{self.node}'"
+        if self.decisive:
+            return f"The damage starts at {where}, by {self.cause}: {self.detail}."
+        return f"No single node breaks the tolerance; small errors add up. The largest is at {where}: {self.detail}."
+
+
+class Damage:
+    def __init__(self, reference: ir.Model, candidate: ir.Model, emulator: Emulator) -> None:
+        self._reference, self._candidate, self._emulator = reference, candidate, emulator
+        self._values = watchable(candidate)
+        self._known = watchable(reference) | {name_of(value): value for value in reference.graph.inputs}
+        self.pairs = _pair_by_name(self._values, self._known)
+        """The reference's name for each of the candidate's tensors."""
+        paths = find_masks(walk.Flow(reference.graph), _MASKED).values()
+        self._masks = {name_of(value) for path in paths for node in path for value in node.outputs}
+        self._total: defaultdict[str, Agreement] = defaultdict(Agreement)
+        self._own: defaultdict[str, Agreement] = defaultdict(Agreement)
+        self._peaks: defaultdict[str, float] = defaultdict(float)
+        self._worst: tuple[Tensors, Tensors, Tensors] = ({}, {}, {})
+
+    def measure(self, samples: Sequence[Tensors]) -> tuple[TensorFigures, ...]:
+        """Figures for every paired tensor. The first sample should be the worst: `origin` looks at it alone."""
+        inner = [name for name, value in self._known.items() if value.producer() is not None]
+        run_reference = Tapped(self._reference, self._emulator, inner)
+        run_candidate = None
+        for sample in progress.track(samples[::-1], "Comparing tensors"):
+            truth = sample | run_reference(sample)
+            usable = {name: truth[twin] for name, twin in self.pairs.items() if truth[twin].size}
+            run_candidate = run_candidate or Tapped(self._candidate, self._emulator, self.pairs, usable)
+            free = run_candidate(sample)
+            # A twin of another size is either a mere namesake, or a changed shape that the outputs show too.
+            fitting = {name: array for name, array in usable.items() if array.size == free[name].size}
+            try:
+                forced = run_candidate(sample, usable)
+            except RunError:
+                forced = run_candidate(sample, fitting)
+            for name, want in usable.items():
+                self._total[name] += self._agreement(name, want, free[name])
+                self._peaks[name] = max(self._peaks[name], peak(want))
+                if name in run_candidate.replaceable:
+                    self._own[name] += self._agreement(name, want, forced[name])
+            self._worst = sample, truth, {name: forced[name] for name in usable}
+        return tuple(map(self._figures, self._total))
+
+    def origin(self, tolerance: Tolerance) -> Origin | None:
+        """The first node whose own error breaks the tolerance; failing that, the one whose error does most."""
+        sample, truth, forced = self._worst
+        errors = {name: self._agreement(name, truth[self.pairs[name]], got) for name, got in forced.items()}
+        suspects = self._suspects(errors)
+        planted = Tapped(self._reference, self._emulator, (), {self.pairs[name] for name in suspects})
+        expected = {name_of(value): truth[name_of(value)] for value in self._reference.graph.outputs}
+        impacts: dict[str, float] = {}
+        for name in progress.track(suspects, "Tracing errors to the outputs"):
+            if self.pairs[name] not in planted.replaceable:  # in a loop: trust a NaN or an infinity, and no more
+                if errors[name].broken:
+                    return self._describe(name, None, decisive=True)
+                continue
+            try:
+                if errors[name].wrong_shapes:
+                    return self._describe(name, -math.inf, decisive=True)
+                score = Score({0: agreements_of(expected, planted(sample, {self.pairs[name]: forced[name]}))})
+            except RunError:
+                return self._describe(name, -math.inf, decisive=True)
+            if not tolerance.met_by(score):
+                return self._describe(name, score.sqnr_db, decisive=True)
+            impacts[name] = score.sqnr_db
+        worst = min(impacts, key=impacts.__getitem__, default=None)
+        return None if worst is None or impacts[worst] == math.inf else self._describe(worst, impacts[worst], False)
+
+    def _suspects(self, errors: dict[str, Agreement]) -> list[str]:
+        """In graph order: the first that break, the noisiest, and those just before the total error leaps."""
+        noisy = [name for name, error in errors.items() if error.relative_noise]
+        sound = [name for name in noisy if not errors[name].broken]
+        chosen = {*[name for name in noisy if errors[name].broken][:_SUSPECTS]}
+        chosen |= {*sorted(sound, key=lambda name: -errors[name].relative_noise)[:_SUSPECTS]}
+        for name in sorted(self._total, key=self._leap, reverse=True)[: _SUSPECTS // 4]:
+            chosen |= {name, *map(name_of, walk.inputs_of(self._node(name)))}
+        return [name for name in noisy if name in chosen]
+
+    def _leap(self, name: str) -> float:
+        """How many times a node's result is noisier than its inputs."""
+        inputs = (self._total.get(name_of(value)) for value in walk.inputs_of(self._node(name)))
+        before = max((each.relative_noise for each in inputs if each is not None), default=0.0)
+        return self._total[name].relative_noise / before if 0 < before < math.inf else 0.0
+
+    def _describe(self, name: str, impact: float | None, decisive: bool) -> Origin:
+        _, truth, forced = self._worst
+        node, twin = self._node(name), self._known[self.pairs[name]]
+        around = [*walk.inputs_of(node), *walk.outputs_of(node)]
+        formats = [FloatFormat.of(v.dtype.numpy()) for v in around if v.dtype and v.dtype.is_floating_point()]
+        source = twin.producer() if self.pairs[name] == name else None
+        inputs = [
+            (name_of(value), array)
+            for value in (walk.inputs_of(source) if source else ())
+            if (array := truth.get(name_of(value), walk.array_of(value))) is not None
+        ]
+        evidence = Evidence(
+            node.op_type,
+            truth[self.pairs[name]],
+            forced[name],
+            min(formats, key=lambda each: (each.dtype.itemsize, each.largest), default=None),
+            any(map(_is_dequantised, around)),
+            inputs,
+        )
+        return Origin(name_of(node), node.op_type, self.pairs[name], *explain(evidence), impact, decisive)
+
+    def _node(self, name: str) -> ir.Node:
+        node = self._values[name].producer()
+        assert node is not None
+        return node
+
+    def _agreement(self, name: str, want: Array, got: Array) -> Agreement:
+        if self.pairs[name] in self._masks and is_float(want.dtype):
+            want, got = np.clip(want, -_MASKED, _MASKED), np.clip(got, -_MASKED, _MASKED)
+        return Agreement.between(want, got)
+
+    def _figures(self, name: str) -> TensorFigures:
+        node = self._node(name)
+        own = self._own[name].sqnr_db if name in self._own else None
+        total = vars(Figures.of(name, self._total[name]))
+        return TensorFigures(**total, node=name_of(node), op=node.op_type, own_sqnr_db=own, peak=self._peaks[name])
+
+
+def _pair_by_name(values: dict[str, ir.Value], known: dict[str, ir.Value]) -> dict[str, str]:
+    """Namesakes of the same kind, and the casts and Q/DQ pairs that a converter made of them."""
+
+    def alike(value: ir.Value, twin: ir.Value | None) -> bool:
+        if twin is None or twin.dtype is None or value.dtype is None:
+            return False
+        return value.dtype == twin.dtype or (value.dtype.is_floating_point() and twin.dtype.is_floating_point())
+
+    pairs = {}
+    for name, value in values.items():
+        source: ir.Value | None = value
+        while source is not None and name_of(source) not in known:
+            node = source.producer()
+            source = node.inputs[0] if node is not None and op(node) in _COPIES else None
+        if source is not None and alike(value, known[name_of(source)]):
+            pairs[name] = name_of(source)
+    return pairs
+
+
+def _is_dequantised(value: ir.Value) -> bool:
+    node = value.producer()
+    while node is not None and only_moves(node) and (source := node.inputs[0]) is not None:
+        node = source.producer()
+    return node is not None and op(node) == "DequantizeLinear"

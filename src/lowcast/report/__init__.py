@@ -1,0 +1,1 @@
+"""Render results for the terminal, as JSON and as HTML."""
