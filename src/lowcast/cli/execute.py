@@ -1,5 +1,6 @@
 """Run one parsed command."""
 
+import gc
 import shutil
 import sys
 import traceback
@@ -26,6 +27,7 @@ _FILE_OPTIONS = ("model", "reference", "candidate", "data", "plan", "target", "o
 def execute(command: str, options: dict[str, Any]) -> int:
     width = None if sys.stdout.isatty() else shutil.get_terminal_size((160, 0)).columns
     out, err = Console(highlight=False, width=width), Console(stderr=True, highlight=False)
+    gc.set_threshold(200_000)  # graphs are many small objects, which the default would scan again and again
     asked, report = options.pop("report", None), None
     try:
         if asked is not None:

@@ -194,7 +194,9 @@ def _pair_by_name(values: dict[str, ir.Value], known: dict[str, ir.Value]) -> di
         while source is not None and name_of(source) not in known:
             node = source.producer()
             source = node.inputs[0] if node is not None and op(node) in _COPIES else None
-        if source is not None and alike(value, known[name_of(source)]):
+        if source is None:  # a converter gives an output's name to the Cast that it adds
+            source = next((use.node.outputs[0] for use in value.uses() if op(use.node) == "Cast"), None)
+        if source is not None and alike(value, known.get(name_of(source))):
             pairs[name] = name_of(source)
     return pairs
 

@@ -125,8 +125,7 @@ def set_int(node: ir.Node, name: str, number: int) -> None:
 def replace(node: ir.Node, result: ir.Value) -> None:
     """Remove a node with one output; `result`, new and in the same graph, takes that output's place and name."""
     old = node.outputs[0]
-    old.replace_all_uses_with(result)
-    _replace_output(old, result)
+    old.replace_all_uses_with(result, replace_graph_outputs=True)
     result.name, result.shape = old.name, old.shape
     graph_of(node).remove(node, safe=True)
 

@@ -16,8 +16,13 @@ def opset_of(model: ir.Model) -> int:
 
 def at_opset(model: ir.Model, opset: int) -> ir.Model:
     """A copy of the model at `opset` or later, sharing its weights."""
-    if opset_of(model) >= opset:
-        return model.clone()
+    if opset_of(model) >= opset or not opset_of(model):
+        model = model.clone()
+        model.opset_imports.setdefault("", opset)  # if it has only other domains' ops
+        return model
+    if opset_of(model) == 8 and any(node.op_type == "Scan" for node in walk.nodes(model.graph)):
+        # ONNX's converter would drop the batch axis from the model's inputs.
+        raise InputError(f"Scan at opset 8 cannot be raised to opset {opset}. Export the model at opset 9 or later.")
     proto, weights = skeleton(model)
     try:
         proto = onnx.version_converter.convert_version(proto, opset)

@@ -40,6 +40,8 @@ def why_not(node: ir.Node, dtype: ir.DataType, opset: int) -> str | None:
     main_operand_stays = first is not None and first not in found.inputs and (op(node), first) not in _COORDINATES
     if main_operand_stays or not (found.inputs or found.outputs):
         return f"{node.op_type} does not take {dtype.numpy().name} at opset {opset}"
+    if any(value.name and is_float32(value) and i not in found.outputs for i, value in enumerate(node.outputs)):
+        return f"{node.op_type} has a result whose type does not follow from its schema"
     return None
 
 

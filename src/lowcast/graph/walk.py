@@ -3,9 +3,16 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
+import onnx
 import onnx_ir as ir
 
 from lowcast.numerics.arrays import Array
+
+_WITH_BODIES = frozenset(
+    schema.name
+    for schema in onnx.defs.get_all_schemas()
+    if any(attribute.type.name.startswith("GRAPH") for attribute in schema.attributes.values())
+)
 
 
 def name_of(item: ir.Node | ir.Value) -> str:
@@ -15,6 +22,8 @@ def name_of(item: ir.Node | ir.Value) -> str:
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     found: list[ir.Graph] = []
+    if node.op_type not in _WITH_BODIES and not node.domain:  # the quick answer for nearly every node
+        return found
     for attribute in node.attributes.values():
         if attribute.type == ir.AttributeType.GRAPH:
             found.append(attribute.value)

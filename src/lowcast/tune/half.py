@@ -46,7 +46,7 @@ def outline(source: ir.Model, precision: str, pinned: Pinned, *, lower_io: bool)
     pins = pinned.kept | pinned.forced
     return Plan(
         precision,
-        opset=max(opset, *(each for each in opsets if each is not None and each <= _NEWEST_OPSET)),
+        opset=max([opset, *(each for each in opsets if each is not None and each <= _NEWEST_OPSET)]),
         lower_io=lower_io,
         folds=tuple(name_of(node) for node in flow.nodes if can_fold(node) and node.name not in pins),
         masks=masks,

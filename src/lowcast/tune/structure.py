@@ -63,7 +63,9 @@ class Structure:
             array = array_of(value)
             if array is not None and array.size < 1 << 20 and peak(array) > self._format.largest:
                 reason = f"'{value.name}' reaches it, and holds {spell(peak(array))}"
-                yield from ((node, reason) for node in self._flow.downstream([value], spreads))
+                # A matrix op that reads it directly may be rescaled instead.
+                reached = self._flow.downstream([value], spreads)
+                yield from ((node, reason) for node in reached if not (is_heavy(node) and value in node.inputs))
 
     def _long_sums(self) -> Findings:
         """The emulator sums in float32. Hardware may not, and then a sum stalls once it dwarfs its terms."""

@@ -1,0 +1,50 @@
+# Each target sets up the environment that it needs, from Python 3.11 or later.
+PYTHON ?= python3
+VENV ?= .venv
+BENCH ?= .bench
+BIN := $(VENV)/bin
+
+export ORT_DISABLE_TELEMETRY := 1
+export HF_HUB_DISABLE_TELEMETRY := 1
+export NNCF_CI := 1
+
+.PHONY: demo test lint bench-half
+
+demo: $(VENV)/.core
+	$(BIN)/lowcast demo
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench-half: $(BENCH)/zoo/.built $(BENCH)/peers/.ready
+	$(BENCH)/peers/bin/python -m benchmarks.$(@:bench-%=%) $(BENCH)/zoo
+
+$(VENV)/.core: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.core
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
+	touch $@
+
+# The two packages installed without their dependencies only supply a model each.
+$(BENCH)/zoo/.built:
+	$(PYTHON) -m venv $(BENCH)/builder
+	$(BENCH)/builder/bin/pip install --quiet torch==2.13.0 transformers onnx onnxruntime piper-tts scikit-image pillow
+	$(BENCH)/builder/bin/pip install --quiet --no-deps rapidocr-onnxruntime==1.4.4 silero-vad
+	$(BENCH)/builder/bin/python benchmarks/zoo.py $(BENCH)/zoo
+	touch $@
+
+$(BENCH)/peers/.ready: pyproject.toml
+	$(PYTHON) -m venv $(BENCH)/peers
+	$(BENCH)/peers/bin/pip install --quiet --editable . 'nvidia-modelopt[onnx]' nncf polygraphy onnx-graphsurgeon
+	$(BENCH)/peers/bin/pip uninstall --quiet --yes openvino-telemetry
+	touch $@

@@ -1,0 +1,1 @@
+"""One module for each page of figures in the docs. See docs/benchmarks.md."""

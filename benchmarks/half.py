@@ -1,0 +1,90 @@
+"""float16 and bfloat16 on the zoo: accuracy by the judge, and time beside NVIDIA's AutoCast."""
+
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from benchmarks import judge
+from benchmarks.common import FIVE, SEVEN, arguments, feeds, lowering, table, timed
+
+
+def autocast(folder: Path, output: Path) -> Callable[[], None]:
+    from modelopt.onnx.autocast import convert_to_mixed_precision
+
+    def work() -> None:
+        options = {"keep_io_types": True, "calibration_data": str(folder / "calib"), "providers": ["cpu"]}
+        onnx.save(convert_to_mixed_precision(str(folder / "model.onnx"), **options), output)
+
+    return work
+
+
+def cells(folder: Path, output: Path) -> list[str]:
+    verdict = judge.judge(folder, output)
+    share = f"{verdict['macs'].get('float16', 0):.1%}" if verdict["macs"] else "-"
+    return [f"{verdict['sqnr_db']} / {verdict['ort_sqnr_db']}", share, f"{verdict['size']:.2f}"]
+
+
+def float16(zoo: Path, models: Sequence[str], output: Path) -> Iterator[list[str]]:
+    for name in models:
+        ours = timed(lowering, zoo / name, output, precision="fp16", min_sqnr=40)
+        row = [name, *cells(zoo / name, output), f"{ours.seconds:.1f} s"]
+        if name in FIVE:
+            theirs = timed(autocast, zoo / name, output)
+            yield [*row, *cells(zoo / name, output), f"{theirs.seconds:.1f} s"]
+        else:
+            yield [*row, "-", "-", "-", "-"]
+
+
+def bfloat16(zoo: Path, models: Sequence[str], output: Path) -> Iterator[list[str]]:
+    import lowcast
+
+    for name in models:
+        result = lowcast.lower(zoo / name / "model.onnx", output, precision="bf16", data=zoo / name / "calib")
+        onnx.checker.check_model(output, full_check=True)
+        unseen = lowcast.compare(zoo / name / "model.onnx", output, data=zoo / name / "test")
+        yield [name, f"{unseen.sqnr_db:.1f}", f"{result.macs.get('bfloat16', 0):.1%}", f"{result.size:.2f}"]
+
+
+def emulation(zoo: Path, models: Sequence[str], output: Path) -> Iterator[list[str]]:
+    import lowcast
+    from lowcast.backends.emulator import Emulator
+    from lowcast.graph.load import load
+    from lowcast.targets import load_target
+
+    for name in models:
+        source, data = zoo / name / "model.onnx", feeds(zoo / name / "test")
+        lowcast.lower(source, output, precision="fp16", data=zoo / name / "calib", widen=False)
+        session = judge.session(onnx.load(source), optimise=True)
+        plain = per_sample(lambda feed: session.run(None, feed), data)  # noqa: B023
+        emulated = per_sample(Emulator(load_target("generic")).open(load(output).model), data)
+        yield [name, f"{plain * 1e3:.1f} ms", f"{emulated * 1e3:.1f} ms", f"{emulated / plain:.1f}"]
+
+
+def per_sample(run: Callable[[Any], object], data: Sequence[Any]) -> float:
+    """The best of five rounds."""
+    rounds = []
+    for _ in range(5):
+        start = time.perf_counter()
+        for feed in data:
+            run(feed)
+        rounds.append(time.perf_counter() - start)
+    return min(rounds) / len(data)
+
+
+_EACH = ("dB: true / ORT", "float16", "Size", "Time")
+TABLES = {
+    "float16": (float16, ("Model", *_EACH, f"AutoCast {_EACH[0]}", *_EACH[1:])),
+    "bfloat16": (bfloat16, ("Model", "dB", "bfloat16", "Size")),
+    "emulation": (emulation, ("Model", "float32", "Emulated float16", "Ratio")),
+}
+
+if __name__ == "__main__":
+    asked = arguments(__doc__, list(TABLES), SEVEN)
+    with tempfile.TemporaryDirectory() as scratch:
+        for title in asked.tables:
+            rows, columns = TABLES[title]
+            table(title, columns, rows(asked.zoo, asked.models, Path(scratch) / "lowered.onnx"))

@@ -1,0 +1,69 @@
+"""Small models for tests, written in ONNX's text syntax."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.parser
+from onnx import numpy_helper
+
+from benchmarks import judge
+
+rng = np.random.default_rng(0)
+"""Reset before each test."""
+
+
+def normal(*shape, scale=1.0):
+    return rng.normal(0, scale, shape).astype(np.float32)
+
+
+def graph(text, opset=17, **constants):
+    """A model whose nodes are named RESULT_OP."""
+    imports = f'"": {opset}, "local": 1, "com.microsoft": 1'
+    model = onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{imports}]> g {text}")
+    nodes = [node for each in judge.graphs(model.graph) for node in each.node]
+    for index in (2, 1):
+        if all(node.domain != model.opset_import[index].domain for node in nodes):
+            del model.opset_import[index]
+    for name, value in constants.items():
+        array = np.array(value, np.float32) if isinstance(value, float) else np.asarray(value)
+        model.graph.initializer.append(numpy_helper.from_array(array, name))
+    for node in nodes:
+        node.name = f"{node.output[0]}_{node.op_type}"
+    return model
+
+
+def mlp(depth=3, width=16):
+    layers = " ".join(f"m{i} = MatMul(h{i}, w{i})  h{i + 1} = Tanh(m{i})" for i in range(depth))
+    text = f"(float[n,{width}] h0) => (float[n,{width}] h{depth}) {{ {layers} }}"
+    return graph(text, **{f"w{i}": normal(width, width, scale=width**-0.5) for i in range(depth)})
+
+
+def samples(count=8, **shapes):
+    return [{name: normal(*shape) for name, shape in shapes.items()} for _ in range(count)]
+
+
+def on_disk(model, data=(), stem="model"):
+    """Saves into the working folder, and returns the paths of the model and of the samples."""
+    path, folder = Path(f"{stem}.onnx"), Path(f"{stem}_data")
+    onnx.save(model, path)
+    folder.mkdir(exist_ok=True)
+    for index, sample in enumerate(data):
+        np.savez(folder / f"{index:03}.npz", **sample)
+    return path, folder
+
+
+def judged(source, candidate, data):
+    """SQNR under true rounding, measured by none of lowcast's code."""
+    return judge.agreement(judge.run(source, data), judge.run(judge.strict(candidate), data))[0]
+
+
+def result_types(model):
+    """The element type of each node's first result, by node name."""
+    types = judge.element_types(model)
+    nodes = (node for each in judge.graphs(model.graph) for node in each.node)
+    return {node.name: onnx.helper.tensor_dtype_to_np_dtype(types[node.output[0]]).name for node in nodes}
+
+
+def op_types(model):
+    return [node.op_type for each in judge.graphs(model.graph) for node in each.node]
