@@ -11,7 +11,7 @@ from lowcast.numerics.arrays import Array
 _WITH_BODIES = frozenset(
     schema.name
     for schema in onnx.defs.get_all_schemas()
-    if any(attribute.type.name.startswith("GRAPH") for attribute in schema.attributes.values())
+    if any(attribute.type == onnx.defs.OpSchema.AttrType.GRAPH for attribute in schema.attributes.values())
 )
 
 
