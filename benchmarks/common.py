@@ -2,9 +2,12 @@
 
 import argparse
 import contextlib
+import logging
 import multiprocessing
 import os
 import resource
+import shutil
+import subprocess
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -12,6 +15,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnx
+import onnx.version_converter
 
 os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "NNCF_CI": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
@@ -65,6 +70,43 @@ def lowering(folder: Path, output: Path, **options: Any) -> Callable[[], tuple[s
         return result.verdict, result.sqnr_db
 
     return work
+
+
+def ort_quantised(folder: Path, output: Path) -> Path:
+    """ONNX Runtime's own recipe: Q/DQ around Conv and MatMul, uint8 activations, per-channel int8 weights."""
+    from onnxruntime import quantization
+
+    class Reader(quantization.CalibrationDataReader):
+        samples = iter(feeds(folder / "calib"))
+
+        def get_next(self) -> dict[str, np.ndarray] | None:
+            return next(self.samples, None)
+
+    model = onnx.load(folder / "model.onnx")
+    if model.opset_import[0].version < 13:  # for per-channel scales
+        model = onnx.version_converter.convert_version(model, 13)
+    logging.disable(logging.WARNING)
+    quantization.quantize_static(
+        model,
+        output,
+        Reader(),
+        op_types_to_quantize=["Conv", "MatMul"],
+        per_channel=True,
+        activation_type=quantization.QuantType.QUInt8,
+        weight_type=quantization.QuantType.QInt8,
+    )
+    return output
+
+
+def without_vnni(scratch: Path) -> dict[str, str]:
+    """An environment in which processes see no VNNI, where this CPU has it and can hide it."""
+    info = Path("/proc/cpuinfo")
+    flags = info.read_text() if info.exists() else ""
+    if "vnni" not in flags or "cpuid_fault" not in flags or shutil.which("cc") is None:
+        return dict(os.environ)
+    library = scratch.absolute() / "no_vnni.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, Path(__file__).with_name("no_vnni.c")], check=True)
+    return os.environ | {"LD_PRELOAD": str(library)}
 
 
 def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

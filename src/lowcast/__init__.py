@@ -15,16 +15,22 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from lowcast.commands.compare import CompareResult, compare
     from lowcast.commands.demo import DemoResult, demo
+    from lowcast.commands.diagnose import DiagnoseResult, diagnose
+    from lowcast.commands.extract import ExtractResult, extract
     from lowcast.commands.inspect import InspectResult, inspect
     from lowcast.commands.lower import LowerResult, lower
     from lowcast.commands.run import RunResult, run
+    from lowcast.data.checkpoints import Checkpoints
     from lowcast.errors import InputError, LowcastError, RunError
     from lowcast.plan import Plan
     from lowcast.report.files import write_report
 
 __all__ = [
+    "Checkpoints",
     "CompareResult",
     "DemoResult",
+    "DiagnoseResult",
+    "ExtractResult",
     "InputError",
     "InspectResult",
     "LowcastError",
@@ -34,6 +40,8 @@ __all__ = [
     "RunResult",
     "compare",
     "demo",
+    "diagnose",
+    "extract",
     "inspect",
     "lower",
     "run",
@@ -44,9 +52,12 @@ __all__ = [
 _HOMES = {
     "commands.compare": ("CompareResult", "compare"),
     "commands.demo": ("DemoResult", "demo"),
+    "commands.diagnose": ("DiagnoseResult", "diagnose"),
+    "commands.extract": ("ExtractResult", "extract"),
     "commands.inspect": ("InspectResult", "inspect"),
     "commands.lower": ("LowerResult", "lower"),
     "commands.run": ("RunResult", "run"),
+    "data.checkpoints": ("Checkpoints",),
     "errors": ("InputError", "LowcastError", "RunError"),
     "plan": ("Plan",),
     "report.files": ("write_report",),

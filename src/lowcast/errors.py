@@ -16,6 +16,15 @@ class RunError(LowcastError):
     """A backend could not load or run a model, or a result could not be written. Exit code 3."""
 
 
+class LaunchError(RunError):
+    """A backend in another process gave no result."""
+
+    def __init__(self, cause: str, message: str) -> None:
+        super().__init__(message)
+        self.cause = cause
+        """crash, hang or refusal to load."""
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that suggests the nearest known word, with a leading space; empty if none is near."""
     by_lower_case = {name.lower(): name for name in known}

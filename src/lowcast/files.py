@@ -2,7 +2,10 @@
 
 import codecs
 import os
+import shutil
+import tempfile
 import uuid
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -62,6 +65,17 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
         raise RunError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
-def write_text(path: Path, text: str) -> None:
+def write_bytes(path: Path, contents: bytes) -> None:
     with atomic(path) as file:
-        file.write(text.encode(errors="backslashreplace"))
+        file.write(contents)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode(errors="backslashreplace"))
+
+
+def scratch_folder(owner: object) -> Path:
+    """A temporary folder that lasts as long as `owner`."""
+    folder = tempfile.mkdtemp(prefix="lowcast-")
+    weakref.finalize(owner, shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)

@@ -47,6 +47,32 @@ class Emulator:
         return run
 
 
+def widened(model: ir.Model) -> ir.Model:
+    """A copy that has float32 wherever the model has a 16-bit float, and rounds nothing."""
+    model = model.clone()
+    for node in walk.nodes(model.graph):
+        if op(node) != "BitCast" and any(value.dtype in _HALVES for value in node.outputs):
+            _widen_attributes(node)
+    for value in walk.values(model.graph):
+        if value.dtype in _HALVES and value.const_value is not None:
+            edit.set_contents(value, converted(value.const_value, FLOAT32))
+        elif value.dtype in _HALVES:
+            edit.set_type(value, _WIDE)
+    return model
+
+
+def _widen_attributes(node: ir.Node) -> None:
+    for name, attribute in list(node.attributes.items()):
+        if name == TYPE_ATTRIBUTES.get(op(node)):
+            edit.set_int(node, name, _WIDE)
+        elif attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype in _HALVES:
+            node.attributes[name] = ir.AttrTensor(name, converted(attribute.value, FLOAT32))
+        elif attribute.type == ir.AttributeType.TYPE_PROTO:  # an empty Optional
+            held = attribute.value.type
+            wide = ir.SequenceType(ir.TensorType(_WIDE)) if isinstance(held, ir.SequenceType) else ir.TensorType(_WIDE)
+            node.attributes[name] = ir.AttrTypeProto(name, ir.TypeAndShape(wide, None))
+
+
 class _Widening:
     """Rewrites a model so that float32 tensors carry its 16-bit values. Every value keeps its name."""
 
@@ -74,7 +100,7 @@ class _Widening:
     def _round_results(self, node: ir.Node) -> None:
         rounds_itself = op(node) in ("Cast", "BitCast")
         if not rounds_itself:
-            self._widen_attributes(node)
+            _widen_attributes(node)
         if is_exact(node) or op(node) == "ConstantOfShape":
             return
         for value in node.outputs:
@@ -92,15 +118,6 @@ class _Widening:
             return add("Where", tiny, np.float32(0), rounded, type=_WIDE)
 
         self._was[self._editor.follow_with(value, "unrounded", build)] = dtype
-
-    def _widen_attributes(self, node: ir.Node) -> None:
-        for name, attribute in list(node.attributes.items()):
-            if name == TYPE_ATTRIBUTES.get(op(node)):
-                edit.set_int(node, name, _WIDE)
-            elif attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype in _HALVES:
-                node.attributes[name] = ir.AttrTensor(name, converted(attribute.value, FLOAT32))
-            elif attribute.type == ir.AttributeType.TYPE_PROTO:
-                node.attributes[name] = ir.AttrTypeProto(name, ir.TypeAndShape(node.outputs[0].type.elem_type, None))  # type: ignore[union-attr, arg-type]
 
     def _restore_inputs(self, node: ir.Node) -> None:
         for index, value in enumerate(node.inputs):

@@ -6,11 +6,15 @@ from typing import Any
 
 from lowcast.commands.compare import CompareResult
 from lowcast.commands.demo import DemoResult
+from lowcast.commands.diagnose import DiagnoseResult
+from lowcast.commands.extract import ExtractResult
 from lowcast.commands.inspect import InspectResult
 from lowcast.commands.lower import LowerResult
 
 
 def next_command(result: object, options: dict[str, Any]) -> str:
+    if isinstance(result, DiagnoseResult) and result.reproducers:
+        return shlex.join(["python", str(result.reproducers[0] / "repro.py")])
     return shlex.join(["lowcast", *map(str, _words(result, options))])
 
 
@@ -27,7 +31,17 @@ def _words(result: object, options: dict[str, Any]) -> list[object]:
         if result.verdict == "unverified":
             return ["lower", options["model"], "-o", result.output, "--precision", result.precision, *data]
         return ["compare", options["model"], result.output, *data, *tolerance, "--report", "compare.html"]
+    if isinstance(result, DiagnoseResult):
+        further = ["--backend", "emulator", "--reference", "SOURCE.onnx"] if "graph" not in result.checked else []
+        further = further or ["--report", "diagnosis.html", *again("backend", "reference", "golden", "passes")]
+        return ["diagnose", options["model"], *data, "-o", options["output"], *further]
+    if isinstance(result, ExtractResult):
+        return ["diagnose", result.output, "--data", result.inputs_folder or "SAMPLES", "-o", "diagnosis"]
     if isinstance(result, CompareResult):
+        if result.checkpoints:
+            return ["diagnose", "MODEL.onnx", *data, "--golden", options["reference"], "-o", "diagnosis"]
+        if result.verdict == "fail" and result.origin is None and result.backend != "emulator":
+            return ["diagnose", options["candidate"], *data, *again("backend"), "-o", "diagnosis"]
         if result.verdict == "unverified":
             return ["compare", options["reference"], options["candidate"], *data]
         if result.verdict == "pass":

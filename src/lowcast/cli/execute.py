@@ -21,7 +21,7 @@ from lowcast.report.files import check_report_path, write_report
 from lowcast.report.terminal import plain, show
 
 _EXIT_CODES = {"pass": 0, "unverified": 0, "fail": 1, "error": 3}
-_FILE_OPTIONS = ("model", "reference", "candidate", "data", "plan", "target", "output")
+_FILE_OPTIONS = ("model", "reference", "candidate", "data", "plan", "target", "output", "golden", "passes")
 
 
 def execute(command: str, options: dict[str, Any]) -> int:
@@ -39,9 +39,13 @@ def execute(command: str, options: dict[str, Any]) -> int:
             write_report(result, report)
     except LowcastError as error:
         show(describe(error), err)
-        if report is not None:
+        # A diagnosis that could not run must not leave an earlier one's verdict standing.
+        unfinished = (
+            [Path(options["output"], "report.json")] if command == "diagnose" and isinstance(error, RunError) else []
+        )
+        for path in filter(None, (report, *unfinished)):
             with suppress(LowcastError):
-                write_report(error, report)
+                write_report(error, path)
         return 2 if isinstance(error, InputError) else 3
     show(describe(result), out)
     if report is not None:
@@ -52,6 +56,8 @@ def execute(command: str, options: dict[str, Any]) -> int:
 
 def _call(command: str, options: dict[str, Any], console: Console) -> Any:
     arguments = options | ({"metric": import_object(options["metric"], "--metric")} if "metric" in options else {})
+    if ":" in options.get("passes", "") and not Path(options["passes"]).exists():
+        arguments["passes"] = import_object(options["passes"], "--passes")
     try:
         with showing_progress(console):
             return getattr(lowcast, command)(**arguments)

@@ -10,6 +10,7 @@ from lowcast import __version__
 from lowcast.errors import InputError
 
 _EXIT_CODES = "Exit codes: 0 within tolerance; 1 measured and outside it; 2 bad input or usage; 3 could not run."
+_USUAL = "All that are given must hold. Default: 40 dB for fp16, 22 dB for bf16."
 
 
 class _Parser(argparse.ArgumentParser):
@@ -58,12 +59,43 @@ def _lower(parser: argparse.ArgumentParser) -> None:
 
 
 def _compare(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("reference", metavar="REFERENCE", help="the model that is right")
-    parser.add_argument("candidate", metavar="CANDIDATE", help="the model to measure, from any tool")
+    parser.add_argument(
+        "reference", metavar="REFERENCE", help="the model that is right, or a folder of its checkpoints"
+    )
+    parser.add_argument("candidate", metavar="CANDIDATE", help="the model to measure, from any tool, or checkpoints")
     _data(parser, "; without it inputs are made up")
     _target(parser)
     _backend(parser, "emulator")
     _tolerance(parser)
+
+
+def _diagnose(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="the model that gives wrong numbers")
+    _data(parser, required=True)
+    parser.add_argument("-o", "--output", metavar="DIR", required=True, help="gets report.json and repro/")
+    _backend(parser, "ort")
+    parser.add_argument("--reference", metavar="MODEL", help="its float32 source, to check the graph against")
+    parser.add_argument("--golden", metavar="PATH", help="outputs or checkpoints from the original framework")
+    parser.add_argument(
+        "--passes",
+        metavar="PIPELINE",
+        help="your own passes: MODULE:NAME, a folder of models dumped after each, or a lowcast plan",
+    )
+    parser.add_argument("--mode", metavar="M", help="auto (the default), or one stage: graph, pass or kernel")
+    _target(parser)
+    _tolerance(parser, "For the graph stage and your own passes. By default it follows from the types.", metric=False)
+
+
+def _extract(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("-o", "--output", metavar="OUT.onnx", required=True)
+    for flag, dest, metavar, effect in (
+        ("--from", "from_tensors", "TENSOR", "where the cut starts (default: the inputs)"),
+        ("--to", "to_tensors", "TENSOR", "where it ends (default: the outputs)"),
+        ("--node", "nodes", "NAME", "cut around these nodes instead"),
+    ):
+        parser.add_argument(flag, dest=dest, metavar=metavar, nargs="+", action="extend", help=effect)
+    _data(parser, "; the values at the cut go to OUT.inputs/ and OUT.outputs/")
 
 
 def _run(parser: argparse.ArgumentParser) -> None:
@@ -95,13 +127,17 @@ def _target(parser: argparse.ArgumentParser) -> None:
 
 
 def _backend(parser: argparse.ArgumentParser, default: str) -> None:
-    parser.add_argument("--backend", metavar="B", help=f"emulator or ort[:PROVIDER] (default: {default})")
+    kinds = "emulator, ort[:PROVIDER], openvino[:DEVICE] or 'cmd:PROGRAM {model} {inputs} {outputs}'"
+    parser.add_argument("--backend", metavar="B", help=f"{kinds} (default: {default})")
+    parser.add_argument("--timeout", metavar="SECONDS", type=float, help="for each launch of it (default: 600)")
 
 
-def _tolerance(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("tolerance", "All that are given must hold. Default: 40 dB; 22 dB for bf16.")
+def _tolerance(parser: argparse.ArgumentParser, remark: str = _USUAL, *, metric: bool = True) -> None:
+    group = parser.add_argument_group("tolerance", remark)
     group.add_argument("--min-sqnr", metavar="DB", type=float, help="signal-to-noise ratio of the worst output")
     group.add_argument("--min-cosine", metavar="C", type=float, help="cosine similarity of the worst output")
+    if not metric:
+        return
     group.add_argument("--metric", metavar="MODULE:FUNCTION", help="f(reference_outputs, outputs); higher is better")
     group.add_argument("--min-metric", metavar="X", type=float, help="the metric's mean over samples (default: 0.99)")
 
@@ -109,6 +145,8 @@ def _tolerance(parser: argparse.ArgumentParser) -> None:
 _COMMANDS = {
     "lower": ("take a model to low precision, within a tolerance", _lower),
     "compare": ("measure a model against its reference, and say where the damage starts", _compare),
+    "diagnose": ("name the op, pass or kernel behind wrong numbers, and write a reproducer", _diagnose),
+    "extract": ("cut part of a model out, with the real values at the cut", _extract),
     "run": ("run a model on samples under true rounding, and save its outputs", _run),
     "inspect": ("show a model's types, ops, multiply-adds and risky constants", _inspect),
     "demo": ("break a small Transformer by plain conversion, then lower it properly", _demo),

@@ -1,21 +1,26 @@
 """`compare`: measure a candidate model against its reference, and say where the damage starts."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import onnx_ir as ir
 
 from lowcast.backends.choose import choose_backend
 from lowcast.backends.emulator import Emulator
-from lowcast.commands.shared import Verdict, tolerance_of
+from lowcast.backends.remote import DEFAULT_TIMEOUT
+from lowcast.commands.shared import Verdict, check_signatures, tolerance_of
+from lowcast.data.checkpoints import holds_tensors, read_checkpoints
 from lowcast.data.samples import DataSource, Samples, made_up_sample
 from lowcast.errors import InputError, RunError
+from lowcast.faults.checkpoints import CheckpointFigures, compare_checkpoints
 from lowcast.faults.damage import Damage, Origin, TensorFigures
 from lowcast.files import PathLike
-from lowcast.graph import walk
-from lowcast.graph.load import Loaded, ModelSource, load
+from lowcast.graph.load import ModelSource, load
 from lowcast.measure.figures import Figures, output_figures
 from lowcast.measure.score import Bench, Metric, Score
-from lowcast.measure.tolerance import Tolerance, usual_tolerance
+from lowcast.measure.tolerance import FLOAT32_TOLERANCE, Tolerance, tolerance_of_arrays, usual_tolerance
 from lowcast.rewrite.draws import random_nodes, with_fixed_draws
 from lowcast.targets import load_target
 
@@ -38,11 +43,15 @@ class CompareResult:
     """In the emulator, on the few samples with the largest error."""
     origin: Origin | None
     notes: tuple[str, ...]
+    checkpoints: tuple[CheckpointFigures, ...] = ()
+    """Only where two sets of checkpoints were compared."""
+    last_good: str | None = None
+    first_bad: str | None = None
 
 
 def compare(
-    reference: ModelSource,
-    candidate: ModelSource,
+    reference: ModelSource | Mapping[str, Any],
+    candidate: ModelSource | Mapping[str, Any],
     *,
     data: DataSource | None = None,
     target: PathLike = "generic",
@@ -51,16 +60,23 @@ def compare(
     min_cosine: float | None = None,
     metric: Metric | None = None,
     min_metric: float | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
 ) -> CompareResult:
     """Run the reference in the emulator and the candidate on `backend`, and compare them.
 
-    Without `data`, inputs are made up, and a result within tolerance is "unverified".
+    Without `data`, inputs are made up, and a result within tolerance is "unverified". Two sets of checkpoints
+    (folders, files or dicts of tensors) are compared as they are.
     """
     asked = tolerance_of(min_sqnr, min_cosine, metric, min_metric)
+    if holds_tensors(reference) or holds_tensors(candidate):
+        if data is not None or metric is not None or (backend, target) != ("emulator", "generic"):
+            raise InputError("Checkpoints are not run, so --data, --metric, --backend and --target do not apply.")
+        return _compare_checkpoints(reference, candidate, asked)
+    assert not isinstance(reference, Mapping) and not isinstance(candidate, Mapping)
     emulator = Emulator(load_target(target))
-    runtime = choose_backend(backend, emulator.target)
+    runtime = choose_backend(backend, emulator.target, timeout)
     trusted, tested = load(reference, "the reference"), load(candidate, "the candidate")
-    notes = _check_signatures(trusted, tested)
+    notes = check_signatures(trusted, tested)
     tolerance = asked or usual_tolerance(tested.model)
     samples = Samples(made_up_sample(trusted.model, _MADE_UP_EXTENT) if data is None else data, trusted.model)
     try:
@@ -101,6 +117,37 @@ def compare(
     )
 
 
+def _compare_checkpoints(reference: Any, candidate: Any, asked: Tolerance) -> CompareResult:
+    if not holds_tensors(reference) or not holds_tensors(candidate):
+        raise InputError(
+            "Give two models, or two sets of checkpoints that exist. To hold a model against checkpoints, use "
+            "`lowcast diagnose MODEL --golden CHECKPOINTS`."
+        )
+    trusted, tested = read_checkpoints(reference), read_checkpoints(candidate)
+    tolerance = asked or tolerance_of_arrays([*trusted.values(), *tested.values()]) or FLOAT32_TOLERANCE
+    if not (found := compare_checkpoints(trusted, tested, tolerance)):
+        raise InputError("No checkpoint of one side matches one of the other, by name, value or shape.")
+    bad = next((index for index, each in enumerate(found) if not each.passed), len(found))
+    lone = [name for name in trusted if name not in {each.name for each in found}]
+    cosines = [each.cosine for each in found]
+    return CompareResult(
+        verdict="pass" if bad == len(found) else "fail",
+        backend="checkpoints",
+        tolerance=tolerance,
+        sqnr_db=min(each.sqnr_db for each in found),
+        cosine=math.nan if any(map(math.isnan, cosines)) else min(cosines),
+        metric=None,
+        samples=1,
+        outputs=(),
+        tensors=(),
+        origin=None,
+        notes=(f"Not compared, as nothing matches them: {', '.join(lone)}.",) if lone else (),
+        checkpoints=tuple(found),
+        last_good=found[bad - 1].name if bad else None,
+        first_bad=found[bad].name if bad < len(found) else None,
+    )
+
+
 def _trace(
     reference: ir.Model,
     candidate: ir.Model,
@@ -117,25 +164,3 @@ def _trace(
     except RunError as error:
         notes.append(f"Inner tensors were not compared. {error}")
         return (), None
-
-
-def _check_signatures(reference: Loaded, candidate: Loaded) -> list[str]:
-    """Refuse models that cannot be compared. Returns notes on what is left out."""
-
-    def names(values: list[ir.Value]) -> list[str]:
-        return [walk.name_of(value) for value in values]
-
-    takes, gives = names([*reference.model.graph.inputs]), names([*reference.model.graph.outputs])
-    also_takes, also_gives = names([*candidate.model.graph.inputs]), names([*candidate.model.graph.outputs])
-    for name in sorted(set(also_takes) - set(takes)):
-        raise InputError(
-            f"{candidate.label} takes '{name}', but {reference.label} takes {', '.join(takes) or 'nothing'}. "
-            "Compare two versions of one model."
-        )
-    for name in sorted(set(gives) - set(also_gives)):
-        raise InputError(
-            f"{reference.label} gives '{name}', but {candidate.label} gives {', '.join(also_gives)}. "
-            "Compare two versions of one model, with the same output names."
-        )
-    extra = [name for name in also_gives if name not in gives]
-    return [f"Not compared, as only the candidate gives them: {', '.join(extra)}."] if extra else []

@@ -1,6 +1,5 @@
 """`run`: run a model on samples and keep its outputs."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,12 +9,13 @@ import onnx_ir as ir
 
 from lowcast import progress
 from lowcast.backends.choose import choose_backend
-from lowcast.commands.shared import Verdict
+from lowcast.backends.remote import DEFAULT_TIMEOUT
+from lowcast.commands.shared import Verdict, sample_files
 from lowcast.data.samples import DataSource, Samples
 from lowcast.data.spool import Spool
 from lowcast.data.writers import write_npz
-from lowcast.errors import InputError, RunError
-from lowcast.files import PathLike, check_writable, paths_among
+from lowcast.errors import RunError
+from lowcast.files import PathLike, paths_among
 from lowcast.graph.load import ModelSource, load
 from lowcast.numerics.arrays import Tensors, is_float
 from lowcast.targets import load_target
@@ -43,12 +43,13 @@ def run(
     *,
     target: PathLike = "generic",
     backend: str = "emulator",
+    timeout: float = DEFAULT_TIMEOUT,
 ) -> RunResult:
     """Run every sample. With `output`, write that folder's 000.npz, 001.npz and so on, once all have run."""
-    runtime = choose_backend(backend, load_target(target))
+    runtime = choose_backend(backend, load_target(target), timeout)
     source = load(model)
     samples = Samples(data, source.model)
-    files = [] if output is None else _files_in(Path(output), len(samples), [*source.files, *paths_among(data)])
+    files = [] if output is None else sample_files(Path(output), len(samples), [*source.files, *paths_among(data)])
     halves = {value.name for value in source.model.graph.outputs if value.dtype == ir.DataType.FLOAT16}
     runner, outputs, unsound = runtime.open(source.model), Spool(), set()
     for index in progress.track(range(len(samples)), f"Running {source.label}"):
@@ -62,13 +63,3 @@ def run(
         write_npz(file, results)
     notes = [*samples.notes, *(f"The output '{name}' holds NaN or infinity." for name in sorted(unsound))]
     return RunResult("unverified", runtime.name, len(samples), tuple(files), tuple(notes), outputs)
-
-
-def _files_in(folder: Path, count: int, inputs: list[Path]) -> list[Path]:
-    check_writable(folder, inputs, folder=True)
-    files = [folder / f"{index:03}.npz" for index in range(count)]
-    for file in files:
-        check_writable(file, inputs)
-    for stale in sorted({file for file in folder.glob("*.npz") if re.fullmatch(r"\d{3,}", file.stem)} - set(files)):
-        raise InputError(f"{stale} would pass for an output of this run. Remove it, or choose another folder.")
-    return files

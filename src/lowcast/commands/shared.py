@@ -1,11 +1,16 @@
 """What several commands check or return alike."""
 
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Literal
 
+import onnx_ir as ir
+
 from lowcast.errors import InputError
 from lowcast.files import check_writable
+from lowcast.graph import walk
+from lowcast.graph.load import Loaded
 from lowcast.measure.score import Metric
 from lowcast.measure.tolerance import Tolerance
 
@@ -28,3 +33,36 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Sequence[Path]) -> Non
     for path in outputs:
         if path is not None:
             check_writable(path, inputs)
+
+
+def sample_files(folder: Path, count: int, inputs: list[Path]) -> list[Path]:
+    """000.npz, 001.npz and so on, once it is sure that they can be written."""
+    check_writable(folder, inputs, folder=True)
+    files = [folder / f"{index:03}.npz" for index in range(count)]
+    for file in files:
+        check_writable(file, inputs)
+    for stale in sorted({file for file in folder.glob("*.npz") if re.fullmatch(r"\d{3,}", file.stem)} - set(files)):
+        raise InputError(f"{stale} would pass for an output of this run. Remove it, or choose another folder.")
+    return files
+
+
+def check_signatures(reference: Loaded, candidate: Loaded) -> list[str]:
+    """Refuse models that cannot be compared. Returns notes on what is left out."""
+
+    def names(values: list[ir.Value]) -> list[str]:
+        return [walk.name_of(value) for value in values]
+
+    takes, gives = names([*reference.model.graph.inputs]), names([*reference.model.graph.outputs])
+    also_takes, also_gives = names([*candidate.model.graph.inputs]), names([*candidate.model.graph.outputs])
+    for name in sorted(set(also_takes) - set(takes)):
+        raise InputError(
+            f"{candidate.label} takes '{name}', but {reference.label} takes {', '.join(takes) or 'nothing'}. "
+            "Compare two versions of one model."
+        )
+    for name in sorted(set(gives) - set(also_gives)):
+        raise InputError(
+            f"{reference.label} gives '{name}', but {candidate.label} gives {', '.join(also_gives)}. "
+            "Compare two versions of one model, with the same output names."
+        )
+    extra = [name for name in also_gives if name not in gives]
+    return [f"Not compared, as only the candidate gives them: {', '.join(extra)}."] if extra else []

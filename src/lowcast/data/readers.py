@@ -8,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from lowcast.data.raw_files import read_pypto, read_safetensors
+from lowcast.data.torch_files import read_torch
 from lowcast.errors import InputError, one_line
 from lowcast.numerics.arrays import Tensors
 
@@ -23,7 +25,14 @@ def _read_numpy(path: Path) -> Tensors:
         return {name: np.asarray(array) for name, array in contents.items()}
 
 
-READERS: dict[str, Callable[[Path], Tensors]] = {".npz": _read_numpy, ".npy": _read_numpy}
+READERS: dict[str, Callable[[Path], Tensors]] = {
+    ".npz": _read_numpy,
+    ".npy": _read_numpy,
+    ".safetensors": read_safetensors,
+    ".pt": read_torch,
+    ".pth": read_torch,
+    ".data": read_pypto,
+}
 """By suffix. A file that holds one array without a name gives it the name ''."""
 
 
@@ -45,6 +54,7 @@ def tensor_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     files = [file for file in path.iterdir() if file.suffix.lower() in READERS and not file.name.startswith(".")]
+    files = [file for file in files if not file.name.endswith(".onnx.data")]  # a model's weights
     if not files:
         raise InputError(f"The folder {path} has no file ending in {', '.join(READERS)}.")
     return sorted(files, key=lambda file: natural_order(file.name))

@@ -4,7 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import onnx_ir as ir
 
+from lowcast.graph import walk
+from lowcast.graph.ops import only_moves, op
 from lowcast.numerics.arrays import Array, is_float
 from lowcast.numerics.formats import FloatFormat, peak, spell
 from lowcast.numerics.metrics import Agreement
@@ -25,6 +28,20 @@ class Evidence:
     """Whether it reads or writes values that were rounded to a grid."""
     inputs: Sequence[tuple[str, Array]]
     """The reference's, by name."""
+
+
+def evidence_at(node: ir.Node, expected: Array, got: Array, inputs: Sequence[tuple[str, Array]]) -> Evidence:
+    around = [*walk.inputs_of(node), *walk.outputs_of(node)]
+    formats = [FloatFormat.of(v.dtype.numpy()) for v in around if v.dtype and v.dtype.is_floating_point()]
+    narrowest = min(formats, key=lambda each: (each.dtype.itemsize, each.largest), default=None)
+    return Evidence(node.op_type, expected, got, narrowest, any(map(_is_dequantised, around)), inputs)
+
+
+def _is_dequantised(value: ir.Value) -> bool:
+    node = value.producer()
+    while node is not None and only_moves(node) and (source := node.inputs[0]) is not None:
+        node = source.producer()
+    return node is not None and op(node) == "DequantizeLinear"
 
 
 def explain(evidence: Evidence) -> tuple[str, str]:

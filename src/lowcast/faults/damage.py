@@ -15,16 +15,16 @@ import onnx_ir as ir
 from lowcast import progress
 from lowcast.backends.emulator import Emulator
 from lowcast.errors import RunError
-from lowcast.faults.causes import Evidence, explain
+from lowcast.faults.causes import evidence_at, explain
 from lowcast.graph import walk
-from lowcast.graph.ops import only_moves, op
+from lowcast.graph.ops import op
 from lowcast.graph.walk import name_of
 from lowcast.measure.figures import Figures
 from lowcast.measure.score import Score, agreements_of
 from lowcast.measure.taps import Tapped, watchable
 from lowcast.measure.tolerance import Tolerance
 from lowcast.numerics.arrays import Array, Tensors, is_float
-from lowcast.numerics.formats import FloatFormat, peak
+from lowcast.numerics.formats import peak
 from lowcast.numerics.metrics import Agreement
 from lowcast.rewrite.masks import find_masks
 
@@ -101,6 +101,12 @@ class Damage:
             self._worst = sample, truth, {name: forced[name] for name in usable}
         return tuple(map(self._figures, self._total))
 
+    @property
+    def truth(self) -> Tensors:
+        """The reference's values on the worst sample, by the candidate's names."""
+        sample, truth, forced = self._worst
+        return sample | {name: truth[self.pairs[name]] for name in forced}
+
     def origin(self, tolerance: Tolerance) -> Origin | None:
         """The first node whose own error breaks the tolerance; failing that, the one whose error does most."""
         sample, truth, forced = self._worst
@@ -145,22 +151,13 @@ class Damage:
     def _describe(self, name: str, impact: float | None, decisive: bool) -> Origin:
         _, truth, forced = self._worst
         node, twin = self._node(name), self._known[self.pairs[name]]
-        around = [*walk.inputs_of(node), *walk.outputs_of(node)]
-        formats = [FloatFormat.of(v.dtype.numpy()) for v in around if v.dtype and v.dtype.is_floating_point()]
         source = twin.producer() if self.pairs[name] == name else None
         inputs = [
             (name_of(value), array)
             for value in (walk.inputs_of(source) if source else ())
             if (array := truth.get(name_of(value), walk.array_of(value))) is not None
         ]
-        evidence = Evidence(
-            node.op_type,
-            truth[self.pairs[name]],
-            forced[name],
-            min(formats, key=lambda each: (each.dtype.itemsize, each.largest), default=None),
-            any(map(_is_dequantised, around)),
-            inputs,
-        )
+        evidence = evidence_at(node, truth[self.pairs[name]], forced[name], inputs)
         return Origin(name_of(node), node.op_type, self.pairs[name], *explain(evidence), impact, decisive)
 
     def _node(self, name: str) -> ir.Node:
@@ -199,10 +196,3 @@ def _pair_by_name(values: dict[str, ir.Value], known: dict[str, ir.Value]) -> di
         if source is not None and alike(value, known.get(name_of(source))):
             pairs[name] = name_of(source)
     return pairs
-
-
-def _is_dequantised(value: ir.Value) -> bool:
-    node = value.producer()
-    while node is not None and only_moves(node) and (source := node.inputs[0]) is not None:
-        node = source.producer()
-    return node is not None and op(node) == "DequantizeLinear"

@@ -83,6 +83,15 @@ def reads(node: ir.Node) -> list[ir.Value]:
     return [*inputs_of(node), *(value for body in subgraphs(node) for value in body.outputs)]
 
 
+def outer_reads(node: ir.Node) -> list[ir.Value]:
+    """Its inputs and what its subgraphs capture from outside, each once."""
+    inner = {value for body in subgraphs(node) for value in values(body)}
+    read = (
+        value for each in (node, *(n for body in subgraphs(node) for n in nodes(body))) for value in inputs_of(each)
+    )
+    return [value for value in dict.fromkeys(read) if value not in inner]
+
+
 def writes(node: ir.Node) -> list[ir.Value]:
     """Its outputs and, for control flow, what it hands to its subgraphs."""
     return [*outputs_of(node), *(value for body in subgraphs(node) for value in body.inputs)]

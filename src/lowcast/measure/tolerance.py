@@ -1,6 +1,7 @@
 """How close is close enough."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -9,6 +10,7 @@ from lowcast.errors import InputError
 from lowcast.graph import walk
 from lowcast.graph.ops import INTEGER_MATRIX, QUANTISERS
 from lowcast.measure.score import Score
+from lowcast.numerics.arrays import Array, is_float
 from lowcast.numerics.metrics import decibels
 
 
@@ -59,13 +61,28 @@ USUAL = {
     "int8": Tolerance(min_cosine=0.99),
 }
 """By precision, where the user gives no tolerance."""
+FLOAT32_TOLERANCE = Tolerance(min_sqnr=80)
 
 
 def usual_tolerance(model: ir.Model) -> Tolerance:
     """The one for the coarsest precision that the model uses."""
+    return USUAL[narrowest_precision(model) or "fp16"]
+
+
+def tolerance_of_arrays(arrays: Iterable[Array]) -> Tolerance:
+    """The one for the coarsest float type among them; unset if none is narrow."""
+    precision = _narrowest({ir.DataType.from_numpy(array.dtype) for array in arrays if is_float(array.dtype)})
+    return USUAL[precision] if precision else Tolerance()
+
+
+def narrowest_precision(model: ir.Model) -> str | None:
+    """A key of `USUAL`, or None for a model that is wholly in float32 or wider."""
     if any(node.op_type in QUANTISERS | INTEGER_MATRIX | {"MatMulNBits"} for node in walk.nodes(model.graph)):
-        return USUAL["int8"]
-    types = {value.dtype for value in walk.values(model.graph) if value.dtype and value.dtype.is_floating_point()}
-    if any(dtype.bitwidth <= 8 for dtype in types):
-        return USUAL["int8"]
-    return USUAL["bf16" if ir.DataType.BFLOAT16 in types else "fp16"]
+        return "int8"
+    return _narrowest({v.dtype for v in walk.values(model.graph) if v.dtype and v.dtype.is_floating_point()})
+
+
+def _narrowest(floats: set[ir.DataType]) -> str | None:
+    if any(dtype.bitwidth <= 8 for dtype in floats):
+        return "int8"
+    return "bf16" if ir.DataType.BFLOAT16 in floats else "fp16" if ir.DataType.FLOAT16 in floats else None

@@ -1,6 +1,7 @@
 """Floating-point formats as data."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import ml_dtypes
@@ -17,6 +18,7 @@ class FloatFormat:
     significant_bits: int
 
     @classmethod
+    @cache
     def of(cls, dtype: Any) -> "FloatFormat":
         limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
         return cls(np.dtype(dtype), float(limits.max), float(limits.smallest_normal), int(limits.nmant) + 1)

@@ -7,16 +7,19 @@ from functools import singledispatch
 
 from lowcast.commands.compare import CompareResult
 from lowcast.commands.demo import DemoResult
+from lowcast.commands.diagnose import DiagnoseResult
+from lowcast.commands.extract import ExtractResult
 from lowcast.commands.inspect import InspectResult
 from lowcast.commands.lower import LowerResult
 from lowcast.commands.run import RunResult
 from lowcast.data.signature import spell_shape
 from lowcast.errors import InputError, LowcastError
 from lowcast.faults.damage import TensorFigures
+from lowcast.faults.finding import Fault
 from lowcast.measure.figures import Figures
 from lowcast.numerics.formats import spell
 from lowcast.plan import Plan
-from lowcast.report.page import Block, Page, Table, count, db, fixed, percent, shares
+from lowcast.report.page import Block, Code, Page, Table, count, db, fixed, percent, shares
 
 
 @singledispatch
@@ -79,6 +82,8 @@ def _plan(plan: Plan) -> Iterator[str | Table]:
 
 @describe.register
 def _compare(result: CompareResult) -> Page:
+    if result.checkpoints:
+        return _checkpoints(result)
     where = "the emulator" if result.backend == "emulator" else result.backend
     headline = f"{_figures(result)} on {count(result.samples, 'sample')} in {where} (asked: {result.tolerance})."
     blocks: list[Block] = [
@@ -88,6 +93,68 @@ def _compare(result: CompareResult) -> Page:
         *result.notes,
     ]
     return Page(result.verdict, headline[0].upper() + headline[1:], blocks)
+
+
+def _checkpoints(result: CompareResult) -> Page:
+    rows = [
+        (
+            each.name,
+            each.candidate,
+            f"{each.paired_by} {each.layout}".strip(),
+            *_cells(each),
+            "" if each.passed else "bad",
+        )
+        for each in result.checkpoints
+    ]
+    columns = ("Reference", "Candidate", "Paired by", *_COLUMNS, "")
+    headline = f"{count(len(rows), 'checkpoint')} agree (asked: {result.tolerance})."
+    start = next((index for index, each in enumerate(result.checkpoints) if not each.passed), len(rows))
+    if result.first_bad is not None:
+        good = "none is good before it" if result.last_good is None else f"the last good one is '{result.last_good}'"
+        headline = f"The first bad checkpoint is '{result.first_bad}'; {good} (asked: {result.tolerance})."
+    near = Table("Checkpoints", columns, rows[max(start - 3, 0) : start + 3])
+    return Page(result.verdict, headline, [near, Table("All checkpoints", columns, rows, brief=0), *result.notes])
+
+
+@describe.register
+def _diagnose(result: DiagnoseResult) -> Page:
+    blocks: list[Block] = []
+    for fault in result.faults:
+        nodes = ", ".join(fault.nodes[:6]) + (f" and {len(fault.nodes) - 6} more" if fault.nodes[6:] else "")
+        blocks += [
+            f"Nodes: {nodes}" if nodes else "",
+            fault.detail + (f" Seen on {fault.sample}." if fault.sample else ""),
+            *(Code(title, "\n".join(lines[:12])) for title, lines in _listings(fault).items() if lines),
+        ]
+    written = ", ".join(map(str, result.reproducers))
+    launches = f"The backend was launched {count(result.launches, 'time')}. " if result.launches else ""
+    blocks += [*result.notes, (launches + (f"Wrote {written}." if written else "")).strip()]
+    if not result.faults:
+        stages = " or ".join(result.checked)
+        where = f" with {result.backend}" if result.launches else ""
+        return Page("pass", f"No {stages} fault on {count(result.samples, 'sample')}{where}.", blocks)
+    first = result.faults[0]
+    what = {"graph": "The graph itself", "kernel": f"A kernel of {result.backend}", "pass": "An optimisation"}[
+        first.stage
+    ]
+    if first.passes:
+        what = " with ".join(first.passes) + (f", which brings in {', '.join(first.kernels)}," if first.kernels else "")
+    others = f" There are {len(result.faults)} separate faults." if result.faults[1:] else ""
+    return Page("fail", f"{what} is at fault: {first.cause}.{others}", blocks)
+
+
+def _listings(fault: Fault) -> dict[str, Sequence[str]]:
+    before = "Before" if fault.after else "Smallest failing graph"
+    return {before: fault.before, "After": fault.after, "Workaround": fault.workaround.splitlines()}
+
+
+@describe.register
+def _extract(result: ExtractResult) -> Page:
+    written = ", ".join(str(path) for path in (result.output, result.inputs_folder, result.outputs_folder) if path)
+    ports = f"Inputs: {', '.join(result.inputs) or 'none'}. Outputs: {', '.join(result.outputs)}."
+    return Page(
+        "done", f"Cut out {count(len(result.nodes), 'node')}.", [ports, *result.notes, written and f"Wrote {written}."]
+    )
 
 
 def tensor_tables(tensors: Sequence[TensorFigures], brief: int) -> Iterator[Table]:

@@ -1,19 +1,13 @@
 """Write a result as a JSON or HTML report."""
 
-import json
-import math
-from collections.abc import Iterable, Mapping
-from dataclasses import fields, is_dataclass
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-from lowcast.errors import InputError, LowcastError
+from lowcast.errors import InputError
 from lowcast.files import PathLike, check_writable, write_text
-from lowcast.plan import Plan
 from lowcast.report.describe import describe
 from lowcast.report.html import as_html
-
-SCHEMA = 1
+from lowcast.serialise import write_json
 
 
 def check_report_path(path: Path, inputs: Iterable[Path] = ()) -> None:
@@ -29,20 +23,5 @@ def write_report(result: object, path: PathLike) -> None:
     page = describe(result)
     if path.suffix.lower() == ".html":
         write_text(path, as_html(page))
-        return
-    body = {"verdict": "error", "error": str(result)} if isinstance(result, LowcastError) else _plain(result)
-    write_text(path, json.dumps({"schema": SCHEMA} | body, indent=1, ensure_ascii=False, allow_nan=False) + "\n")
-
-
-def _plain(item: Any) -> Any:
-    if isinstance(item, Plan):
-        return item.to_dict()
-    if is_dataclass(item):
-        return {each.name: _plain(getattr(item, each.name)) for each in fields(item) if not each.name.startswith("_")}
-    if isinstance(item, Mapping):
-        return {key: _plain(value) for key, value in item.items()}
-    if isinstance(item, tuple | list):
-        return [_plain(each) for each in item]
-    if isinstance(item, float):
-        return item if math.isfinite(item) else None
-    return str(item) if isinstance(item, Path) else item
+    else:
+        write_json(result, path)

@@ -1,0 +1,81 @@
+"""Hosts a runtime for `hosted.py`. Run as a script, so that it starts without ONNX or lowcast.
+
+It reads one JSON request from each line, and answers with one line. The runtime's own log goes to standard error.
+"""
+
+import json
+import os
+import sys
+import zipfile
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+Run = Callable[[dict[str, Any]], list[Any]]
+
+
+def open_ort(model: str, settings: dict[str, Any]) -> Run:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 1  # at which each optimiser says whether it changed the graph
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    for entry in settings["config"].items():
+        options.add_session_config_entry(*entry)
+    if not settings["optimise"]:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.optimized_model_filepath = settings["dump"]
+    provider, disabled = settings["provider"], set(settings["disabled"])
+    session = onnxruntime.InferenceSession(model, options, [provider], enable_fallback=0, disabled_optimizers=disabled)
+    if provider not in session.get_providers():
+        raise RuntimeError(f"{provider} did not start. Check that its libraries are installed.")
+    return lambda feed: list(session.run(None, feed))
+
+
+def open_openvino(model: str, settings: dict[str, Any]) -> Run:
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # it then falls back on a stub
+    import openvino
+
+    compiled = openvino.Core().compile_model(model, settings["device"], settings["config"])
+
+    def run(feed: dict[str, Any]) -> list[Any]:
+        taken = {port: feed[min(port.names & feed.keys())] for port in compiled.inputs}
+        return list(compiled(taken).to_tuple())
+
+    return run
+
+
+def flat(result: Any) -> Any:
+    if isinstance(result, np.ndarray):
+        return result.astype(str) if result.dtype.hasobject else result
+    items = list(result.values()) if isinstance(result, dict) else result or []
+    return np.concatenate([np.ravel(item if np.isscalar(item) else flat(item)) for item in items] or [np.zeros(0)])
+
+
+def serve() -> None:
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    opened, run = None, None
+    for line in sys.stdin:
+        request, stage = json.loads(line), "load"
+        try:
+            if run is None or opened != (request["model"], request["settings"]):
+                run = None  # frees the last model first
+                run = globals()[f"open_{request['runtime']}"](request["model"], request["settings"])
+                opened = request["model"], request["settings"]
+            stage = "run"
+            with np.load(request["inputs"]) as inputs:
+                results = run(dict(inputs))
+            with zipfile.ZipFile(request["outputs"], "w") as archive:
+                for name, result in zip(request["names"], results, strict=True):
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.lib.format.write_array(member, flat(result), allow_pickle=False)
+            answer = {}
+        except Exception as error:
+            answer = {"stage": stage, "error": str(error) or type(error).__name__}
+        print(json.dumps(answer), file=answers)
+
+
+if __name__ == "__main__":
+    serve()

@@ -1,0 +1,118 @@
+"""The pass stage for a user's own pipeline: check validity and numbers after each pass."""
+
+import inspect
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from lowcast import progress
+from lowcast.data.readers import natural_order
+from lowcast.errors import InputError, LowcastError, one_line
+from lowcast.faults.finding import Fault, spell_nodes
+from lowcast.faults.graph import GraphCheck, segment, tolerance_between
+from lowcast.files import PathLike
+from lowcast.graph import walk
+from lowcast.graph.load import Loaded, ModelSource, load
+from lowcast.graph.save import checker_complaint
+from lowcast.graph.skeleton import to_proto
+from lowcast.graph.walk import name_of
+from lowcast.measure.score import Bench
+from lowcast.measure.tolerance import Tolerance, narrowest_precision
+from lowcast.plan import Plan
+from lowcast.rewrite.apply import steps
+
+Pipeline = PathLike | Plan | Callable[..., Any] | Iterable[Callable[..., Any]]
+Stage = tuple[str, Callable[[], ModelSource]]
+"""A pass's name, and a call that runs it. Stages are called in order."""
+
+
+def stages_of(pipeline: Pipeline, source: Loaded) -> Iterator[Stage]:
+    if isinstance(pipeline, str | os.PathLike) and Path(pipeline).is_dir():
+        files = sorted(Path(pipeline).glob("[!.]*.onnx"), key=lambda file: natural_order(file.name))
+        if not files:
+            raise InputError(f"The folder {pipeline} has no .onnx file. Dump the model there after each pass.")
+        yield from ((file.stem, partial(Path, file)) for file in files)
+    elif isinstance(pipeline, Plan | str | os.PathLike):
+        plan = pipeline if isinstance(pipeline, Plan) else Plan.load(pipeline)
+        yield from ((name, model.clone) for name, model in steps(source.model, plan))
+    else:
+        # The passes get the model as it was saved, not in lowcast's normal form.
+        state = [onnx.load(source.files[0]) if source.files else to_proto(source.model)]
+        for each in _flat(pipeline):
+            yield getattr(each, "__name__", type(each).__name__), partial(_apply, each, state)
+
+
+def _flat(pipeline: Any) -> Iterator[Callable[..., Any]]:
+    if isinstance(pipeline, ir.passes.Sequential):
+        pipeline = list(pipeline.passes) * getattr(pipeline, "steps", 1)
+    if callable(pipeline):
+        yield pipeline() if isinstance(pipeline, type) else pipeline
+    elif isinstance(pipeline, Iterable) and not isinstance(pipeline, str):
+        for each in pipeline:
+            yield from _flat(each)
+    else:
+        raise InputError(f"A pass must be a function of a model or an onnx-ir pass, not {pipeline!r}.")
+
+
+def _apply(transform: Callable[..., Any], state: list[onnx.ModelProto]) -> onnx.ModelProto:
+    model = ir.from_proto(state[0]) if _takes_ir(transform) else state[0]
+    result = transform(model)
+    result = getattr(result, "model", result)
+    result = result if isinstance(result, ir.Model | onnx.ModelProto) else model  # it worked in place
+    state[0] = ir.to_proto(result) if isinstance(result, ir.Model) else result
+    return state[0]
+
+
+def _takes_ir(transform: Callable[..., Any]) -> bool:
+    if isinstance(transform, ir.passes.PassBase):
+        return True
+    try:
+        first = next(iter(inspect.signature(transform).parameters.values()))
+    except (ValueError, StopIteration):
+        return False
+    return first.annotation is ir.Model or str(first.annotation).endswith("ir.Model")
+
+
+def first_bad_pass(source: Loaded, pipeline: Pipeline, check: GraphCheck, asked: Tolerance) -> Fault | None:
+    bench = Bench.of(check.emulator.open(source.model), source.label, check.samples)
+    before, checked, tolerances = source.model, 0, dict[str | None, Tolerance]()
+    strict = checker_complaint(before) is None
+    for checked, (name, run) in enumerate(stages_of(pipeline, source), 1):
+        progress.announce(f"Checking the pass {name}", checked)
+        try:
+            result = run()
+        except Exception as error:  # the user's code
+            return Fault("pass", (), "crash", f"The pass raised {type(error).__name__}: {one_line(error)}", (name,))
+        try:
+            after = load(result, "its result").model
+            complaint = checker_complaint(after) if strict else None
+        except LowcastError as error:
+            complaint = str(error)
+        if complaint is not None:
+            named = [name_of(node) for node in walk.nodes(before.graph) if name_of(node) in complaint]
+            return Fault("pass", tuple(named), "invalid model", complaint, (name,))
+        if missing := {v.name for v in before.graph.outputs} - {v.name for v in after.graph.outputs}:
+            return Fault("pass", (), "invalid model", f"The output '{missing.pop()}' is gone.", (name,))
+        if (precision := narrowest_precision(after)) not in tolerances:
+            tolerances[precision] = asked or tolerance_between(source.model, after, check.samples[0])
+        if (fault := check.against(before, after, bench, tolerances[precision])) is not None:
+            return _as_pass(fault, name, before)
+        before = after
+    check.notes.append(f"The model is valid and right after each of the {checked} passes.")
+    return None
+
+
+def _as_pass(fault: Fault, name: str, before: ir.Model) -> Fault:
+    """Blame the nodes as they were before the pass."""
+    fault = replace(fault, stage="pass", passes=(name,), before=(), after=fault.before)
+    if (reproducer := fault._reproducer) is None:
+        return fault
+    outputs = [value for node in before.graph for value in node.outputs if value.name in reproducer.expected]
+    nodes = segment(before, outputs, reproducer.inputs)
+    return replace(fault, nodes=tuple(map(name_of, nodes)), before=spell_nodes(nodes)) if nodes else fault

@@ -1,0 +1,131 @@
+"""The pass and kernel stages: does a backend give what the oracle does, on every sample?"""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx.parser
+import onnx_ir as ir
+
+from lowcast import progress
+from lowcast.backends.base import Backend, Runner
+from lowcast.backends.hosted import HostedOrt
+from lowcast.backends.remote import Remote
+from lowcast.data.samples import Samples
+from lowcast.errors import InputError, LaunchError, RunError
+from lowcast.faults.finding import Fault, spell_nodes
+from lowcast.faults.locate import Located, Locator, is_quantised
+from lowcast.faults.optimisers import NO_SATURATION, blame
+from lowcast.faults.reproducer import Reproducer
+from lowcast.faults.shrink import shrink
+from lowcast.faults.symptoms import describe_symptom
+from lowcast.faults.trials import Case
+from lowcast.graph.load import load
+from lowcast.numerics.arrays import Array, Tensors, is_numeric
+from lowcast.numerics.formats import peak
+from lowcast.oracle.estimate import distance
+from lowcast.oracle.interpreter import Oracle, OracleError
+
+_USUAL = 4.0  # times the largest error that was shown to be rounding
+_LAUNCHES = 12  # on a costly backend, shrinking stops here
+_SHRINKS, _COSTLY_SHRINKS = 40, 3
+_TRIVIAL = '<ir_version: 8, opset_import: ["": 13]> g (float[1,4,4,4] x) => (float[1,4,4,4] y) { y = Relu(x) }'
+
+
+def find_faults(
+    model: ir.Model, samples: Samples, backend: Backend, run: Runner, notes: list[str]
+) -> tuple[list[Located], str]:
+    """The faults on the first sample that shows any, and that sample's label.
+
+    The first sample is examined node by node. That shows how large an error rounding makes, so of the others only
+    those with a larger one are.
+    """
+    oracle, usual = Oracle(model), dict[str, float]()
+    try:
+        for index in progress.track(range(len(samples)), f"Running {backend.name} and the oracle"):
+            sample, label = samples[index], samples.labels[index]
+            locator = Locator(Case(model, sample, oracle), backend, notes)
+            try:
+                got = run(sample)
+            except LaunchError as error:
+                _check_sample(locator.case, label, error)
+                if not index and isinstance(backend, Remote):
+                    _check_backend(backend, locator.case, error)
+                return locator.failed_launch(error), label
+            errors = {name: _error(want, got[name]) for name, want in oracle.exact(sample).items()}
+            if not usual or any(error > usual[name] * _USUAL for name, error in errors.items()):
+                if found := locator.examine(got):
+                    return found, label
+                usual = {name: max(usual.get(name, 0), e if math.isfinite(e) else 0) for name, e in errors.items()}
+        return [], ""
+    finally:
+        if oracle.borrowed:
+            notes.append(f"The oracle left {', '.join(oracle.borrowed)} to ONNX Runtime, so it is no judge of those.")
+
+
+def runtime_faults(
+    model: ir.Model, stored: Path | None, samples: Samples, backend: Remote, notes: list[str], *, passes: bool
+) -> Iterator[Fault]:
+    found, label = find_faults(model, samples, backend, backend.open(model, stored), notes)
+    for located in found:
+        budget = min(_COSTLY_SHRINKS, _LAUNCHES - backend.launches) if backend.costly else _SHRINKS
+        small = replace(located, failure=shrink(located.failure, lambda case: case.on(backend), budget))
+        fault = fault_of(small, backend.script(), label)
+        yield _with_optimisers(fault, small, backend) if passes and isinstance(backend, HostedOrt) else fault
+
+
+def fault_of(located: Located, script: str, sample: str) -> Fault:
+    failure = located.failure
+    before = spell_nodes(failure.case.nodes)
+    cause, detail = describe_symptom(failure.symptom)
+    reproducer = Reproducer.of(failure, script)
+    return Fault("kernel", located.nodes, cause, detail, before=before, sample=sample, _reproducer=reproducer)
+
+
+def _with_optimisers(fault: Fault, located: Located, runtime: HostedOrt) -> Fault:
+    case = located.failure.case
+    if (blamed := blame(located, runtime)) is not None:
+        code = "\n".join(blamed.cure.session_code())
+        fault = replace(
+            fault, stage="pass", passes=blamed.passes, kernels=blamed.kernels, after=blamed.after, workaround=code
+        )
+    if is_quantised(case.model) and case.on(careful := runtime.variant(config=NO_SATURATION)) is None:
+        kernel = next((name for name in fault.kernels if "Linear" in name or "Integer" in name), "The kernel")
+        detail = f"{kernel} clips each pair of uint8 x int8 products to 16 bits on a CPU without VNNI. {fault.detail}"
+        fault = replace(fault, cause="saturation", detail=detail, workaround="\n".join(careful.session_code()))
+    return fault
+
+
+def _error(want: Array, got: Array) -> float:
+    """The largest, as a share of the largest value."""
+    if not isinstance(want, np.ndarray):
+        return 0.0
+    if want.shape != got.shape or not is_numeric(want):
+        return 0.0 if np.array_equal(want, got) else math.inf
+    return float(distance(want, got).max(where=want == want, initial=0)) / (peak(want.astype(np.float64)) or 1)
+
+
+def _check_sample(case: Case, label: str, failure: LaunchError) -> None:
+    try:
+        case.oracle.exact(case.sample)
+    except OracleError as error:
+        kind = RunError if failure.cause == "refusal to load" else InputError
+        raise kind(f"Neither the oracle nor the backend runs the model on {label}. {error} {failure}") from error
+
+
+def _check_backend(backend: Remote, case: Case, failure: LaunchError) -> None:
+    """A backend that runs nothing at all is no fault of any node. Its first node serves as a test, then a Relu."""
+    with suppress(LaunchError):
+        first = case.part(case.nodes[:1])
+        backend.open(first.model)(first.sample)
+        return
+    trivial: Tensors = {"x": np.ones((1, 4, 4, 4), np.float32)}
+    try:
+        backend.open(load(onnx.parser.parse_model(_TRIVIAL)).model)(trivial)
+    except LaunchError as error:
+        raise RunError(
+            f"The backend does not run even a single Relu, so nothing can be diagnosed. {error}"
+        ) from failure

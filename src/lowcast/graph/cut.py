@@ -1,0 +1,97 @@
+"""Cut part of a model out as a model of its own."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from lowcast.graph import edit, walk
+from lowcast.graph.infer import infer_types
+from lowcast.graph.ops import RANDOM, SHAPE_ONLY, op
+from lowcast.graph.walk import name_of
+from lowcast.numerics.arrays import Array
+
+
+def ancestors(results: Iterable[ir.Value], known: Collection[ir.Value] = ()) -> list[ir.Node]:
+    """The nodes that compute `results` from the `known` values, the nearest first."""
+    found = dict.fromkeys(node for value in results if (node := value.producer()) is not None)
+    queue = list(found)
+    for node in queue:
+        for value in walk.outer_reads(node):
+            if value not in known and (producer := value.producer()) is not None and producer not in found:
+                found[producer] = None
+                queue.append(producer)
+    return queue
+
+
+def needs(nodes: Sequence[ir.Node]) -> list[ir.Value]:
+    """What the nodes read and none of them writes."""
+    written = {value for node in nodes for value in node.outputs}
+    return list(dict.fromkeys(value for node in nodes for value in walk.outer_reads(node) if value not in written))
+
+
+def fixed_values(graph: ir.Graph, *, given_shapes: bool) -> set[ir.Value]:
+    """The values that no input's contents affect."""
+    fixed = set(graph.initializers.values())
+    for node in graph:
+        if (given_shapes and op(node) in SHAPE_ONLY) or (
+            op(node) not in RANDOM and fixed.issuperset(walk.outer_reads(node))
+        ):
+            fixed.update(node.outputs)
+    return fixed
+
+
+def cut(
+    model: ir.Model,
+    nodes: Sequence[ir.Node],
+    outputs: Sequence[ir.Value],
+    shapes: Mapping[str, Sequence[int | str | None]],
+    frozen: Mapping[str, Array] | None = None,
+) -> ir.Model:
+    """The nodes, which must be in order. What they need becomes inputs, or constants if it is `frozen`."""
+    needed, frozen = needs(nodes), frozen or {}
+    inputs = [value for value in needed if not value.is_initializer()]
+    weights = [value for value in needed if value.is_initializer()]
+    domains = {"", *(each.domain for node in nodes for each in (node, *_inner(node)))}
+    imports = {domain: version for domain, version in model.opset_imports.items() if domain in domains}
+    view = ir.GraphView(inputs, outputs, nodes=nodes, initializers=weights, opset_imports=imports, name="cut")
+    graph = view.clone()
+    for value in list(graph.inputs):
+        if value.name in frozen:
+            graph.inputs.remove(value)
+            edit.set_contents(value, ir.Tensor(np.asarray(frozen[name_of(value)])))
+            graph.initializers.add(value)
+    for value in (*graph.inputs, *graph.outputs):
+        if value.name in shapes:
+            value.shape = ir.Shape(shapes[name_of(value)])
+    return ir.Model(graph, ir_version=model.ir_version, producer_name="lowcast")
+
+
+def _inner(node: ir.Node) -> list[ir.Node]:
+    return [each for body in walk.subgraphs(node) for each in walk.nodes(body)]
+
+
+def with_branches(model: ir.Model, taken: Mapping[str, str]) -> ir.Model:
+    """A copy in which each named If is replaced by one of its branches, 'then_branch' or 'else_branch'."""
+    model = model.clone()
+    editor = edit.Editor(model)
+    for node in walk.nodes(model.graph):
+        if node.name not in taken:
+            continue
+        graph, body = edit.graph_of(node), node.attributes[taken[name_of(node)]].as_graph()
+        results, moved, weights = list(body.outputs), list(body), list(body.initializers.values())
+        body.outputs.clear()
+        body.initializers.clear()
+        body.remove(moved)
+        for value in weights:
+            graph.initializers.add(value)
+        graph.insert_before(node, moved)
+        for old, result in zip(node.outputs, results, strict=True):
+            copy = editor.before(node)("Identity", result)
+            old.replace_all_uses_with(copy, replace_graph_outputs=True)
+            copy.name, copy.type, copy.shape = old.name, old.type, old.shape
+        for inner in _inner(node):
+            inner.resize_inputs(0)
+        graph.remove(node, safe=True)
+    infer_types(model, "The model, with a branch in place of its If,")
+    return model
