@@ -8,7 +8,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 export NNCF_CI := 1
 
-.PHONY: demo test lint bench-half
+.PHONY: demo test lint bench-half bench-faults
 
 demo: $(VENV)/.core
 	$(BIN)/lowcast demo
@@ -22,7 +22,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench-half: $(BENCH)/zoo/.built $(BENCH)/peers/.ready
+bench-half bench-faults: $(BENCH)/zoo/.built $(BENCH)/peers/.ready
 	$(BENCH)/peers/bin/python -m benchmarks.$(@:bench-%=%) $(BENCH)/zoo
 
 $(VENV)/.core: pyproject.toml
@@ -45,6 +45,6 @@ $(BENCH)/zoo/.built:
 
 $(BENCH)/peers/.ready: pyproject.toml
 	$(PYTHON) -m venv $(BENCH)/peers
-	$(BENCH)/peers/bin/pip install --quiet --editable . 'nvidia-modelopt[onnx]' nncf polygraphy onnx-graphsurgeon
+	$(BENCH)/peers/bin/pip install --quiet --editable '.[openvino]' 'nvidia-modelopt[onnx]' nncf polygraphy onnx-graphsurgeon
 	$(BENCH)/peers/bin/pip uninstall --quiet --yes openvino-telemetry
 	touch $@

@@ -132,16 +132,18 @@ def saturation(zoo: Path, models: Sequence[str], scratch: Path) -> Iterator[list
     sample = feeds(data)[0]
     save_json([sample], str(scratch / "inputs.json"))
     shapes = " ".join(f"{name}:{str(list(array.shape)).replace(' ', '')}" for name, array in sample.items())
-    check = "--load-inputs merged.json --load-outputs golden.json --atol 0.5 --rtol 0.1"
+    check = "--load-inputs merged.json --load-outputs golden.json --atol 1 --rtol 0"  # one integer step
     taken = seconds(
         f"polygraphy surgeon sanitize {model} -o folded.onnx --fold-constants --override-input-shapes {shapes}",
         "polygraphy run folded.onnx --onnxrt --load-inputs inputs.json --onnx-outputs mark all "
         "--save-outputs golden.json",
-        "polygraphy data to-input inputs.json golden.json -o merged.json",
+        "polygraphy data merge inputs.json golden.json -o merged.json",
         "polygraphy debug reduce folded.onnx -o reduced.onnx --mode bisect --load-inputs merged.json --check "
         f"{tools / 'polygraphy'} run polygraphy_debug.onnx --onnxrt {check}",
     )
-    yield ["Polygraphy", 4, f"{taken:.1f} s", len(onnx.load(scratch / "reduced.onnx").graph.node), "nothing"]
+    left = onnx.load(scratch / "reduced.onnx").graph.node if (scratch / "reduced.onnx").exists() else []
+    heavy = [node.op_type for node in left if node.op_type in judge.HEAVY]
+    yield ["Polygraphy", 4, f"{taken:.1f} s", len(left) or "failed", f"no pass; suspects: {', '.join(heavy) or 'none'}"]
 
 
 TABLES = {

@@ -1,5 +1,8 @@
 """Small models for tests, written in ONNX's text syntax."""
 
+import itertools
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -67,3 +70,26 @@ def result_types(model):
 
 def op_types(model):
     return [node.op_type for each in judge.graphs(model.graph) for node in each.node]
+
+
+def buried(model, depth=120):
+    """The model between two long chains of nodes that change nothing."""
+    for port, before in [(each, True) for each in model.graph.input] + [(each, False) for each in model.graph.output]:
+        op = "Neg" if port.type.tensor_type.elem_type != onnx.TensorProto.UINT8 else "Transpose"
+        names = [f"{port.name}_{index}" for index in range(depth)]
+        names = [*names, port.name] if before else [port.name, *names]
+        chain = [onnx.helper.make_node(op, [a], [b], f"filler_{b}") for a, b in itertools.pairwise(names)]
+        nodes = [*chain, *model.graph.node] if before else [*model.graph.node, *chain]
+        nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in nodes]
+        del model.graph.node[:]
+        model.graph.node.extend(nodes)
+        port.name = names[0] if before else names[-1]
+    return model
+
+
+def run_reproducer(folder):
+    """Its exit code and what it printed, run from another folder."""
+    script = (Path(folder) / "repro.py").absolute()
+    assert "lowcast" not in script.read_text().replace(sys.executable, "").replace(str(Path(__file__).parents[1]), "")
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, cwd=script.anchor)
+    return done.returncode, done.stdout + done.stderr

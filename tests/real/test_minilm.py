@@ -10,3 +10,8 @@ def test_float16(minilm):
     assert (result.verdict, result.macs) == ("pass", {"float16": 1})
     assert result.size < 0.53
     assert judged(onnx.load(model), onnx.load("out.onnx"), unseen) > 45
+
+
+def test_no_false_alarm(minilm):
+    model, _, unseen = minilm
+    assert lowcast.diagnose(model, unseen[:3]).verdict == "pass"

@@ -172,6 +172,7 @@ def _values_at(
                 sample = made_up_sample(source, _MADE_UP_EXTENT)
                 results = Tapped(whole, emulator, names)(sample)
                 found.append({name: results[name] for name in names})
+                notes.append("Some ranks come from a run on made-up inputs. Give --data to take them from real ones.")
         return found
     wanted = {name_of(walk.inputs_of(n)[0]): taken[name_of(n)] for n in walk.nodes(source.graph) if n.name in taken}
     conditions, run = Tapped(source, emulator, wanted) if wanted else None, Tapped(whole, emulator, names)

@@ -14,7 +14,7 @@ from lowcast.data.samples import Samples
 from lowcast.errors import RunError
 from lowcast.faults.damage import Damage
 from lowcast.faults.finding import Fault, spell_nodes
-from lowcast.faults.reproducer import Reproducer
+from lowcast.faults.reproducer import Bounds, Reproducer
 from lowcast.graph import edit, walk
 from lowcast.graph.cut import ancestors, cut, needs
 from lowcast.graph.expose import Exposer
@@ -110,7 +110,7 @@ class GraphCheck:
         except RunError:
             return fault
         # Half of the error that it makes: any real cure gets under that.
-        bounds = {name: (0.0, _half_error(want, got[name]), 0) for name, want in expected.items()}
+        bounds: dict[str, Bounds] = {name: (0.0, _half_error(want, got[name]), []) for name, want in expected.items()}
         if all(np.array_equal(want, got[name]) for name, want in expected.items()):
             self.notes.append("Cut out and fed the right values, the node is right, so there is no reproducer.")
             return fault

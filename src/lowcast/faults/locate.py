@@ -15,6 +15,7 @@ from lowcast import progress
 from lowcast.backends.base import Backend
 from lowcast.errors import LaunchError, RunError
 from lowcast.faults.reduce import Reducer
+from lowcast.faults.symptoms import describe_symptom
 from lowcast.faults.trials import Case, Failure, Miss
 from lowcast.graph import walk
 from lowcast.graph.cut import ancestors, fixed_values
@@ -57,9 +58,9 @@ class Locator:
 
     def examine(self, got: Tensors) -> list[Located]:
         """The faults behind these outputs; none if rounding explains them."""
-        case, kernels_are_right = self.case, False
+        case, each_is_right = self.case, False
         guilty: set[str] = set()  # the tensors around nodes that are known to be wrong
-        for level, names in enumerate(_checkpoints(case)):
+        for names, dense in _checkpoints(case):
             progress.announce(f"Checking {len(names):,} tensors against the oracle")
             names |= guilty
             try:
@@ -68,13 +69,11 @@ class Locator:
                 self.notes.append(f"The backend could not give {len(names):,} inner tensors as outputs. {error}")
                 continue
             misses = [miss for miss in case.own_misses(seen) if miss.tensor not in guilty]
-            self._follow(misses, names, fused=kernels_are_right)
-            kernels_are_right |= not level
+            self._follow(misses, names, fused=each_is_right)
+            each_is_right |= dense
             for node in filter(None, (case.values[miss.tensor].producer() for miss in misses)):
                 guilty |= {name_of(value) for value in (*node.outputs, *walk.inputs_of(node))} & case.values.keys()
-            # Ties blur a quantised model's outputs, so there the fused kernels are always looked at too.
-            conclusive = level or not is_quantised(case.model)
-            if _same(got, seen) or (level and self.found) or (conclusive and not self._differs(got, seen)):
+            if _same(got, seen) or (self.found and not dense) or not self._differs(got, seen):
                 return self.found
         if not self.found and (misses := case.misses(got)):
             failure = Reducer(case, self.backend, _WRONG).reduce(case.nodes)
@@ -110,10 +109,12 @@ class Locator:
             elif (first := next(filter(self._matters, alike[:3]), None)) is None:
                 self.notes.append(f"{op(node)} '{node.name}' departs from the oracle, with no effect on the outputs.")
             elif (reduced := self._reduce(reducer, first, segments[first.tensor])) is not None:
-                failure, nodes = reduced
-                if len(nodes) == 1 and nodes[0] == segments[first.tensor][0].name:  # a kernel that is wrong by itself
-                    nodes += [name_of(segments[miss.tensor][0]) for miss in alike if len(segments[miss.tensor]) == 1]
-                self.found.append(Located(failure, tuple(dict.fromkeys(nodes)), self._recheck(names, alike)))
+                failure, blamed = reduced
+                if _is_overflow(failure) and any(_is_overflow(each.failure) for each in self.found):
+                    continue  # a type that is too narrow fails again wherever the large values go
+                if blamed == [segments[first.tensor][0].name]:  # a kernel that is wrong by itself
+                    blamed += [name_of(segments[miss.tensor][0]) for miss in alike if len(segments[miss.tensor]) == 1]
+                self.found.append(Located(failure, tuple(dict.fromkeys(blamed)), self._recheck(names, alike)))
 
     def _reduce(self, reducer: Reducer, miss: Miss, segment: list[ir.Node]) -> tuple[Failure, list[str]] | None:
         """With more and more context, until the fault shows. Returns the nodes to blame too."""
@@ -126,7 +127,7 @@ class Locator:
         if failure:
             return failure, failure.case.own_nodes
         failure = Case(self.case.exposing([miss.tensor]), self.case.sample).on(self.backend)
-        return failure and (failure, list(map(name_of, segment)))
+        return None if failure is None else (failure, list(map(name_of, segment)))
 
     def _matters(self, miss: Miss) -> bool:
         """Whether the wrong elements, planted in the oracle's run, move an output."""
@@ -143,10 +144,7 @@ class Locator:
             moved = self.case.oracle.exact(self.case.sample, plant)
         except (RunError, ValueError):
             return True
-        return any(
-            np.any(Estimate(each.exact, (), each.number_format).wrong(moved[name]))
-            for name, each in self.case.expected.items()
-        )
+        return any(each.wrong(moved[name]).any() for name, each in self.case.ideal.items())
 
     def _recheck(self, names: Collection[str], misses: list[Miss]) -> Callable[[Backend], bool]:
         case, tensors = self.case, {miss.tensor for miss in misses}
@@ -165,10 +163,14 @@ class Locator:
         return Located(failure, tuple(nodes), lambda backend: self.case.on(backend) is not None)
 
 
-def _checkpoints(case: Case) -> Iterator[set[str]]:
-    """Every tensor; then those that fusions seldom swallow; then two sparse sets that share none."""
+def _checkpoints(case: Case) -> Iterator[tuple[set[str], bool]]:
+    """Every tensor; then those that fusions seldom swallow; then two sparse sets. Each with whether it is the first.
+
+    A quantised model starts at the second: ties blur its outputs, so only its fused kernels can clear it.
+    """
     tensors = {name: value for name, value in case.values.items() if name in case.truth and value.dtype}
-    yield set(tensors)
+    if not is_quantised(case.model):
+        yield set(tensors), True
     fixed, position = fixed_values(case.model.graph, given_shapes=True), {n: i for i, n in enumerate(case.nodes)}
     heavy_before = list(itertools.accumulate(map(is_heavy, case.nodes)))
     natural = []
@@ -181,15 +183,19 @@ def _checkpoints(case: Case) -> Iterator[set[str]]:
         skips = len(readers) > 1 and max(heavy_before[position[n]] for n in readers) > heavy_before[position[writer]]
         if feeds_heavy or skips or op(writer) == "QuantizeLinear":
             natural.append(name)
-    yield set(natural)
+    yield set(natural), False
     if len(natural) > 8:
-        yield from (set(natural[start::7]) for start in (0, 3))
+        yield from ((set(natural[start::7]), False) for start in (0, 3))
 
 
 def _with_neighbours(nodes: list[ir.Node]) -> list[ir.Node]:
     after = [use.node for value in nodes[0].outputs for use in value.uses()]
     around = [*nodes, *(each for node in nodes for each in node.predecessors()), *after]
     return [node for node in around if node.graph is nodes[0].graph]
+
+
+def _is_overflow(failure: Failure) -> bool:
+    return describe_symptom(failure.symptom)[0] == "overflow"
 
 
 def _same(got: Tensors, seen: Tensors) -> bool:

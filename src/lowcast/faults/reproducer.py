@@ -15,8 +15,8 @@ from lowcast.graph.walk import name_of
 from lowcast.numerics.arrays import Tensors, is_numeric
 from lowcast.oracle.estimate import Estimate, distance
 
-Bounds = tuple[float, float, int]
-"""rtol, atol, and how many elements may lie beyond them."""
+Bounds = tuple[float, float, list[int]]
+"""rtol, atol, and the flat positions that they do not apply to."""
 
 FILES = ("model.onnx", data_path(Path("model.onnx")).name, "inputs.npz", "expected.npz", "repro.py")
 _SCRIPT = '''"""Runs model.onnx on inputs.npz and compares with expected.npz. Exits with 1 while the fault is there."""
@@ -28,7 +28,7 @@ import numpy as np
 
 {backend}
 
-# By output: the rtol and atol that rounding explains, and how many elements lie so near a tie that they may differ.
+# By output: the rtol and atol that rounding explains, and the elements so near a tie that they may go either way.
 BOUNDS = {bounds!r}
 
 here = Path(__file__).resolve().parent
@@ -40,10 +40,11 @@ for index, (name, (rtol, atol, ties)) in enumerate(BOUNDS.items()):
         print(f"{{name!r}} has shape {{got.shape}} instead of {{want.shape}}")
         faulty = True
         continue
-    wrong = (got != want) & (want == want)
+    wrong = np.array((got != want) & (want == want))
     if rtol or atol:
         wrong &= ~np.isclose(got.astype(float), want.astype(float), rtol, atol)
-    if wrong.sum() > ties:
+    wrong.flat[ties] = False
+    if wrong.any():
         print(f"{{name!r}}: {{wrong.sum()}} of {{wrong.size}} elements are wrong, from {{np.argwhere(wrong)[0]}} on")
         print("  expected", want[wrong][:6], "\\n  got     ", got[wrong][:6])
         faulty = True
@@ -78,17 +79,14 @@ class Reproducer:
 
 
 def _bounds(estimate: Estimate, miss: Miss | None) -> Bounds:
-    """The oracle's bounds, one for each element, as three numbers."""
+    """The oracle's bounds, one for each element, as one pair and its exceptions."""
     if not is_numeric(estimate.exact) or not estimate.exact.size:
-        return 0.0, 0.0, 0
+        return 0.0, 0.0, []
     atol = np.broadcast_to(estimate.atol, estimate.exact.shape)
     bound = atol.max(where=np.isfinite(atol), initial=0)
     if miss is not None and miss.expected is estimate and miss.got.shape == atol.shape:
         errors = distance(estimate.exact, miss.got)[miss.wrong]
         if errors.max() <= bound + estimate.rtol * np.abs(estimate.exact).max():  # no larger than a flipped tie
             bound = atol[miss.wrong].max()
-    return (
-        float(f"{estimate.rtol:.3g}"),
-        float(f"{bound * 1.01:.3g}") if bound % 1 else float(bound),
-        int((atol > bound).sum()),
-    )
+    shown = float(f"{bound * 1.01:.3g}") if bound % 1 else float(bound)
+    return float(f"{estimate.rtol:.3g}"), shown, np.flatnonzero(atol > bound).tolist()

@@ -55,7 +55,7 @@ def find_faults(
                 if not index and isinstance(backend, Remote):
                     _check_backend(backend, locator.case, error)
                 return locator.failed_launch(error), label
-            errors = {name: _error(want, got[name]) for name, want in oracle.exact(sample).items()}
+            errors = {name: _error(want.exact, got[name]) for name, want in locator.case.ideal.items()}
             if not usual or any(error > usual[name] * _USUAL for name, error in errors.items()):
                 if found := locator.examine(got):
                     return found, label

@@ -26,6 +26,9 @@ _VECTOR = 16  # faults in a loop's tail need the size modulo this, and one whole
 def shrink(failure: Failure, attempt: Callable[[Case], Failure | None], budget: int) -> Failure:
     """`budget` bounds the calls of `attempt`. Proposals that the oracle finds invalid cost none."""
     tried: set[str] = set()
+    if budget > 0 and isinstance(failure.symptom, Miss) and len(failure.case.model.graph.outputs) > 1:
+        budget -= 1
+        failure = attempt(_with_one_output(failure.case, failure.symptom.tensor)) or failure
     while True:
         for windows in _proposals(failure):
             if budget <= 0:
@@ -40,6 +43,14 @@ def shrink(failure: Failure, attempt: Callable[[Case], Failure | None], budget: 
                 break
         else:
             return failure
+
+
+def _with_one_output(case: Case, name: str) -> Case:
+    model = case.model.clone()
+    for value in [value for value in model.graph.outputs if value.name != name]:
+        model.graph.outputs.remove(value)
+    edit.prune(model.graph)
+    return Case(model, case.sample)
 
 
 def _arrays(case: Case) -> list[Array]:

@@ -13,10 +13,13 @@ from lowcast.graph import walk
 from lowcast.graph.cut import cut, fixed_values, needs
 from lowcast.graph.walk import name_of
 from lowcast.numerics.arrays import Array, Tensors
-from lowcast.oracle.estimate import Estimate
+from lowcast.numerics.formats import FLOAT32
+from lowcast.oracle.estimate import Estimate, distance
 from lowcast.oracle.interpreter import Oracle
 
 _SMALL = 100_000  # elements; below this, more draws cost nothing
+_LAST_DIGITS = 64 * FLOAT32.roundoff
+_MASKED = 1e30
 
 
 @dataclass(frozen=True)
@@ -54,9 +57,18 @@ class Case:
         """The results of the main graph's nodes."""
         return {name_of(value): value for node in self.nodes for value in walk.outputs_of(node)}
 
-    @cached_property
+    @property
     def truth(self) -> Tensors:
         """Every tensor by the oracle, in its own type."""
+        return self._exact_run[0]
+
+    @property
+    def ideal(self) -> dict[str, Estimate]:
+        """The outputs, with no allowance for the rounding before them."""
+        return self._exact_run[1]
+
+    @cached_property
+    def _exact_run(self) -> tuple[Tensors, dict[str, Estimate]]:
         found = dict(self.sample)
 
         def keep(name: str, estimate: Estimate) -> None:
@@ -64,8 +76,7 @@ class Case:
             if value is not None and isinstance(estimate.exact, np.ndarray):
                 found[name] = estimate.exact.astype(value.dtype.numpy()) if value.dtype else estimate.exact
 
-        self.oracle.exact(self.sample, keep)
-        return found
+        return found, self.oracle.estimate(self.sample, 0, keep)
 
     @cached_property
     def expected(self) -> dict[str, Estimate]:
@@ -86,7 +97,7 @@ class Case:
         def check(name: str, estimate: Estimate) -> Array | None:
             if name not in got or not isinstance(estimate.exact, np.ndarray):
                 return None
-            if estimate.wrong(got[name]).any():
+            if estimate.wrong(got[name]).any() and not _within_last_digits(estimate, got[name]):
                 found.append(Miss(name, estimate, got[name]))
             usable = got[name].shape == estimate.exact.shape or estimate.draws is None
             return got[name].astype(estimate.exact.dtype, copy=False) if usable else None
@@ -151,3 +162,12 @@ class Case:
             for value in walk.outer_reads(node):
                 readers.setdefault(value, []).append(node)
         return dict(readers)
+
+
+def _within_last_digits(estimate: Estimate, got: Array) -> bool:
+    """A fused kernel may work from earlier tensors than those it shows, and then small elements lose some digits."""
+    if estimate.number_format is None or got.shape != estimate.exact.shape:
+        return False
+    sizes = np.abs(estimate.exact)
+    errors = distance(estimate.exact, got)[estimate.wrong(got)]
+    return bool(errors.max() <= _LAST_DIGITS * sizes.max(where=sizes < _MASKED, initial=0))

@@ -68,6 +68,8 @@ class Estimate:
             return np.array(False)
         if got.shape != self.exact.shape:
             return np.array(True)
+        if np.array_equal(got, self.exact):
+            return np.zeros(got.shape, bool)
         if not is_numeric(self.exact):
             return np.asarray(got.astype(str) != self.exact.astype(str))
         # ONNX leaves open what most ops make of a NaN.

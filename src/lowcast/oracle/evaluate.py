@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import RuntimeImplementationError
 
 from lowcast.backends.ort import Session, literally
 from lowcast.graph.ops import QUANTISERS, op
@@ -32,6 +33,8 @@ def as_float(item: Any, dtype: Any) -> Any:
 class Evaluator:
     def __init__(self, node: ir.Node, opsets: dict[str, int]) -> None:
         self._node, self._opsets = node, opsets
+        if op(node) in QUANTISERS:  # the reference has them only from here on; later versions just add types
+            self._opsets = opsets | {"": max(opsets[""], 21)}
         self._attributes = {name: attribute.value for name, attribute in node.attributes.items()}
         self._kernel = KERNELS.get(op(node)) if not any(value.name for value in node.outputs[1:]) else None
         self._programs: dict[tuple[Any, ...], Callable[[dict[str, Any]], Sequence[Any]]] = {}
@@ -51,7 +54,7 @@ class Evaluator:
         if op(node) != "BitCast" and not self.borrowed:
             try:
                 return self._run(inputs)
-            except NotImplementedError:
+            except (NotImplementedError, RuntimeImplementationError):
                 self.borrowed = True
         declared = (value.dtype.numpy() if value is not None and value.dtype else None for value in node.inputs)
         return self._run([as_float(x, dtype or np.float32) for x, dtype in zip(inputs, declared, strict=True)])

@@ -146,6 +146,15 @@ def _pad(call: Call, x: Array, pads: Any = None, fill: Any = None, axes: Any = N
     return np.pad(x, np.maximum(widths, 0), constant_values=fill)[crop]
 
 
+# Shape arithmetic makes up most of some graphs, and these spare it the reference's overhead.
+_kernel("Add")(lambda call, first, second: np.asarray(first + second))
+_kernel("Sub")(lambda call, first, second: np.asarray(first - second))
+_kernel("Mul")(lambda call, first, second: np.asarray(first * second))
+_kernel("Concat")(lambda call, *parts: np.concatenate(parts, call.attributes["axis"]))
+_kernel("Gather")(lambda call, x, indices: np.asarray(x.take(indices, call.attributes.get("axis", 0))))
+_kernel("Transpose")(lambda call, x: x.transpose(call.attributes.get("perm")))
+
+
 def _centred(integers: Array, zero: Array | None, axis: int) -> Array:
     """In float64, which holds any int32 sum exactly."""
     wide = integers.astype(np.float64)
