@@ -143,7 +143,7 @@ def saturation(zoo: Path, models: Sequence[str], scratch: Path) -> Iterator[list
     )
     left = onnx.load(scratch / "reduced.onnx").graph.node if (scratch / "reduced.onnx").exists() else []
     heavy = [node.op_type for node in left if node.op_type in judge.HEAVY]
-    yield ["Polygraphy", 4, f"{taken:.1f} s", len(left) or "failed", f"no pass; suspects: {', '.join(heavy) or 'none'}"]
+    yield ["Polygraphy", 4, f"{taken:.1f} s", len(left) or "failed", f"no pass; {len(heavy)} Conv or MatMul suspects"]
 
 
 TABLES = {

@@ -10,7 +10,7 @@ from lowcast import __version__
 from lowcast.errors import InputError
 
 _EXIT_CODES = "Exit codes: 0 within tolerance; 1 measured and outside it; 2 bad input or usage; 3 could not run."
-_USUAL = "All that are given must hold. Default: 40 dB for fp16, 22 dB for bf16."
+_USUAL = "All that are given must hold. Default: 40 dB for fp16 and int16, 22 dB for bf16, else cosine 0.99."
 
 
 class _Parser(argparse.ArgumentParser):
@@ -44,13 +44,18 @@ def build_parser() -> argparse.ArgumentParser:
 def _lower(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a float32 ONNX model")
     parser.add_argument("-o", "--output", metavar="OUT.onnx", required=True, help="its plan goes to OUT.plan.json")
-    parser.add_argument("--precision", metavar="P", help="fp16 or bf16")
+    parser.add_argument("--precision", metavar="P", help="fp16, bf16, int8, int16, fp8 or int4")
     _data(parser, "; without it the result is unverified")
     _target(parser)
     _tolerance(parser)
     parser.add_argument("--no-widen", dest="widen", action="store_false", help="measure, but do not search")
     parser.add_argument("--plan", metavar="FILE", help="apply a saved plan instead of making one")
     parser.add_argument("--lower-io", action="store_true", help="give inputs and outputs the 16-bit type too")
+    group = parser.add_argument_group("quantisation")
+    group.add_argument("--rest", metavar="P", help="fp16 or bf16, for what is not quantised (default: float32)")
+    group.add_argument("--calibration", metavar="M", help="mse (the default), minmax, percentile or kl")
+    steps = "leave out smoothing, feedback, bias-correction or refinement"
+    group.add_argument("--skip", metavar="STEP", nargs="+", action="extend", help=steps)
     pins = parser.add_argument_group("pins", "Names may be globs. A pin on a node wins over one on its op type.")
     for verb, effect in (("keep", "leave in float32"), ("force", "lower whatever the risk")):
         for kind, metavar in (("node", "NAME"), ("op", "TYPE")):

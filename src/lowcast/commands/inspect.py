@@ -19,9 +19,11 @@ from lowcast.graph.ops import is_heavy, op
 from lowcast.graph.opset import opset_of
 from lowcast.graph.walk import name_of
 from lowcast.measure.profile import estimate_macs, mac_shares
+from lowcast.measure.rules import broken_rules
+from lowcast.measure.snapshot import Snapshot, snapshot_of
 from lowcast.numerics.arrays import is_float
 from lowcast.numerics.formats import FLOAT16, peak, spell
-from lowcast.targets import Target, load_target
+from lowcast.targets import load_target
 from lowcast.tune.structure import lost_magnitude
 
 
@@ -59,6 +61,8 @@ class InspectResult:
     risky_constants: tuple[Finding, ...]
     violations: tuple[Finding, ...]
     """What the target cannot run."""
+    snapshot: Snapshot | None
+    """Of a quantised model."""
     notes: tuple[str, ...]
 
 
@@ -81,7 +85,7 @@ def inspect(model: ModelSource, *, data: DataSource | None = None, target: PathL
     weights: Counter[str] = Counter()
     for value in walk.constants(graph):
         weights[type_name(value.dtype)] += value.const_value.nbytes if value.const_value is not None else 0
-    violations = tuple(_violations(nodes, hardware))
+    violations = tuple(Finding(name_of(node), problem) for node, problem in broken_rules(source, hardware))
     return InspectResult(
         verdict="fail" if violations else "unverified",
         target=hardware.name,
@@ -95,6 +99,7 @@ def inspect(model: ModelSource, *, data: DataSource | None = None, target: PathL
         total_macs=round(sum(macs.values())) if counted else None,
         risky_constants=tuple(_risky_constants(graph)),
         violations=violations,
+        snapshot=snapshot_of(source),
         notes=tuple(notes),
     )
 
@@ -119,11 +124,3 @@ def _risky_constants(graph: ir.Graph) -> Iterator[Finding]:
             )
         elif tiny := max((lost_magnitude(node, value, FLOAT16) for node in readers), default=0.0):
             yield Finding(name_of(value), f"holds {spell(tiny)}, under float16's {spell(FLOAT16.smallest_normal)}")
-
-
-def _violations(nodes: list[ir.Node], target: Target) -> Iterator[Finding]:
-    for node in nodes:
-        types = {value.dtype for value in (*walk.inputs_of(node), *walk.outputs_of(node))}
-        for precision, dtype in (("fp16", ir.DataType.FLOAT16), ("bf16", ir.DataType.BFLOAT16)):
-            if dtype in types and (precision not in target.precisions or node.op_type in target.float32_ops):
-                yield Finding(name_of(node), f"the target has no {type_name(dtype)} {node.op_type}")

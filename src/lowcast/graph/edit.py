@@ -40,6 +40,14 @@ class Editor:
         (self.model.graph if graph is None else graph).initializers.add(value)
         return value
 
+    def set_operand(self, node: ir.Node, index: int, array: Array) -> ir.Value:
+        """Give the node a constant of its own. Others who read the old one keep it."""
+        old = walk.operand(node, index)
+        node.resize_inputs(max(index + 1, len(node.inputs)))
+        new = self.constant(np.asarray(array), name_of(old) if old else f"{node.name}_input{index}", graph_of(node))
+        node.replace_input_with(index, new)
+        return new
+
     def before(self, node: ir.Node) -> "Cursor":
         graph = graph_of(node)
         return Cursor(self, graph, name_of(node), lambda new: graph.insert_before(node, new))

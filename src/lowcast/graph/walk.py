@@ -83,6 +83,12 @@ def reads(node: ir.Node) -> list[ir.Value]:
     return [*inputs_of(node), *(value for body in subgraphs(node) for value in body.outputs)]
 
 
+def sole_reader(value: ir.Value) -> ir.Node | None:
+    """The one node that reads the value's contents, once, if it is no output."""
+    readers = [use.node for use in value.uses() if use.node.op_type not in ("Shape", "Size")]
+    return readers[0] if len(readers) == 1 and not value.is_graph_output() else None
+
+
 def outer_reads(node: ir.Node) -> list[ir.Value]:
     """Its inputs and what its subgraphs capture from outside, each once."""
     inner = {value for body in subgraphs(node) for value in values(body)}

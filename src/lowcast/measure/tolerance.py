@@ -58,7 +58,8 @@ class Tolerance:
 USUAL = {
     "fp16": Tolerance(min_sqnr=40),
     "bf16": Tolerance(min_sqnr=22),  # three bits fewer than float16 is 18 dB
-    "int8": Tolerance(min_cosine=0.99),
+    "int16": Tolerance(min_sqnr=40),
+    **dict.fromkeys(("int8", "fp8", "int4"), Tolerance(min_cosine=0.99)),
 }
 """By precision, where the user gives no tolerance."""
 FLOAT32_TOLERANCE = Tolerance(min_sqnr=80)

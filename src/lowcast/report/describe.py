@@ -17,6 +17,7 @@ from lowcast.errors import InputError, LowcastError
 from lowcast.faults.damage import TensorFigures
 from lowcast.faults.finding import Fault
 from lowcast.measure.figures import Figures
+from lowcast.measure.snapshot import Snapshot
 from lowcast.numerics.formats import spell
 from lowcast.plan import Plan
 from lowcast.report.page import Block, Code, Page, Table, count, db, fixed, percent, shares
@@ -44,23 +45,42 @@ def _lower(result: LowerResult) -> Page:
     macs = f"Multiply-adds: {shares(result.macs)}. " if result.macs else ""
     sensitivity = [
         (group.nodes[0], str(len(group.nodes)), db(group.sqnr_db), "yes" if group.widened else "no")
-        for group in result.sensitivity
+        for group in sorted(result.sensitivity, key=lambda group: group.sqnr_db)
     ]
+    curve = [(percent(point.macs), str(point.nodes), db(point.sqnr_db)) for point in result.curve]
     written = " and ".join(str(path) for path in (result.output, result.plan_file) if path)
     blocks: list[Block] = [
         f"{macs}Size: {result.size:.2f} of the source.",
         _outputs(result.outputs, brief=8 if len(result.outputs) > 1 or result.verdict == "fail" else 0),
         *_plan(result.plan),
-        Table("Sensitivity", ("From node", "Nodes", "Lowered alone", "Widened"), sensitivity, brief=0),
+        Table("Most sensitive", ("From node", "Nodes", "Lowered alone", "Widened"), sensitivity, brief=3 * bool(curve)),
+        Table("Accuracy against cost, on the worst samples", ("Multiply-adds lowered", "Nodes", "SQNR"), curve),
+        *_snapshot(result.snapshot),
         *result.notes,
         f"Wrote {written}." if written else "",
     ]
     return Page(result.verdict, headline, blocks)
 
 
+def _snapshot(snapshot: Snapshot | None) -> Iterator[str | Table]:
+    if snapshot is not None:
+        ops, tensors = (
+            ", ".join(f"{n:,} {state}" for state, n in each.items()) for each in (snapshot.ops, snapshot.tensors)
+        )
+        yield f"Ops: {ops}. Tensors: {tensors}."
+        left = ", ".join(f"{len(names)} {op_type}" for op_type, names in snapshot.in_float.items())
+        yield f"Left in float: {left}." if left else "Nothing computes in float."
+        yield Table(
+            "Nodes in float", ("Op", "Nodes"), [(k, ", ".join(v)) for k, v in snapshot.in_float.items()], brief=0
+        )
+
+
 def _plan(plan: Plan) -> Iterator[str | Table]:
+    wide = [name for name, choice in plan.nodes.items() if choice.precision == "int16" != plan.precision]
     done = {
         f"{count(len(plan.kept), 'node')} kept in float32": plan.kept,
+        f"{count(len(wide), 'node')} with 16-bit activations": wide,
+        f"{count(len(plan.smoothing), 'operand')} smoothed": plan.smoothing,
         f"{count(len(plan.rescales), 'matrix op')} rescaled": plan.rescales,
         f"{count(len(plan.masks), 'mask')} given a safe value": plan.masks,
         f"{count(len(plan.folds), 'BatchNormalization')} folded": plan.folds,
@@ -77,6 +97,8 @@ def _plan(plan: Plan) -> Iterator[str | Table]:
     everything = [(name, choice.precision, choice.reason) for name, choice in plan.nodes.items()]
     everything += [(name, f"x 2^{e.first + e.second}", e.reason) for name, e in plan.rescales.items()]
     everything += [(name, f"cut to {spell(e.magnitude)}", e.reason) for name, e in plan.masks.items()]
+    everything += [(name, "smoothed", entry.reason) for name, entry in plan.smoothing.items()]
+    everything += [(name, "weights", entry.reason) for name, entry in plan.weights.items()]
     yield Table("All exceptions", ("Name", "Decision", "Why"), everything, brief=0)
 
 
@@ -190,6 +212,7 @@ def _inspect(result: InspectResult) -> Page:
         "Tensors: " + ", ".join(f"{number} {name}" for name, number in result.types.items()) + ".",
         "Constants: " + (", ".join(f"{_bytes(size)} {name}" for name, size in result.weights.items()) or "none") + ".",
         f"Multiply-adds: {result.total_macs:,}; {shares(result.macs)}." if result.total_macs else "",
+        *_snapshot(result.snapshot),
         Table("Risky constants", ("Constant", "Why"), [(each.name, each.problem) for each in result.risky_constants]),
         Table(f"Not for {result.target}", ("Node", "Why"), [(each.name, each.problem) for each in result.violations]),
         Table("All ops", ("Op", "Nodes"), [(name, str(number)) for name, number in ops], brief=0),

@@ -1,6 +1,6 @@
 """Apply a plan to a model: a pure function of the two, made of named passes."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import onnx_ir as ir
 
@@ -11,11 +11,14 @@ from lowcast.graph.opset import at_opset, opset_of
 from lowcast.graph.schemas import is_float32, touches_float32, why_not
 from lowcast.graph.tensors import dtype_of
 from lowcast.numerics.formats import HALF_FORMATS
-from lowcast.plan import Plan
+from lowcast.plan import FULL, Plan
+from lowcast.rewrite.adopt import adopt
 from lowcast.rewrite.batchnorm import can_fold, fold_batch_norms
 from lowcast.rewrite.casts import lower_types
 from lowcast.rewrite.masks import soften_masks
+from lowcast.rewrite.quantise import quantise
 from lowcast.rewrite.rescale import rescale
+from lowcast.rewrite.smooth import smooth
 from lowcast.rewrite.tidy import tidy
 
 Step = tuple[str, ir.Model]
@@ -64,10 +67,20 @@ def _preparing(source: ir.Model, plan: Plan) -> Iterator[Step]:
     _require(plan.masks, {walk.name_of(v) for v in walk.constants(model.graph) if is_float32(v)}, "float32 constant")
     soften_masks(model, plan.masks)
     yield "soften_masks", model
+    if plan.precision not in HALF_FORMATS:
+        adopt(model)
+        yield "adopt_quantisers", model
+        readers = [name for first, entry in plan.smoothing.items() for name in (first, *entry.also)]
+        _require(readers, _names(model, lambda node: op(node) in BILINEAR), "matrix op")
+        smooth(model, plan.smoothing)
+        yield "smooth", model
 
 
 def _finishing(model: ir.Model, plan: Plan) -> Iterator[Step]:
     _require(plan.nodes, _names(model, lambda _: True), "node")
+    if plan.precision not in HALF_FORMATS:
+        yield from _quantising(model, plan)
+        return
     _require(plan.rescales, _names(model, lambda node: op(node) in BILINEAR and touches_float32(node)), "matrix op")
     # Chosen before rescaling, so that the multiplications which it adds stay in float32.
     names = {walk.name_of(node) for node in lowered_nodes(model, plan)}
@@ -77,6 +90,21 @@ def _finishing(model: ir.Model, plan: Plan) -> Iterator[Step]:
     yield "rescale", model
     lower_types(model, names, HALF_FORMATS[plan.precision], lower_io=plan.lower_io)
     yield "lower_types", model
+
+
+def _quantising(model: ir.Model, plan: Plan) -> Iterator[Step]:
+    needed = opset_for({plan.precision, *(choice.precision for choice in plan.nodes.values())})
+    if opset_of(model) < needed:
+        model = at_opset(model, needed)
+    quantise(model, plan)
+    yield "quantise", model
+    if plan.rest is not None:
+        yield from steps(model, plan.rest)
+
+
+def opset_for(precisions: Collection[str]) -> int:
+    """13 has a scale for each channel; 21 has blocks, and all the other types."""
+    return 13 if {*precisions} <= {"int8", FULL} else 21
 
 
 def _names(model: ir.Model, wanted: Callable[[ir.Node], bool]) -> set[str]:

@@ -64,15 +64,12 @@ def _fold_into(editor: edit.Editor, layer: ir.Node, factor: Array, offset: Array
         bias = bias * (beta.as_float() if (beta := layer.attributes.pop("beta", None)) else 1.0)
     else:
         weight = weight * factor.reshape(-1, *[1] * (weight.ndim - 1))
-    layer.resize_inputs(3)
     _set_input(editor, layer, 1, weight)
     _set_input(editor, layer, 2, bias * factor + offset)
 
 
 def _set_input(editor: edit.Editor, node: ir.Node, index: int, array: Array) -> None:
-    old = node.inputs[index]
-    name = f"{old.name}_folded" if old is not None else f"{node.name}_bias"
-    node.replace_input_with(index, editor.constant(array.astype(np.float32), name, edit.graph_of(node)))
+    editor.set_operand(node, index, array.astype(np.float32))
 
 
 def _wide(value: ir.Value | None) -> Array:

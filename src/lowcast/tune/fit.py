@@ -1,5 +1,6 @@
 """Drive a planner to a tolerance, and measure the result on samples that the search did not see."""
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -13,7 +14,7 @@ from lowcast.errors import RunError
 from lowcast.measure.score import Bench, Score
 from lowcast.measure.tolerance import Tolerance
 from lowcast.numerics.metrics import decibels
-from lowcast.plan import Plan
+from lowcast.plan import FULL, Choice, Plan
 from lowcast.search import minimal_subset
 from lowcast.tune.widen import Group, Widening
 
@@ -21,15 +22,18 @@ _HOLD_BACK = 4  # every fourth sample, if that makes two or more
 
 
 class Planner(Protocol):
-    def plan(self, widened: Mapping[str, str]) -> Plan:
-        """The plan with these units widened, each for a reason."""
-        ...
+    wider: tuple[str, ...]
+    """The precisions that a unit can be widened to, the cheapest first."""
+    macs: dict[str, float]
+    notes: list[str]
+    ranked: list[Group]
+    """Empty unless it has measured the units' sensitivity itself."""
+    curve: list[tuple[set[str], float]]
+    """Sets of units, each with the noise when only those are lowered."""
+
+    def plan(self, widened: Mapping[str, Choice]) -> Plan: ...
 
     def build(self, plan: Plan) -> ir.Model: ...
-
-    def trial(self, widened: Collection[str]) -> ir.Model:
-        """A model that computes as that plan's would."""
-        ...
 
     def units(self) -> list[str]:
         """All that is lowered but need not be."""
@@ -56,25 +60,41 @@ class Fitting:
     emulator: Emulator
     bench: Bench | None
     tolerance: Tolerance
-    widened: dict[str, str] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    ranked: list[Group] = field(default_factory=list)
-    trials: dict[frozenset[str], Score] = field(default_factory=dict)
+    widened: dict[str, Choice] = field(default_factory=dict)
+    best_db: float | None = None
+    """Of all the plans tried."""
 
     def search(self, tuning: Sequence[int], also: Sequence[int] = ()) -> bool:
-        """Widen what the tolerance needs. Returns whether it could be met."""
-        bench = self.bench
+        """Widen what the tolerance needs, to the cheapest precision that will do. Returns whether it could be met."""
+        progress.announce("Trying the plan")
+        first, last = self.planner.wider[0], self.planner.wider[-1]
+        found = self._widen(first, {}, tuning, also)
+        if found is None and last != first:
+            everything = dict.fromkeys(self.planner.costs(), Choice(first, "needed for the tolerance"))
+            if (floats := self._widen(last, everything, tuning, also)) is not None:
+                found = (floats and self._widen(first, floats, tuning, also)) or everything | floats
+        self.widened = {} if found is None else found
+        return found is not None
+
+    def _widen(
+        self, precision: str, start: dict[str, Choice], tuning: Sequence[int], also: Sequence[int]
+    ) -> dict[str, Choice] | None:
+        """The units to put in `precision` on top of `start`, with those of `start` that are in float32."""
+        planner, bench = self.planner, self.bench
         assert bench is not None
+        floats = {unit: choice for unit, choice in start.items() if choice.precision == FULL}
 
         def trial(wide: Collection[str], samples: Sequence[int]) -> Score:
-            return bench.score(self.emulator.open(self.planner.trial(wide)), samples)
+            plan = planner.plan(start | dict.fromkeys(wide, Choice(precision)) | floats)
+            return bench.score(self.emulator.open(planner.build(plan)), samples)
 
-        progress.announce("Trying the plan")
-        widening = Widening(trial, self.planner.costs(), self.tolerance, tuning, also, ranked=self.ranked)
-        groups = widening.search(self.planner.families())
-        self.ranked, self.trials = widening.ranked, widening.scores
-        self.widened = {unit: _reason(group) for group in groups or () for unit in group.units}
-        return groups is not None
+        widening = Widening(trial, planner.costs(), self.tolerance, tuning, also, ranked=planner.ranked)
+        groups = widening.search(planner.families())
+        planner.ranked = widening.ranked
+        self.best_db = max([score.sqnr_db for score in widening.scores.values()] + [self.best_db or -math.inf])
+        if groups is None:
+            return None
+        return {unit: Choice(precision, _reason(group)) for group in groups for unit in group.units} | floats
 
     def model(self) -> ir.Model:
         return self.planner.build(self.planner.plan(self.widened))
@@ -85,18 +105,19 @@ class Fitting:
         if (complaint := self._runtime_complaint(self.model)) is None:
             return
         if self._runtime_complaint(lambda: source) is not None:
-            self.notes.append(f"Not checked in ONNX Runtime, which refuses the source too. {complaint}")
+            self.planner.notes.append(f"Not checked in ONNX Runtime, which refuses the source too. {complaint}")
             return
 
         def runs(extra: list[str]) -> bool:
-            plan = self.planner.plan(self.widened | dict.fromkeys(extra, ""))
+            plan = self.planner.plan(self.widened | dict.fromkeys(extra, Choice(FULL)))
             return self._runtime_complaint(lambda: self.planner.build(plan)) is None
 
         candidates = [unit for unit in self.planner.units() if unit not in self.widened]
         if runs(candidates):
-            self.widened |= dict.fromkeys(minimal_subset(candidates, runs), "ONNX Runtime fails with it lowered")
+            choice = Choice(FULL, "ONNX Runtime fails with it lowered")
+            self.widened |= dict.fromkeys(minimal_subset(candidates, runs), choice)
         else:
-            self.notes.append(f"A default ONNX Runtime session refuses the result. {complaint}")
+            self.planner.notes.append(f"A default ONNX Runtime session refuses the result. {complaint}")
 
     def _runtime_complaint(self, build: Callable[[], ir.Model]) -> str | None:
         try:

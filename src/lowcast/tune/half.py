@@ -1,6 +1,6 @@
 """Plan a model in float16 or bfloat16: prepare it, protect what is at risk, and widen more if the tolerance asks."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -26,9 +26,11 @@ from lowcast.tune.pins import Pinned
 from lowcast.tune.ranges import HEADROOM, Ranges
 from lowcast.tune.settle import is_neutral, settle
 from lowcast.tune.structure import Structure
+from lowcast.tune.widen import Group
 
 _NEWEST_OPSET = 22  # the last that added a 16-bit type to a matrix op
-_UNCHANGED_DB = 80.0
+UNCHANGED_DB = 80.0
+MASKS_KEPT = "Masks keep their values, since smaller ones change the output (a row wholly masked?)."
 _MASK_VALUES = {"fp16": 1e4, "bf16": 1e37}  # exp(-x) is 0, and a score can still be added
 
 
@@ -58,6 +60,9 @@ class HalfPlanner:
 
     def __init__(self, prepared: ir.Model, base: Plan, profile: Profile, target: Target, pinned: Pinned) -> None:
         self._prepared, self._base, self.profile = prepared, base, profile
+        self.wider: tuple[str, ...] = (FULL,)
+        self.macs, self.notes = profile.macs, list[str]()
+        self.ranked, self.curve = list[Group](), list[tuple[set[str], float]]()
         self._flow = walk.Flow(prepared.graph)
         self._format = HALF_FORMATS[base.precision]
         self._kept: dict[ir.Node, str] = {}
@@ -86,8 +91,8 @@ class HalfPlanner:
             if node in floats:
                 self._kept.setdefault(node, reason)
 
-    def plan(self, widened: Mapping[str, str]) -> Plan:
-        kept = self._kept | {node: widened[name_of(node)] for node in self._floats if node.name in widened}
+    def plan(self, widened: Mapping[str, Choice]) -> Plan:
+        kept = self._kept | {node: widened[name_of(node)].reason for node in self._floats if node.name in widened}
         narrow = [node for node in self._floats if node not in kept]
         kept |= dict.fromkeys(settle(self._flow, narrow, self._forced, self._base.lower_io), "lies amid float32 nodes")
         choices = {
@@ -103,9 +108,6 @@ class HalfPlanner:
 
     def build(self, plan: Plan) -> ir.Model:
         return finish(self._prepared, plan)
-
-    def trial(self, widened: Collection[str]) -> ir.Model:
-        return self.build(self.plan(dict.fromkeys(widened, "")))
 
     def units(self) -> list[str]:
         return [name_of(node) for node in self._free_nodes()]
@@ -137,17 +139,15 @@ class HalfPlanner:
 
 def half_planner(
     source: ir.Model, base: Plan, emulator: Emulator, pinned: Pinned, bench: Bench | None, tuning: Sequence[int]
-) -> tuple[HalfPlanner, list[str]]:
-    """A planner that has seen the ranges on the tuning samples, and notes for the report."""
+) -> HalfPlanner:
+    """A planner that has seen the ranges on the tuning samples."""
     prepared = prepare(source, base)
     if bench is None:
-        return HalfPlanner(prepared, base, Profile(), emulator.target, pinned), []
+        return HalfPlanner(prepared, base, Profile(), emulator.target, pinned)
     profiler = Profiler(prepared, emulator)
     score = bench.score(profiler, tuning, "Measuring ranges")
-    if score.sqnr_db < _UNCHANGED_DB and base.masks:
-        planner, notes = half_planner(source, replace(base, masks={}), emulator, pinned, bench, tuning)
-        return planner, [
-            *notes,
-            "Masks keep their values, since smaller ones change the output (a row wholly masked?).",
-        ]
-    return HalfPlanner(prepared, base, profiler.profile, emulator.target, pinned), []
+    if score.sqnr_db < UNCHANGED_DB and base.masks:
+        planner = half_planner(source, replace(base, masks={}), emulator, pinned, bench, tuning)
+        planner.notes.append(MASKS_KEPT)
+        return planner
+    return HalfPlanner(prepared, base, profiler.profile, emulator.target, pinned)

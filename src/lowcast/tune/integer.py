@@ -1,0 +1,164 @@
+"""Plan a quantised model: calibrate it, measure each node's sensitivity, and widen what the tolerance asks."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from lowcast.backends.emulator import Emulator
+from lowcast.errors import InputError
+from lowcast.graph import walk
+from lowcast.graph.layers import is_table
+from lowcast.graph.ops import BILINEAR, is_heavy, op
+from lowcast.graph.opset import opset_of
+from lowcast.graph.qdq import is_dequantiser
+from lowcast.graph.walk import name_of
+from lowcast.measure.profile import Profile, estimate_macs
+from lowcast.measure.score import Bench
+from lowcast.measure.switches import Switches
+from lowcast.numerics.formats import FLOAT16
+from lowcast.plan import FULL, Choice, Plan
+from lowcast.rewrite.apply import finish, opset_for, prepare
+from lowcast.rewrite.placement import candidates, is_quantised_already, place
+from lowcast.rewrite.quantise import Grids, precisions_of
+from lowcast.tune.calibrate import Calibrator
+from lowcast.tune.half import MASKS_KEPT, UNCHANGED_DB, outline
+from lowcast.tune.pins import Pinned
+from lowcast.tune.sensitivity import Scanner
+from lowcast.tune.structure import Structure
+from lowcast.tune.widen import Group
+
+
+@dataclass(frozen=True)
+class Recipe:
+    precision: str
+    calibration: str
+    skipped: Collection[str]
+
+
+class IntegerPlanner:
+    wider: tuple[str, ...]
+    _prepared: ir.Model
+    _base: Plan
+
+    def __init__(
+        self,
+        source: ir.Model,
+        recipe: Recipe,
+        emulator: Emulator,
+        pinned: Pinned,
+        bench: Bench | None,
+        tuning: Sequence[int],
+    ) -> None:
+        target, self.notes = emulator.target, list[str]()
+        self.wider = ("int16", FULL) if recipe.precision == "int8" and "int16" in target.precisions else (FULL,)
+        half = outline(source, "fp16", pinned, lower_io=False)
+        opset = max(opset_of(source), opset_for([recipe.precision]))
+        base = Plan(recipe.precision, opset, folds=half.folds, masks=half.masks, scheme=target.quantisation)
+        if not self._calibrate(source, base, recipe, emulator, pinned, bench, tuning):
+            self.notes.append(MASKS_KEPT)
+            self._calibrate(source, replace(base, masks={}), recipe, emulator, pinned, bench, tuning)
+        self.macs = estimate_macs(self._prepared, emulator, bench.samples[tuning[0]] if bench else None)
+        self._free = [
+            node
+            for node in precisions_of(self._prepared, self._base)
+            if node.name not in self._base.nodes and not _is_done(node)
+        ]
+        self.ranked: list[Group] = []
+        self.curve: list[tuple[set[str], float]] = []
+        if bench is not None and self._free:
+            scanner = Scanner(Switches(self._prepared, self._base, emulator), bench, tuning, self.costs())
+            self.ranked = scanner.rank()
+            if "refinement" not in recipe.skipped and recipe.calibration == "mse" and recipe.precision == "int8":
+                self._base, self.ranked = scanner.refine(self._base, self.ranked)
+            self.curve = scanner.curve(self.ranked)
+
+    def _calibrate(
+        self,
+        source: ir.Model,
+        base: Plan,
+        recipe: Recipe,
+        emulator: Emulator,
+        pinned: Pinned,
+        bench: Bench | None,
+        tuning: Sequence[int],
+    ) -> bool:
+        """Returns whether the softened masks left the outputs as they were."""
+        self._prepared = model = prepare(source, base)
+        self._base = replace(base, nodes=self._decided(model, base, emulator, pinned))
+        if bench is not None:
+            calibrator = Calibrator(emulator, bench, tuning, recipe.calibration, recipe.skipped)
+            self._base = calibrator.run(model, self._base)
+            if base.masks and calibrator.drift is not None and calibrator.drift.sqnr_db < UNCHANGED_DB:
+                return False
+        why = "no sample reaches it" if bench is not None else "there is no data to calibrate it on"
+        self._base = replace(
+            self._base, nodes={**self._base.nodes, **dict.fromkeys(self._uncalibrated(), Choice(FULL, why))}
+        )
+        return True
+
+    def _decided(self, model: ir.Model, base: Plan, emulator: Emulator, pinned: Pinned) -> dict[str, Choice]:
+        nodes = candidates(model.graph, base.precision, base.scheme)
+        for name in sorted(pinned.forced_by_name - set(map(name_of, nodes))):
+            raise InputError(
+                f"'{name}' cannot be forced into {base.precision}: the target does not quantise that node."
+            )
+        choices = {}
+        if base.scheme.placement == "everything" and "int16" in self.wider:
+            # What 16-bit floats cannot hold, 8-bit integers cannot either.
+            risks = Structure(walk.Flow(model.graph), Profile(), FLOAT16).at_risk()
+            light = {node for node in nodes if not is_heavy(node)}
+            choices = {name_of(node): Choice("int16", reason) for node, reason in risks if node in light}
+        for node in nodes:
+            if node.name in pinned.kept or node.name in pinned.forced:
+                choices[name_of(node)] = Choice(
+                    FULL if node.name in pinned.kept else base.precision, "pinned by the user"
+                )
+            if node.op_type in emulator.target.float32_ops:
+                choices[name_of(node)] = Choice(FULL, f"the target has only a float32 {node.op_type}")
+        return choices
+
+    def _uncalibrated(self) -> list[str]:
+        model, plan = self._prepared, self._base
+        placement = place(model.graph, precisions_of(model, plan), plan.scheme, plan.precision)
+        grids = Grids(model, plan, placement)
+        operands = ((node, walk.inputs_of(node)[index], bits) for (node, index), bits in placement.operands.items())
+        return [
+            name_of(node)
+            for node, value, bits in operands
+            if op(node) in BILINEAR and not is_dequantiser(value.producer()) and grids.of(value, bits) is None
+        ]
+
+    def plan(self, widened: Mapping[str, Choice]) -> Plan:
+        # A table has no activations to widen.
+        tables = {name_of(node) for node in self._free if is_table(node)} if self._base.scheme.has_floats else set()
+        chosen = {name: replace(each, precision=FULL) if name in tables else each for name, each in widened.items()}
+        return replace(self._base, nodes={**self._base.nodes, **chosen})
+
+    def build(self, plan: Plan) -> ir.Model:
+        return finish(self._prepared, plan)
+
+    def units(self) -> list[str]:
+        return list(map(name_of, self._free))
+
+    def costs(self) -> dict[str, float]:
+        """The share of multiply-adds; for a table, of its weights."""
+        macs, weights = sum(self.macs.values()) or 1.0, sum(map(_weight_count, self._free)) or 1
+        return {
+            name_of(node): self.macs.get(name_of(node), 0.0) / macs
+            + _weight_count(node) / weights * (0.5 if is_table(node) else 0.05)
+            + 1e-4
+            for node in self._free
+        }
+
+    def families(self) -> list[list[str]]:
+        return [self.units()]
+
+
+def _weight_count(node: ir.Node) -> int:
+    return sum(value.const_value.size for value in walk.inputs_of(node) if value.const_value is not None)
+
+
+def _is_done(node: ir.Node) -> bool:
+    """Whether the model came with this node quantised. Its scales are kept, so it cannot be widened."""
+    return op(node) in BILINEAR and all(map(is_quantised_already, walk.inputs_of(node)[:2]))
