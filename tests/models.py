@@ -92,4 +92,5 @@ def run_reproducer(folder):
     script = (Path(folder) / "repro.py").absolute()
     assert "lowcast" not in script.read_text().replace(sys.executable, "").replace(str(Path(__file__).parents[1]), "")
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, cwd=script.anchor)
+    assert "Traceback" not in done.stderr, done.stderr
     return done.returncode, done.stdout + done.stderr

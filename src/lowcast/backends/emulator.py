@@ -11,12 +11,11 @@ import onnx_ir as ir
 
 from lowcast.backends.base import Runner
 from lowcast.backends.ort import Session, literally
-from lowcast.backends.portable import feed_for, with_portable_io
+from lowcast.backends.portable import feeder, with_portable_io
 from lowcast.graph import edit, walk
 from lowcast.graph.ops import CONTROL_FLOW, QUANTISERS, SHAPE_ONLY, TYPE_ATTRIBUTES, is_exact, op
 from lowcast.graph.opset import at_opset
 from lowcast.graph.tensors import converted
-from lowcast.numerics.arrays import Tensors
 from lowcast.numerics.formats import BFLOAT16, FLOAT16, FLOAT32
 from lowcast.rewrite.draws import with_fixed_draws
 from lowcast.rewrite.tidy import drop_idle_casts
@@ -39,12 +38,8 @@ class Emulator:
     def open(self, model: ir.Model) -> Runner:
         emulated = at_opset(with_fixed_draws(model), _OLDEST_OPSET)
         _Widening(emulated, self.target.flush_subnormals).run()
-        session = Session(with_portable_io(emulated), configure=literally)
-
-        def run(sample: Tensors) -> Tensors:
-            return session(feed_for(model, sample))  # rounds narrow inputs
-
-        return run
+        session, rounded = Session(with_portable_io(emulated), configure=literally), feeder(model)
+        return lambda sample: session(rounded(sample))
 
 
 def widened(model: ir.Model) -> ir.Model:

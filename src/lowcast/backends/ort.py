@@ -10,7 +10,7 @@ import onnx_ir as ir
 import onnxruntime
 
 from lowcast.backends.base import Runner
-from lowcast.backends.portable import feed_for, with_portable_io
+from lowcast.backends.portable import feeder, with_portable_io
 from lowcast.errors import InputError, RunError, did_you_mean, one_line
 from lowcast.graph.skeleton import proto_graphs, skeleton
 from lowcast.numerics.arrays import Array, Tensors
@@ -60,7 +60,7 @@ class Session:
     def __init__(
         self, model: ir.Model, provider: str = CPU, configure: Callable[[Any], None] | None = None, **arguments: Any
     ) -> None:
-        self._model = model
+        self._feed = feeder(model)
         proto, weights = skeleton(model)
         _hoist_placeholders(proto)
         options = onnxruntime.SessionOptions()
@@ -83,7 +83,7 @@ class Session:
 
     def __call__(self, sample: Tensors) -> Tensors:
         try:
-            results = self._session.run(None, feed_for(self._model, sample))
+            results = self._session.run(None, self._feed(sample))
         except Exception as error:
             raise RunError(f"ONNX Runtime failed: {_cause(error)}") from error
         return {name: _as_array(result) for name, result in zip(self._outputs, results, strict=True)}

@@ -1,5 +1,6 @@
 """Inputs and outputs in types that NumPy files and runtimes' Python bindings can carry."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -34,11 +35,12 @@ def with_portable_io(model: ir.Model) -> ir.Model:
     return model
 
 
-def feed_for(model: ir.Model, sample: Tensors) -> Tensors:
-    """The sample's arrays in the types of the model's inputs."""
-    feed = {}
-    for value in model.graph.inputs:
-        assert value.dtype is not None
+def feeder(model: ir.Model) -> Callable[[Tensors], Tensors]:
+    """A function that gives a sample's arrays in the types of the model's inputs."""
+    types = {walk.name_of(value): value.dtype.numpy() for value in model.graph.inputs if value.dtype}
+
+    def feed(sample: Tensors) -> Tensors:
         with np.errstate(over="ignore"):
-            feed[walk.name_of(value)] = np.asarray(sample[walk.name_of(value)], value.dtype.numpy())
+            return {name: np.asarray(sample[name], dtype) for name, dtype in types.items()}
+
     return feed

@@ -12,7 +12,7 @@ from typing import Any
 import onnx_ir as ir
 
 from lowcast.backends.base import Runner
-from lowcast.backends.portable import feed_for, with_portable_io
+from lowcast.backends.portable import feeder, with_portable_io
 from lowcast.data.readers import read_tensors
 from lowcast.data.writers import write_npz
 from lowcast.errors import InputError, LaunchError
@@ -58,7 +58,7 @@ class _Staged:
     def __call__(self, sample: Tensors) -> Tensors:
         inputs, outputs = self._folder / "inputs.npz", self._folder / "outputs.npz"
         names = [name_of(value) for value in self._model.graph.outputs]
-        write_npz(inputs, feed_for(self._model, sample))
+        write_npz(inputs, feeder(self._model)(sample))
         outputs.unlink(missing_ok=True)
         self._backend._launch(self._path, inputs, outputs, names)
         if not outputs.exists():

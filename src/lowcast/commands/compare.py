@@ -10,7 +10,7 @@ import onnx_ir as ir
 from lowcast.backends.choose import choose_backend
 from lowcast.backends.emulator import Emulator
 from lowcast.backends.remote import DEFAULT_TIMEOUT
-from lowcast.commands.shared import Verdict, check_signatures, tolerance_of
+from lowcast.commands.shared import Verdict, check_signatures, tolerance_of, verdict_of
 from lowcast.data.checkpoints import holds_tensors, read_checkpoints
 from lowcast.data.samples import DataSource, Samples, made_up_sample
 from lowcast.errors import InputError, RunError
@@ -77,7 +77,7 @@ def compare(
     runtime = choose_backend(backend, emulator.target, timeout)
     trusted, tested = load(reference, "the reference"), load(candidate, "the candidate")
     notes = check_signatures(trusted, tested)
-    tolerance = asked or usual_tolerance(tested.model)
+    tolerance = asked or usual_tolerance(tested.model, trusted.model)
     samples = Samples(made_up_sample(trusted.model, _MADE_UP_EXTENT) if data is None else data, trusted.model)
     try:
         bench = Bench.of(emulator.open(trusted.model), trusted.label, samples, metric)
@@ -103,7 +103,7 @@ def compare(
         trusted.model, tested.model, emulator, bench, score, tolerance if to_blame else None, notes
     )
     return CompareResult(
-        verdict="fail" if not passed else "unverified" if data is None else "pass",
+        verdict="unverified" if passed and data is None else verdict_of(score, tolerance, notes),
         backend=runtime.name,
         tolerance=tolerance,
         sqnr_db=score.sqnr_db,
@@ -129,9 +129,17 @@ def _compare_checkpoints(reference: Any, candidate: Any, asked: Tolerance) -> Co
         raise InputError("No checkpoint of one side matches one of the other, by name, value or shape.")
     bad = next((index for index, each in enumerate(found) if not each.passed), len(found))
     lone = [name for name in trusted if name not in {each.name for each in found}]
+    # A run that died early agrees as far as it went.
+    unfinished = list(trusted)[-1] in lone
+    notes = [f"Not compared, as nothing matches them: {', '.join(lone)}."] if lone else []
+    notes += [
+        f"'{each.name}' agrees only once it is transposed."
+        for each in found
+        if each.layout == "transposed" and each.passed
+    ]
     cosines = [each.cosine for each in found]
     return CompareResult(
-        verdict="pass" if bad == len(found) else "fail",
+        verdict="fail" if bad < len(found) else "unverified" if unfinished else "pass",
         backend="checkpoints",
         tolerance=tolerance,
         sqnr_db=min(each.sqnr_db for each in found),
@@ -141,7 +149,7 @@ def _compare_checkpoints(reference: Any, candidate: Any, asked: Tolerance) -> Co
         outputs=(),
         tensors=(),
         origin=None,
-        notes=(f"Not compared, as nothing matches them: {', '.join(lone)}.",) if lone else (),
+        notes=tuple(notes),
         checkpoints=tuple(found),
         last_good=found[bad - 1].name if bad else None,
         first_bad=found[bad].name if bad < len(found) else None,

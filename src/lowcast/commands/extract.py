@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from lowcast import progress
+from lowcast.backends.base import Runner
 from lowcast.backends.emulator import Emulator
 from lowcast.commands.shared import Verdict, check_outputs, sample_files
 from lowcast.data.samples import DataSource, Samples, made_up_sample
@@ -25,12 +26,12 @@ from lowcast.graph.ops import op
 from lowcast.graph.save import checker_complaint, data_path, save
 from lowcast.graph.skeleton import to_proto
 from lowcast.graph.walk import name_of
-from lowcast.measure.taps import Tapped
 from lowcast.numerics.arrays import Tensors
 from lowcast.targets import load_target
 
 _Item = TypeVar("_Item", ir.Node, ir.Value)
 _MADE_UP_EXTENT = 32
+_SIZED_BY_DATA = {"Compress", "If", "Loop", "NonMaxSuppression", "NonZero", "Range", "Unique"}
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def extract(
     )
     if bool(picked) == bool(starts or ends):
         raise InputError("Say where to cut: with --from and --to, or else with --node.")
-    source, notes = load(model), []
+    source, notes = load(model, trust_types=False), []
     path, given = None if output is None else Path(output), [*source.files, *paths_among(data)]
     check_outputs([path, data_path(path) if path is not None and path.name else None], given)
     samples = None if data is None else Samples(data, source.model)
@@ -91,6 +92,8 @@ def extract(
     if starts and (extra := [name_of(value) for value in fed if value.name not in starts]):
         notes.append(f"The cut also needs the model's {', '.join(extra)}.")
 
+    for value in (each for each in (*fed, *results) if not isinstance(each.type, ir.TensorType)):
+        raise InputError(f"'{value.name}' is a sequence, or of unknown type. Cut at a tensor before or after it.")
     values = _values_at(source.model, whole, [*fed, *results], taken, samples, notes)
     part = cut(whole, members, results, _shapes(whole, [*fed, *results], values, real=samples is not None))
     if (complaint := checker_complaint(part)) is not None:
@@ -165,17 +168,17 @@ def _values_at(
     notes: list[str],
 ) -> Spool:
     """From the samples that take the branches in question, or else from made-up inputs, if those run."""
-    emulator, names, found = Emulator(load_target("generic")), list(map(name_of, ports)), Spool()
+    names, found = list(map(name_of, ports)), Spool()
     if samples is None:
         if any(value.shape is None for value in ports):
             with suppress(RunError):
                 sample = made_up_sample(source, _MADE_UP_EXTENT)
-                results = Tapped(whole, emulator, names)(sample)
+                results = _watch(whole, names)(sample)
                 found.append({name: results[name] for name in names})
                 notes.append("Some ranks come from a run on made-up inputs. Give --data to take them from real ones.")
         return found
     wanted = {name_of(walk.inputs_of(n)[0]): taken[name_of(n)] for n in walk.nodes(source.graph) if n.name in taken}
-    conditions, run = Tapped(source, emulator, wanted) if wanted else None, Tapped(whole, emulator, names)
+    conditions, run = _watch(source, wanted) if wanted else None, _watch(whole, names)
     for sample in progress.track(samples, "Running the model"):
         seen = conditions(sample) if conditions else {}
         if all(seen[name].size and seen[name].all() == (branch == "then_branch") for name, branch in wanted.items()):
@@ -188,9 +191,26 @@ def _values_at(
     return found
 
 
+def _watch(model: ir.Model, names: Collection[str]) -> Runner:
+    """Runs only what those tensors need, since what comes later may be the part that fails."""
+    model = model.clone()
+    exposer = Exposer(edit.Editor(model))
+    model.graph.outputs.clear()
+    ports = {name_of(value): exposer.tensor(value) for value in list(walk.values(model.graph)) if value.name in names}
+    edit.prune(model.graph)
+    run = Emulator(load_target("generic")).open(model)
+
+    def watch(sample: Tensors) -> Tensors:
+        results = run(sample)
+        return {name: results[port] for name, port in ports.items()}
+
+    return watch
+
+
 def _shapes(model: ir.Model, ports: list[ir.Value], values: Spool, *, real: bool) -> dict[str, list[int | str | None]]:
     """Ranks come from the run. A size is fixed if inference and the run agree on it, or if all inputs' sizes are."""
     static = real and all(value.shape is not None and value.shape.is_static() for value in model.graph.inputs)
+    static &= not any(node.op_type in _SIZED_BY_DATA for node in walk.nodes(model.graph))
     runs = [{name: array.shape for name, array in each.items()} for each in values]
     shapes: dict[str, list[int | str | None]] = {}
     for value in ports:

@@ -23,6 +23,7 @@ from lowcast.measure.rules import broken_rules
 from lowcast.measure.snapshot import Snapshot, snapshot_of
 from lowcast.numerics.arrays import is_float
 from lowcast.numerics.formats import FLOAT16, peak, spell
+from lowcast.rewrite.tidy import tidy
 from lowcast.targets import load_target
 from lowcast.tune.structure import lost_magnitude
 
@@ -97,7 +98,7 @@ def inspect(model: ModelSource, *, data: DataSource | None = None, target: PathL
         weights=dict(weights.most_common()),
         macs=mac_shares(source, macs),
         total_macs=round(sum(macs.values())) if counted else None,
-        risky_constants=tuple(_risky_constants(graph)),
+        risky_constants=tuple(_risky_constants(source)),
         violations=violations,
         snapshot=snapshot_of(source),
         notes=tuple(notes),
@@ -108,8 +109,9 @@ def _port(value: ir.Value) -> Port:
     return Port(name_of(value), type_name(value.dtype), declared_shape(value))
 
 
-def _risky_constants(graph: ir.Graph) -> Iterator[Finding]:
-    for value in walk.constants(graph):
+def _risky_constants(model: ir.Model) -> Iterator[Finding]:
+    tidy(model := model.clone())
+    for value in walk.constants(model.graph):
         array = walk.array_of(value)
         if array is None or not is_float(array.dtype) or not array.size:
             continue
@@ -122,5 +124,7 @@ def _risky_constants(graph: ir.Graph) -> Iterator[Finding]:
             yield Finding(
                 name_of(value), f"sits at the limit of {array.dtype.name}: was it clamped, or did it overflow?"
             )
+        elif 0 < largest < FLOAT16.smallest_normal and any(is_heavy(n) and value in n.inputs[:2] for n in readers):
+            yield Finding(name_of(value), f"peaks at only {spell(largest)}, where float16 loses digits")
         elif tiny := max((lost_magnitude(node, value, FLOAT16) for node in readers), default=0.0):
             yield Finding(name_of(value), f"holds {spell(tiny)}, under float16's {spell(FLOAT16.smallest_normal)}")

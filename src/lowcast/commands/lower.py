@@ -1,61 +1,39 @@
 """`lower`: take a model to low precision, within a tolerance."""
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
 from lowcast.backends.emulator import Emulator
-from lowcast.commands.shared import Verdict, check_outputs, tolerance_of
+from lowcast.commands.shared import Verdict, check_outputs, tolerance_of, verdict_of
 from lowcast.data.samples import DataSource, Samples
 from lowcast.errors import InputError, RunError, did_you_mean
 from lowcast.files import PathLike, paths_among
 from lowcast.graph import walk
 from lowcast.graph.load import Loaded, ModelSource, load, weight_bytes
-from lowcast.graph.ops import is_heavy, op
-from lowcast.graph.qdq import dequantiser_behind, is_dequantiser
+from lowcast.graph.ops import op
+from lowcast.graph.qdq import is_dequantiser
 from lowcast.graph.save import checker_complaint, data_path, save
 from lowcast.graph.schemas import touches_float32
 from lowcast.graph.skeleton import to_proto
-from lowcast.graph.walk import name_of
 from lowcast.measure.figures import Figures, output_figures
 from lowcast.measure.profile import estimate_macs, mac_shares
-from lowcast.measure.score import Bench, Metric, Score
+from lowcast.measure.score import Bench, Metric
 from lowcast.measure.snapshot import Snapshot, snapshot_of
 from lowcast.measure.tolerance import USUAL, Tolerance
 from lowcast.numerics.calibration import METHODS
-from lowcast.numerics.formats import HALF_FORMATS
-from lowcast.numerics.metrics import decibels
+from lowcast.numerics.formats import FLOAT16, HALF_FORMATS, peak
 from lowcast.plan import PRECISIONS, Plan
 from lowcast.plan.files import arrays_path
-from lowcast.rewrite.apply import apply
 from lowcast.targets import Target, load_target
 from lowcast.tune.calibrate import STEPS
-from lowcast.tune.fit import Fitting, Planner, split
-from lowcast.tune.half import MASKS_KEPT, half_planner, outline
-from lowcast.tune.integer import IntegerPlanner, Recipe
-from lowcast.tune.pins import Pinned, Pins
-
-
-@dataclass(frozen=True)
-class Sensitivity:
-    nodes: tuple[str, ...]
-    sqnr_db: float
-    """At the worst output, with only these nodes lowered."""
-    widened: bool
-
-
-@dataclass(frozen=True)
-class CurvePoint:
-    """The accuracy, on the few worst samples, with the most sensitive nodes in float."""
-
-    macs: float
-    """The share of multiply-adds that stays quantised."""
-    nodes: int
-    sqnr_db: float
+from lowcast.tune.integer import Recipe
+from lowcast.tune.job import CurvePoint, Job, Outcome, Sensitivity
+from lowcast.tune.pins import Pins
 
 
 @dataclass(frozen=True)
@@ -144,24 +122,21 @@ def lower(
         raise InputError(f"{source.label} computes nothing in float32, so there is nothing to lower. Give its source.")
     pinned = pins.resolve(source.model)
 
-    job = _Job(source, emulator, tolerance, list(pinned.notes))
-    if data is not None:
-        samples = Samples(data, source.model)
-        job.bench = Bench.of(emulator.open(source.model), source.label, samples, metric)
-        job.notes += samples.notes
+    needs_data = replayed is None and precision in ("int8", "int16", "fp8")
+    if data is None and needs_data and not any(map(is_dequantiser, walk.nodes(source.model.graph))):
+        raise InputError(f"{precision} needs samples to calibrate on. Give --data; 32 real ones are enough.")
+    samples = None if data is None else Samples(data, source.model)
+    bench = None if samples is None else Bench.of(emulator.open(source.model), source.label, samples, metric)
+    notes = [*source.notes, *pinned.notes, *(samples.notes if samples else ())]
+    job = Job(emulator, bench, tolerance, pinned, widen, notes)
     if replayed is not None:
-        job.replay(replayed)
+        outcome = job.replay(source.model, replayed)
     elif precision in HALF_FORMATS:
-        job.tune_half(source.model, precision, pinned, lower_io=lower_io, widen=widen)
+        outcome = job.to_half(source.model, precision, lower_io=lower_io)
     else:
-        if data is None and precision != "int4" and not any(map(is_dequantiser, walk.nodes(source.model.graph))):
-            raise InputError(f"{precision} needs samples to calibrate on. Give --data; 32 real ones are enough.")
-        recipe = Recipe(precision, calibration or "mse", skip)
-        planner_for = partial(IntegerPlanner, source.model, recipe, emulator, pinned, job.bench)
-        job.tune(planner_for, widen=widen, for_runtime=emulator.target.quantisation.placement == "kernels")
-        if rest is not None:
-            job.tune_rest(rest, pinned, lower_io=lower_io, widen=widen)
-    return job.conclude(path, plan_file)
+        outcome = job.quantise(source.model, precision, Recipe(calibration or "mse", skip))
+        outcome = outcome if rest is None else job.lower_the_rest(outcome, rest, lower_io=lower_io)
+    return _conclude(job, outcome, source, path, plan_file)
 
 
 def _precision(asked: str | None, plan: Plan | None, emulator: Emulator) -> str:
@@ -200,115 +175,50 @@ def _check_recipe(
         raise InputError(f"--calibration chooses int8 ranges, and {precision} has no need to clip. Leave it out.")
 
 
-@dataclass
-class _Job:
-    source: Loaded
-    emulator: Emulator
-    tolerance: Tolerance
-    notes: list[str]
-    bench: Bench | None = None
-    plan: Plan = field(init=False)
-    model: ir.Model = field(init=False)
-    curve: tuple[CurvePoint, ...] = ()
-    score: Score | None = None
-    held_back: bool = False
-    macs: Mapping[str, float] = field(default_factory=dict)
-    sensitivity: tuple[Sensitivity, ...] = ()
+def _conclude(job: Job, outcome: Outcome, source: Loaded, path: Path | None, plan_file: Path | None) -> LowerResult:
+    model, score, notes = outcome.model, outcome.score, job.notes
+    if (complaint := checker_complaint(model)) is not None:
+        if checker_complaint(source.model) is None:
+            raise RunError(f"The result fails ONNX's checker, so it was not written: {complaint}")
+        notes.append(f"ONNX's checker refuses the result, as it does the source: {complaint}")
+    notes += [
+        f"The constant '{name}' is too large for its new type, and became infinite."
+        for name in _overflowed(source.model, model)
+    ]
+    size = weight_bytes(model) / max(weight_bytes(source.model), 1)
+    if path is not None:
+        written = save(model, path)
+        size = written / source.size if source.files else size
+    if plan_file is not None:
+        outcome.plan.save(plan_file)
+    macs = outcome.macs or estimate_macs(model, job.emulator, job.bench.samples[0] if job.bench else None)
+    return LowerResult(
+        verdict=verdict_of(score, job.tolerance, notes),
+        precision=outcome.plan.precision,
+        tolerance=job.tolerance,
+        sqnr_db=score.sqnr_db if score else None,
+        cosine=score.cosine if score else None,
+        metric=score.metric if score else None,
+        outputs=output_figures(score) if score else (),
+        samples=len(score.samples) if score else 0,
+        held_back=outcome.held_back,
+        macs=mac_shares(model, macs),
+        size=size,
+        plan=outcome.plan,
+        sensitivity=outcome.sensitivity,
+        curve=outcome.curve,
+        snapshot=snapshot_of(model),
+        notes=tuple(dict.fromkeys(notes)),
+        output=path,
+        plan_file=plan_file,
+        _model=model,
+    )
 
-    def replay(self, plan: Plan) -> None:
-        self.plan, self.model = plan, apply(self.source.model, plan)
-        if self.bench is not None:
-            self.score = self.bench.score(self.emulator.open(self.model), activity="Measuring the result")
 
-    def tune(self, planner_for: Callable[[list[int]], Planner], *, widen: bool, for_runtime: bool) -> None:
-        """`planner_for` takes the samples to tune on. `for_runtime` asks that ONNX Runtime can run the result."""
-        tuning, held = split(len(self.bench.samples) if self.bench else 0)
-        fitting = Fitting(planner_for(tuning), self.emulator, self.bench, self.tolerance)
-        met = not widen or self.bench is None or fitting.search(tuning)
-        self._measure(fitting, held or tuning, for_runtime)
-        self.held_back = bool(held)
-        if widen and met and held and self.score is not None and not self.tolerance.met_by(self.score):
-            self.notes.append(
-                f"The first plan fell short on the {len(held)} samples held back, so the search took them in too. "
-                "The figures are no longer from unseen samples: check on more with `lowcast compare`."
-            )
-            if self.score.broken:
-                fitting = replace(fitting, planner=planner_for(tuning + held))
-            met = fitting.search(tuning + held, also=held)
-            self._measure(fitting, held, for_runtime)
-            self.held_back = False
-        if not met:
-            self.notes.append(
-                f"No plan that leaves anything in {self.plan.precision} reaches {self.tolerance}: the best tried gave "
-                f"{fitting.best_db:.1f} dB. Nothing was widened for it."
-            )
-        planner = fitting.planner
-        self.notes += planner.notes
-        self.macs, total = planner.macs, sum(planner.macs.values()) or 1.0
-        self.sensitivity = tuple(
-            Sensitivity(group.units, decibels(group.noise), group.units[0] in fitting.widened)
-            for group in planner.ranked
-        )
-        self.curve = tuple(
-            CurvePoint(sum(self.macs.get(name, 0.0) for name in sorted(names)) / total, len(names), decibels(noise))
-            for names, noise in planner.curve
-        )
-
-    def _measure(self, fitting: Fitting, indices: list[int], for_runtime: bool) -> None:
-        if for_runtime:
-            fitting.keep_runnable(self.source.model)
-        self.plan = fitting.planner.plan(fitting.widened)
-        self.model = fitting.planner.build(self.plan)
-        if self.bench is not None:
-            self.score = self.bench.score(self.emulator.open(self.model), indices, "Measuring the result")
-
-    def tune_half(self, source: ir.Model, precision: str, pinned: Pinned, *, lower_io: bool, widen: bool) -> None:
-        base = outline(source, precision, pinned, lower_io=lower_io)
-        planner_for = partial(half_planner, source, base, self.emulator, pinned, self.bench)
-        # ONNX Runtime's CPU provider has no bfloat16 kernels.
-        self.tune(planner_for, widen=widen, for_runtime=precision == "fp16")
-
-    def tune_rest(self, precision: str, pinned: Pinned, *, lower_io: bool, widen: bool) -> None:
-        """Put into 16 bits what the quantised model leaves in float32, apart from the quantised nodes themselves."""
-        nodes = walk.nodes(self.model.graph)
-        islands = {name_of(node) for node in nodes if is_heavy(node) and dequantiser_behind(walk.operand(node, 1))}
-        rest = replace(self, notes=[])
-        rest.tune_half(self.model, precision, Pinned(pinned.kept | islands), lower_io=lower_io, widen=widen)
-        self.plan, self.model, self.score = replace(self.plan, rest=rest.plan), rest.model, rest.score
-        self.held_back &= rest.held_back
-        self.notes += [note for note in rest.notes if note != MASKS_KEPT]
-
-    def conclude(self, path: Path | None, plan_file: Path | None) -> LowerResult:
-        if (complaint := checker_complaint(self.model)) is not None:
-            if checker_complaint(self.source.model) is None:
-                raise RunError(f"The result fails ONNX's checker, so it was not written: {complaint}")
-            self.notes.append(f"ONNX's checker refuses the result, as it does the source: {complaint}")
-        size = weight_bytes(self.model) / max(weight_bytes(self.source.model), 1)
-        if path is not None:
-            written = save(self.model, path)
-            size = written / self.source.size if self.source.files else size
-        if plan_file is not None:
-            self.plan.save(plan_file)
-        score = self.score
-        macs = self.macs or estimate_macs(self.model, self.emulator, self.bench.samples[0] if self.bench else None)
-        return LowerResult(
-            verdict="unverified" if score is None else "pass" if self.tolerance.met_by(score) else "fail",
-            precision=self.plan.precision,
-            tolerance=self.tolerance,
-            sqnr_db=score.sqnr_db if score else None,
-            cosine=score.cosine if score else None,
-            metric=score.metric if score else None,
-            outputs=output_figures(score) if score else (),
-            samples=len(score.samples) if score else 0,
-            held_back=self.held_back,
-            macs=mac_shares(self.model, macs),
-            size=size,
-            plan=self.plan,
-            sensitivity=self.sensitivity,
-            curve=self.curve,
-            snapshot=snapshot_of(self.model),
-            notes=tuple(dict.fromkeys(self.notes)),
-            output=path,
-            plan_file=plan_file,
-            _model=self.model,
-        )
+def _overflowed(source: ir.Model, result: ir.Model) -> Iterator[str]:
+    halves = {value.name for value in walk.constants(result.graph) if value.dtype == ir.DataType.FLOAT16}
+    softened = {value.name: walk.array_of(value) for value in walk.constants(result.graph)}
+    for value in walk.constants(source.graph):
+        before, after = walk.array_of(value), softened.get(value.name)
+        if value.name in halves and before is not None and after is not None and peak(before) > FLOAT16.largest:
+            yield from [walk.name_of(value)] if np.isinf(after).sum() > np.isinf(before).sum() else []

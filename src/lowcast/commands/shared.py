@@ -11,7 +11,7 @@ from lowcast.errors import InputError
 from lowcast.files import check_writable
 from lowcast.graph import walk
 from lowcast.graph.load import Loaded
-from lowcast.measure.score import Metric
+from lowcast.measure.score import Metric, Score
 from lowcast.measure.tolerance import Tolerance
 
 Verdict = Literal["pass", "fail", "unverified", "error"]
@@ -27,6 +27,17 @@ def tolerance_of(
     if metric is not None and not callable(metric):
         raise InputError(f"The metric must be a function of two dicts of outputs, not {metric!r}.")
     return Tolerance(min_sqnr, min_cosine, _DEFAULT_MIN_METRIC if metric and min_metric is None else min_metric)
+
+
+def verdict_of(score: Score | None, tolerance: Tolerance, notes: list[str]) -> Verdict:
+    if score is None:
+        return "unverified"
+    if not tolerance.met_by(score):
+        return "fail"
+    if any(agreement.elements for agreement in score.outputs.values()):
+        return "pass"
+    notes.append("The outputs hold no finite element on these samples, so nothing was measured.")
+    return "unverified"
 
 
 def check_outputs(outputs: Iterable[Path | None], inputs: Sequence[Path]) -> None:

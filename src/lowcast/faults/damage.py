@@ -18,15 +18,17 @@ from lowcast.errors import RunError
 from lowcast.faults.causes import evidence_at, explain
 from lowcast.graph import walk
 from lowcast.graph.ops import op
+from lowcast.graph.opset import at_opset
 from lowcast.graph.walk import name_of
 from lowcast.measure.figures import Figures
 from lowcast.measure.score import Score, agreements_of
-from lowcast.measure.taps import Tapped, watchable
+from lowcast.measure.taps import TAPPING_OPSET, Tapped, watchable
 from lowcast.measure.tolerance import Tolerance
 from lowcast.numerics.arrays import Array, Tensors, is_float
 from lowcast.numerics.formats import peak
 from lowcast.numerics.metrics import Agreement
 from lowcast.rewrite.masks import find_masks
+from lowcast.rewrite.tidy import tidy
 
 _SUSPECTS = 24  # of each kind, whose impact is measured
 _MASKED = 1e3  # beyond this, all values of a mask mean the same to a Softmax
@@ -65,12 +67,15 @@ class Origin:
 
 class Damage:
     def __init__(self, reference: ir.Model, candidate: ir.Model, emulator: Emulator) -> None:
+        # Before names are paired, since ONNX's converter changes some.
+        reference, candidate = (at_opset(model, TAPPING_OPSET) for model in (reference, candidate))
         self._reference, self._candidate, self._emulator = reference, candidate, emulator
         self._values = watchable(candidate)
         self._known = watchable(reference) | {name_of(value): value for value in reference.graph.inputs}
         self.pairs = _pair_by_name(self._values, self._known)
         """The reference's name for each of the candidate's tensors."""
-        paths = find_masks(walk.Flow(reference.graph), _MASKED).values()
+        tidy(tidied := reference.clone())
+        paths = find_masks(walk.Flow(tidied.graph), _MASKED).values()
         self._masks = {name_of(value) for path in paths for node in path for value in node.outputs}
         self._total: defaultdict[str, Agreement] = defaultdict(Agreement)
         self._own: defaultdict[str, Agreement] = defaultdict(Agreement)
@@ -85,6 +90,7 @@ class Damage:
         for sample in progress.track(samples[::-1], "Comparing tensors"):
             truth = sample | run_reference(sample)
             usable = {name: truth[twin] for name, twin in self.pairs.items() if truth[twin].size}
+            usable |= {name: _softened(array) for name, array in usable.items() if self.pairs[name] in self._masks}
             run_candidate = run_candidate or Tapped(self._candidate, self._emulator, self.pairs, usable)
             free = run_candidate(sample)
             # A twin of another size is either a mere namesake, or a changed shape that the outputs show too.
@@ -112,6 +118,8 @@ class Damage:
         sample, truth, forced = self._worst
         errors = {name: self._agreement(name, truth[self.pairs[name]], got) for name, got in forced.items()}
         suspects = self._suspects(errors)
+        if any(self._total[name_of(value)].broken for value in self._candidate.graph.outputs):
+            suspects.sort(key=lambda name: not errors[name].broken)  # only these can make a NaN by themselves
         planted = Tapped(self._reference, self._emulator, (), {self.pairs[name] for name in suspects})
         expected = {name_of(value): truth[name_of(value)] for value in self._reference.graph.outputs}
         impacts: dict[str, float] = {}
@@ -175,6 +183,11 @@ class Damage:
         own = self._own[name].sqnr_db if name in self._own else None
         total = vars(Figures.of(name, self._total[name]))
         return TensorFigures(**total, node=name_of(node), op=node.op_type, own_sqnr_db=own, peak=self._peaks[name])
+
+
+def _softened(mask: Array) -> Array:
+    """Within float16's range, so that planting it overflows nothing."""
+    return np.asarray(np.clip(mask, -10 * _MASKED, 10 * _MASKED)) if is_float(mask.dtype) else mask
 
 
 def _pair_by_name(values: dict[str, ir.Value], known: dict[str, ir.Value]) -> dict[str, str]:

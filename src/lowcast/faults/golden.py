@@ -12,6 +12,7 @@ from lowcast.data.checkpoints import MANIFEST, read_checkpoints
 from lowcast.data.readers import natural_order, tensor_files
 from lowcast.errors import InputError
 from lowcast.faults.causes import evidence_at, explain
+from lowcast.faults.checkpoints import agreement_beside_masks
 from lowcast.faults.finding import Fault
 from lowcast.faults.graph import GraphCheck, rounding_tolerance, segment
 from lowcast.faults.pairing import Match, align, pair, pair_the_rest
@@ -24,7 +25,6 @@ from lowcast.measure.score import Score
 from lowcast.measure.taps import Tapped, watchable
 from lowcast.measure.tolerance import Tolerance, narrowest_precision, tolerance_of_arrays, usual_tolerance
 from lowcast.numerics.arrays import Array, Tensors
-from lowcast.numerics.metrics import Agreement
 
 GoldenSource = PathLike | Mapping[str, Any] | Iterable[Mapping[str, Any] | PathLike]
 
@@ -73,40 +73,60 @@ class GoldenCheck:
         return tolerance_of_arrays(golden.values()) or rounding_tolerance(self._model, sample)
 
     def _judge(self, sample: Tensors, golden: Tensors, seen: Tensors, label: str) -> Fault | None:
-        pairs = pair(golden, seen, exclusive=False)
-        good = [
-            at for at, name in enumerate(golden) if name in pairs and self._fits(golden[name], seen[pairs[name][0]])
-        ]
-        pairs = self._with_outputs(golden, seen, pairs)
+        pairs = self._with_outputs(golden, seen, self._in_order(golden, seen, pair(golden, seen, exclusive=False)))
+        fitting = {name for name, (twin, _) in pairs.items() if self._fits(golden[name], seen[twin], twin)}
         finals = [name for name, (twin, _) in pairs.items() if twin in self._outputs] or list(golden)[-1:]
-        if finals and all(name in pairs and self._fits(golden[name], seen[pairs[name][0]]) for name in finals):
+        if fitting.issuperset(finals):
+            lone = [name for name in golden if name not in pairs]
+            unseen = [name for name in self._outputs if all(twin != name for twin, _ in pairs.values())]
+            self._check.notes.extend([f"The model has no tensor like the golden {', '.join(lone)}."] * bool(lone))
+            self._check.notes.extend([f"No golden tensor covers the output {', '.join(unseen)}."] * bool(unseen))
             return None
-        pairs = pair_the_rest(golden, seen, pairs, start=max(good, default=-1) + 1)
+        start = max((at + 1 for at, name in enumerate(golden) if name in fitting), default=0)
+        pairs = pair_the_rest(golden, seen, pairs, start)
         if not pairs:
             raise InputError(f"No golden tensor matches one of the model's on {label}. Are they from that sample?")
-        truth = {twin: align(golden[name], seen[twin])[0] for name, (twin, _) in pairs.items()}
+        truth = {twin: self._aligned(golden[name], seen[twin], twin) for name, (twin, _) in pairs.items()}
         usable = {twin: array for twin, array in truth.items() if array.shape == seen[twin].shape}
         forced = Tapped(self._model, self._check.emulator, truth, usable)(sample, usable)
-        own = {twin: Agreement.between(truth[twin], forced[twin]) for twin in seen if twin in truth}
+        own = {twin: agreement_beside_masks(truth[twin], forced[twin]) for twin in seen if twin in truth}
         bad = [twin for twin, error in own.items() if not self._tolerance.met_by(Score({0: {twin: error}}))]
-        if not bad and all(self._fits(truth[twin], seen[twin]) for twin in truth):
-            self._check.notes.append(f"The last golden tensor, '{list(golden)[-1]}', matches none of the model's.")
-            return None
+        if not bad and all(self._fits(truth[twin], seen[twin], twin) for twin in truth):
+            detail = f"The model computes nothing like the last golden tensor, '{list(golden)[-1]}'."
+            return Fault("graph", (), "different result", detail, sample=label)
         twin = bad[0] if bad else max(own, key=lambda name: own[name].relative_noise)
         name, how = next((name, how) for name, (each, how) in pairs.items() if each == twin)
         return self._describe(twin, f"the golden '{name}' (paired by {how})", sample | truth, forced[twin], label)
 
+    def _in_order(self, golden: Tensors, seen: Tensors, pairs: dict[str, Match]) -> dict[str, Match]:
+        """A twin that is only similar must come after the one before it."""
+        position, reached, kept = {name: index for index, name in enumerate(seen)}, -1, {}
+        for name, (twin, how) in pairs.items():
+            if how == "name" or position[twin] >= reached or self._fits(golden[name], seen[twin], twin):
+                kept[name], reached = (twin, how), position[twin]
+        return kept
+
     def _with_outputs(self, golden: Tensors, seen: Tensors, pairs: dict[str, Match]) -> dict[str, Match]:
         """Outputs come last on both sides, so they pair by size whatever their values."""
+        only_outputs = len(golden) <= len(self._outputs)
         for output in reversed(self._outputs):
             if output in seen and all(twin != output for twin, _ in pairs.values()):
-                spare = [name for name in golden if name not in pairs and golden[name].size == seen[output].size]
-                if spare and spare[-1] in list(golden)[-len(self._outputs) :]:
-                    pairs[spare[-1]] = output, "shape"
+                spare = [
+                    name
+                    for name in list(golden)[-len(self._outputs) :]
+                    if name not in pairs
+                    or (only_outputs and pairs[name][1] == "value" and pairs[name][0] not in self._outputs)
+                    if golden[name].size == seen[output].size
+                ]
+                pairs |= {spare[-1]: (output, "shape")} if spare else {}
         return pairs
 
-    def _fits(self, want: Array, got: Array) -> bool:
-        return self._tolerance.met_by(Score({0: {"": Agreement.between(align(want, got)[0], got)}}))
+    def _aligned(self, want: Array, got: Array, twin: str) -> Array:
+        """An output of the right shape must not be transposed: its users would never know."""
+        return want if twin in self._outputs and want.shape == got.shape else align(want, got)[0]
+
+    def _fits(self, want: Array, got: Array, twin: str) -> bool:
+        return self._tolerance.met_by(Score({0: {"": agreement_beside_masks(self._aligned(want, got, twin), got)}}))
 
     def _describe(self, twin: str, golden: str, truth: Tensors, got: Array, label: str) -> Fault:
         value = self._values[twin]

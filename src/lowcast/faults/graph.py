@@ -28,6 +28,7 @@ from lowcast.oracle.estimate import distance
 from lowcast.oracle.interpreter import Oracle
 
 _ROUNDING_MARGIN_DB = 20.0
+_NOT_FINITE = "have NaN, infinity or other shapes"
 _STRICTEST_DB, _LOOSEST_DB = 110.0, 10.0
 
 
@@ -44,7 +45,7 @@ def rounding_tolerance(model: ir.Model, sample: Tensors) -> Tolerance:
 def tolerance_between(reference: ir.Model, model: ir.Model, sample: Tensors) -> Tolerance:
     """A model in lower precision may lose what is usual there. Otherwise it may differ by rounding alone."""
     if narrowest_precision(model) is not None:
-        return usual_tolerance(model)
+        return usual_tolerance(model, reference)
     return rounding_tolerance(reference, sample)
 
 
@@ -69,7 +70,7 @@ class GraphCheck:
             reference = widened(model)
             bench = Bench.of(self.emulator.open(reference), "the model", self.samples)
             fault = self.against(reference, model, bench, usual_tolerance(model))
-            if fault is not None and fault.cause not in ("overflow", "underflow"):
+            if fault is not None and fault.cause not in ("overflow", "underflow") and _NOT_FINITE not in fault.detail:
                 self.notes.append(f"Against itself in float32: {fault.detail}")
                 return None
             return fault
@@ -78,9 +79,7 @@ class GraphCheck:
     def trace(self, reference: ir.Model, model: ir.Model, score: Score, tolerance: Tolerance) -> Fault:
         worst = score.worst_samples()[0]
         damage, label = Damage(reference, model, self.emulator), self.samples.labels[worst]
-        outcome = (
-            f"reach {score.sqnr_db:.1f} dB" if np.isfinite(score.sqnr_db) else "have NaN, infinity or other shapes"
-        )
+        outcome = f"reach {score.sqnr_db:.1f} dB" if np.isfinite(score.sqnr_db) else _NOT_FINITE
         summary = f"The outputs {outcome} (needed: {tolerance})."
         try:
             damage.measure([self.samples[worst]])
@@ -114,6 +113,8 @@ class GraphCheck:
         if all(np.array_equal(want, got[name]) for name, want in expected.items()):
             self.notes.append("Cut out and fed the right values, the node is right, so there is no reproducer.")
             return fault
+        if not _shows(runtime, part, inputs, expected, bounds):
+            self.notes.append("ONNX Runtime's CPU provider hides or refuses this, so run the reproducer on the device.")
         return replace(fault, _reproducer=Reproducer(part, inputs, expected, bounds, runtime.script()))
 
 
@@ -121,6 +122,17 @@ def segment(model: ir.Model, outputs: Sequence[ir.Value], known: Tensors) -> lis
     """In order: the nodes between the `known` tensors and the outputs."""
     members = set(ancestors(outputs, {value for value in walk.values(model.graph) if value.name in known}))
     return [node for node in model.graph if node in members]
+
+
+def _shows(runtime: HostedOrt, part: ir.Model, inputs: Tensors, expected: Tensors, bounds: dict[str, Bounds]) -> bool:
+    try:
+        got = runtime.open(part)(inputs)
+    except RunError:
+        return False
+    wrong = (
+        want.shape != got[n].shape or (distance(want, got[n]) > bounds[n][1]).any() for n, want in expected.items()
+    )
+    return any(wrong)
 
 
 def _half_error(want: np.ndarray, got: np.ndarray) -> float:

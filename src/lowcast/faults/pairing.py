@@ -69,11 +69,13 @@ def pair(reference: Tensors, candidate: Tensors, *, exclusive: bool) -> dict[str
             unlike = min(_unlikeness(layout, candidate[other]) for layout, _ in _layouts(want, candidate[other].shape))
             if unlike < _ALIKE:
                 scored.append((unlike, want.shape != candidate[other].shape, position, name, other))
-    taken: set[str] = set()
+    taken = {twin: name for name, (twin, _) in pairs.items()}
     for *_, name, other in sorted(scored, key=lambda entry: entry[:3]):
-        if name not in pairs and not (exclusive and other in taken):
+        # A module and its last layer give one tensor. A residual stream only looks like one.
+        shared = other in taken and not exclusive and np.array_equal(reference[taken[other]], reference[name])
+        if name not in pairs and (other not in taken or shared):
             pairs[name] = other, "value"
-            taken.add(other)
+            taken[other] = name
     return {name: pairs[name] for name in reference if name in pairs}
 
 
@@ -89,11 +91,21 @@ def pair_the_rest(reference: Tensors, candidate: Tensors, pairs: dict[str, Match
         if name not in pairs and index >= start and is_numeric(want := reference[name]) and want.size:
             later = (position[pairs[each][0]] for each in ours[index:] if each in pairs)
             high, taken = next((at for at in later if at > low), len(names)), {twin for twin, _ in pairs.values()}
-            options = [n for n in names[low + 1 : high] if candidate[n].shape == want.shape and n not in taken]
-            if options:
+            options = [n for n in names[low + 1 : high] if candidate[n].size == want.size and n not in taken]
+            options = [other for other in options if candidate[other].shape == want.shape] or options
+            if scoped := [other for other in options if _module_of(other).endswith(f".{name.partition('#')[0]}")]:
+                pairs[name] = scoped[-1], "name"
+            elif options:
                 pairs[name] = min(options, key=lambda other: min(_unlikeness(want, candidate[other]), 1.0)), "shape"
         low = position[pairs[name][0]] if name in pairs else low
     return {name: pairs[name] for name in reference if name in pairs}
+
+
+def _module_of(tensor: str) -> str:
+    """PyTorch's exporter calls a result of the module blocks.1.fc '/blocks/blocks.1/fc/Add_output_0'."""
+    scopes = tensor.split("/")[1:-1]
+    kept = (scope for scope, inner in zip(scopes, [*scopes[1:], ""], strict=False) if not inner.startswith(f"{scope}."))
+    return "".join(f".{scope}" for scope in kept)
 
 
 def _plain(name: str) -> str:

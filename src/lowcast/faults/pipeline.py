@@ -18,6 +18,7 @@ from lowcast.faults.finding import Fault, spell_nodes
 from lowcast.faults.graph import GraphCheck, segment, tolerance_between
 from lowcast.files import PathLike
 from lowcast.graph import walk
+from lowcast.graph.infer import type_name
 from lowcast.graph.load import Loaded, ModelSource, load
 from lowcast.graph.save import checker_complaint
 from lowcast.graph.skeleton import to_proto
@@ -82,7 +83,7 @@ def _takes_ir(transform: Callable[..., Any]) -> bool:
 def first_bad_pass(source: Loaded, pipeline: Pipeline, check: GraphCheck, asked: Tolerance) -> Fault | None:
     bench = Bench.of(check.emulator.open(source.model), source.label, check.samples)
     before, checked, tolerances = source.model, 0, dict[str | None, Tolerance]()
-    strict = checker_complaint(before) is None
+    strict = _complaint(source.files[0] if source.files else before, before) is None
     for checked, (name, run) in enumerate(stages_of(pipeline, source), 1):
         progress.announce(f"Checking the pass {name}", checked)
         try:
@@ -91,20 +92,40 @@ def first_bad_pass(source: Loaded, pipeline: Pipeline, check: GraphCheck, asked:
             return Fault("pass", (), "crash", f"The pass raised {type(error).__name__}: {one_line(error)}", (name,))
         try:
             after = load(result, "its result").model
-            complaint = checker_complaint(after) if strict else None
+            complaint = _changed_signature(before, after) or (_complaint(result, after) if strict else None)
         except LowcastError as error:
             complaint = str(error)
         if complaint is not None:
             named = [name_of(node) for node in walk.nodes(before.graph) if name_of(node) in complaint]
             return Fault("pass", tuple(named), "invalid model", complaint, (name,))
-        if missing := {v.name for v in before.graph.outputs} - {v.name for v in after.graph.outputs}:
-            return Fault("pass", (), "invalid model", f"The output '{missing.pop()}' is gone.", (name,))
         if (precision := narrowest_precision(after)) not in tolerances:
             tolerances[precision] = asked or tolerance_between(source.model, after, check.samples[0])
         if (fault := check.against(before, after, bench, tolerances[precision])) is not None:
             return _as_pass(fault, name, before)
         before = after
     check.notes.append(f"The model is valid and right after each of the {checked} passes.")
+    return None
+
+
+def _complaint(raw: ModelSource, loaded: ir.Model) -> str | None:
+    """Loading mends some things, such as the order of nodes, so the model is also checked as the pass left it."""
+    try:
+        if not isinstance(raw, ir.Model):
+            onnx.checker.check_model(raw)
+    except onnx.checker.ValidationError as error:
+        return one_line(error)
+    return checker_complaint(loaded)
+
+
+def _changed_signature(before: ir.Model, after: ir.Model) -> str | None:
+    for name in sorted({name_of(v) for v in after.graph.inputs} - {name_of(v) for v in before.graph.inputs}):
+        return f"The model now takes an input '{name}'."
+    types = {value.name: value.dtype for value in after.graph.outputs}
+    for value in before.graph.outputs:
+        if value.name not in types:
+            return f"The output '{value.name}' is gone."
+        if (dtype := types[value.name]) != value.dtype and dtype not in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
+            return f"The output '{value.name}' is now {type_name(dtype)}."
     return None
 
 

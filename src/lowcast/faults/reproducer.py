@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from lowcast.backends.portable import with_portable_io
+from lowcast.backends.portable import feeder, with_portable_io
 from lowcast.data.writers import write_npz
 from lowcast.faults.trials import Failure, Miss
 from lowcast.files import write_text
@@ -72,8 +72,8 @@ class Reproducer:
         return cls(case.model, case.sample, {name: case.truth[name] for name in outputs}, bounds, backend)
 
     def write(self, folder: Path) -> None:
-        save(with_portable_io(self.model), folder / "model.onnx")
-        write_npz(folder / "inputs.npz", self.inputs)
+        save(model := with_portable_io(self.model), folder / "model.onnx")
+        write_npz(folder / "inputs.npz", feeder(model)(self.inputs))
         write_npz(folder / "expected.npz", self.expected)
         write_text(folder / "repro.py", _SCRIPT.format(backend=self.backend, bounds=self.bounds))
 

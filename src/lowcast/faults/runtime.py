@@ -25,7 +25,6 @@ from lowcast.faults.symptoms import describe_symptom
 from lowcast.faults.trials import Case
 from lowcast.graph.load import load
 from lowcast.numerics.arrays import Array, Tensors, is_numeric
-from lowcast.numerics.formats import peak
 from lowcast.oracle.estimate import distance
 from lowcast.oracle.interpreter import Oracle, OracleError
 
@@ -70,8 +69,11 @@ def runtime_faults(
     model: ir.Model, stored: Path | None, samples: Samples, backend: Remote, notes: list[str], *, passes: bool
 ) -> Iterator[Fault]:
     found, label = find_faults(model, samples, backend, backend.open(model, stored), notes)
+    if found and label != samples.labels[-1]:
+        notes.append("Later samples were not run. Diagnose again once this is cured, in case they show another fault.")
     for located in found:
-        budget = min(_COSTLY_SHRINKS, _LAUNCHES - backend.launches) if backend.costly else _SHRINKS
+        spare = _LAUNCHES - backend.launches
+        budget = _SHRINKS if not backend.costly else spare if 0 <= spare < _COSTLY_SHRINKS else _COSTLY_SHRINKS
         small = replace(located, failure=shrink(located.failure, lambda case: case.on(backend), budget))
         fault = fault_of(small, backend.script(), label)
         yield _with_optimisers(fault, small, backend) if passes and isinstance(backend, HostedOrt) else fault
@@ -100,12 +102,14 @@ def _with_optimisers(fault: Fault, located: Located, runtime: HostedOrt) -> Faul
 
 
 def _error(want: Array, got: Array) -> float:
-    """The largest, as a share of the largest value."""
+    """The largest, as a share of the element's own size plus a typical one's: a large channel hides no other."""
     if not isinstance(want, np.ndarray):
         return 0.0
     if want.shape != got.shape or not is_numeric(want):
         return 0.0 if np.array_equal(want, got) else math.inf
-    return float(distance(want, got).max(where=want == want, initial=0)) / (peak(want.astype(np.float64)) or 1)
+    sizes = np.nan_to_num(np.abs(want.astype(np.float64)), posinf=0)
+    typical = float(np.median(sizes[sizes > 0])) if sizes.any() else 1.0
+    return float((distance(want, got) / (sizes + typical)).max(where=want == want, initial=0))
 
 
 def _check_sample(case: Case, label: str, failure: LaunchError) -> None:

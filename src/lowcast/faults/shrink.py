@@ -8,13 +8,14 @@ import numpy as np
 import onnx_ir as ir
 
 from lowcast import progress
-from lowcast.errors import LowcastError
+from lowcast.errors import LaunchError, LowcastError
 from lowcast.faults.trials import Case, Failure, Miss
 from lowcast.graph import edit, walk
 from lowcast.graph.infer import infer_types
 from lowcast.graph.save import checker_complaint
 from lowcast.graph.walk import name_of
-from lowcast.numerics.arrays import Array
+from lowcast.numerics.arrays import Array, is_numeric
+from lowcast.oracle.estimate import distance
 
 Windows = Mapping[int, slice]
 """By an axis's size, what to keep of it. Axes that must match have the same size, so they shrink together."""
@@ -38,11 +39,22 @@ def shrink(failure: Failure, attempt: Callable[[Case], Failure | None], budget: 
             tried.add(repr(windows))
             budget -= 1
             progress.announce("Shrinking the reproducer")
-            if (found := attempt(smaller)) is not None and found.kind == failure.kind:
+            if (found := attempt(smaller)) is not None and _alike(found, failure):
                 failure = found
                 break
         else:
             return failure
+
+
+def _alike(found: Failure, original: Failure) -> bool:
+    """An error that is a thousand times smaller is most likely another one."""
+
+    def size(symptom: Miss | LaunchError) -> float:
+        if not isinstance(symptom, Miss) or not symptom.wrong.ndim or not is_numeric(symptom.got):
+            return 1.0
+        return float(np.median(distance(symptom.expected.exact, symptom.got)[symptom.wrong]))
+
+    return found.kind == original.kind and size(found.symptom) >= size(original.symptom) / 1000
 
 
 def _with_one_output(case: Case, name: str) -> Case:

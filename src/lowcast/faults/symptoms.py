@@ -40,7 +40,8 @@ def _cause(want: Array, got: Array, miss: Miss) -> tuple[str, str]:
         if not got.any() and np.abs(want).max() < FLOAT16.smallest_normal < np.abs(everything).max():
             return "underflow", "; only small values are wrong, and they become zero"
         low, high = miss.got.min(), miss.got.max()
-        if low < high and (((got == high) & (want > high)) | ((got == low) & (want < low))).all() and error.max() > 0:
+        at_an_end = ((got == high) & (want > high)) | ((got == low) & (want < low))
+        if low < high and at_an_end.all() and (len(np.unique(want)) > len(np.unique(got)) or not got.any()):
             return "clipping", f"; results are cut to between {spell(float(low))} and {spell(float(high))}"
         if miss.expected.number_format is None:
             return ("coarse rounding", "; each is one step off") if error.max() == 1 else ("different result", "")

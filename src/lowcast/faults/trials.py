@@ -19,7 +19,7 @@ from lowcast.oracle.interpreter import Oracle
 
 _SMALL = 100_000  # elements; below this, more draws cost nothing
 _LAST_DIGITS = 64 * FLOAT32.roundoff
-_MASKED = 1e30
+_MASKED = 1e4
 
 
 @dataclass(frozen=True)

@@ -104,13 +104,16 @@ class Layer:
         if op(self.node) != "Conv":
             rows = np.moveaxis(x, self.channel_axis, -1).reshape(-1, x.shape[self.channel_axis])
             rows = rows[np.sort(random.permutation(len(rows))[:most])]
-        else:
-            window = Window.of(self.attributes, self.weight.shape[2:], x.shape[2:])
-            extents, padded = window.extents(x.shape[2:]), np.moveaxis(window.padded(x), 1, -1)
-            chosen = np.sort(random.permutation(len(x) * math.prod(extents))[:most])
-            at = np.unravel_index(chosen, (len(x), *extents))
-            rows = np.stack([padded[(*index, slice(None))][at] for index in window.taps(extents)], -1)
-        return rows.reshape(len(rows), self.groups, -1).swapaxes(0, 1)
+            return rows.reshape(len(rows), self.groups, -1).swapaxes(0, 1)
+        window = Window.of(self.attributes, self.weight.shape[2:], x.shape[2:])
+        extents, padded = window.extents(x.shape[2:]), window.padded(x)
+        total = len(x) * math.prod(extents)
+        item, *corner = np.unravel_index(np.sort(random.choice(total, min(most, total), False)), (len(x), *extents))
+        offsets = np.indices(window.kernel).reshape(len(extents), -1) * np.array(window.dilations)[:, None]
+        places = (np.array(corner) * np.array(window.strides)[:, None])[:, None] + offsets[:, :, None]
+        flat = np.ravel_multi_index(tuple(places), padded.shape[2:]) + item * math.prod(padded.shape[2:])
+        taken = padded.swapaxes(0, 1).reshape(x.shape[1], -1).take(flat, 1)
+        return np.asarray(taken.reshape(self.groups, -1, len(item)).swapaxes(1, 2))
 
     def bias_holder(self) -> tuple[ir.Node, int] | None:
         """The node and input that hold its bias. A MatMul's is in the Add after it, if there is one."""

@@ -14,7 +14,7 @@ from lowcast.errors import InputError, LowcastError, one_line
 from lowcast.files import PathLike
 from lowcast.graph import edit, walk
 from lowcast.graph.normalise import normalise
-from lowcast.graph.skeleton import proto_graphs
+from lowcast.graph.skeleton import is_standard, proto_graphs
 
 ModelSource = PathLike | onnx.ModelProto | ir.Model
 
@@ -28,9 +28,11 @@ class Loaded:
     """The model's file and its external data."""
     size: int
     """Bytes, as stored."""
+    notes: tuple[str, ...]
 
 
-def load(source: ModelSource, role: str = "the model") -> Loaded:
+def load(source: ModelSource, role: str = "the model", *, trust_types: bool = True) -> Loaded:
+    """Without `trust_types`, a wrong type on an inner tensor is dropped. Runtimes refuse such a model."""
     if isinstance(source, ir.Model | onnx.ModelProto):
         label, path = role, None
     elif isinstance(source, str | os.PathLike):
@@ -40,6 +42,10 @@ def load(source: ModelSource, role: str = "the model") -> Loaded:
     progress.announce(f"Reading {label}")
     try:
         model = source.clone() if isinstance(source, ir.Model) else _deserialise(source, label)
+        optional = [walk.name_of(v) for v in model.graph.inputs if v.is_initializer() and model.ir_version > 3]
+        for node in () if trust_types else filter(is_standard, walk.nodes(model.graph)):
+            for value in (each for each in node.outputs if not each.is_graph_output()):
+                value.type = None
         normalise(model, label)
         external = _read_constants(model, path.parent if path else None, label)
     except LowcastError:
@@ -47,7 +53,9 @@ def load(source: ModelSource, role: str = "the model") -> Loaded:
     except Exception as error:  # a damaged file can trip the libraries below in many ways
         raise InputError(f"{label} is not a valid model: {one_line(_root_cause(error))}") from error
     files = () if path is None else (path, *external)
-    return Loaded(model, label, files, sum(file.stat().st_size for file in files) or weight_bytes(model))
+    names = ", ".join(optional[:3]) + (f" and {len(optional) - 3} more" if optional[3:] else "")
+    notes = (f"Inputs that have a default value are taken as constants: {names}.",) if optional else ()
+    return Loaded(model, label, files, sum(file.stat().st_size for file in files) or weight_bytes(model), notes)
 
 
 def weight_bytes(model: ir.Model) -> int:
@@ -64,7 +72,7 @@ def _deserialise(source: PathLike | onnx.ModelProto, label: str) -> ir.Model:
         raise InputError(f"{label} holds no ONNX graph with outputs. Is it a model, and is it complete?")
     if any(graph.sparse_initializer for graph in proto_graphs(proto.graph)):
         raise InputError(f"{label} has sparse initializers, which lowcast cannot read. Export it with dense weights.")
-    for graph in proto_graphs(proto.graph):
+    for graph in (*proto_graphs(proto.graph), *proto.functions):
         for node in graph.node:
             # onnx-ir would call it node_Add_7, which means nothing to the model's author.
             node.name = node.name or f"{node.op_type}_{next(filter(None, node.output), '')}"
@@ -109,7 +117,7 @@ def _locate(tensor: ir.ExternalTensor, folder: Path | None, label: str) -> ir.Ex
     location = Path(tensor.location)
     if location.is_absolute() or ".." in location.parts:
         raise InputError(f"{label} keeps its weights at {location}, outside its own folder. Move them beside it.")
-    if folder is None and not tensor.base_dir:
+    if folder is None and not tensor.base_dir and not location.is_file():
         raise InputError(f"The weights of {label} are in {location}, and were not loaded. Pass the model's path.")
     path = (folder or Path(tensor.base_dir)) / location
     if not path.is_file():

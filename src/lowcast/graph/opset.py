@@ -9,6 +9,8 @@ from lowcast.graph import edit, walk
 from lowcast.graph.normalise import normalise
 from lowcast.graph.skeleton import proto_graphs, skeleton
 
+_FAILURES = (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError)
+
 
 def opset_of(model: ir.Model) -> int:
     return model.opset_imports.get("", 0)
@@ -25,11 +27,11 @@ def at_opset(model: ir.Model, opset: int) -> ir.Model:
         raise InputError(f"Scan at opset 8 cannot be raised to opset {opset}. Export the model at opset 9 or later.")
     proto, weights = skeleton(model)
     try:
-        proto = onnx.version_converter.convert_version(proto, opset)
-    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+        proto = _converted(proto, opset)
+    except _FAILURES as error:
         raise InputError(
             f"The model must go from opset {opset_of(model)} to {opset}, and ONNX's converter cannot do it: "
-            f"{one_line(error)} Export the model at opset {opset} or later."
+            f"{one_line(error).rpartition('failed: ')[2]} Export the model at opset {opset} or later."
         ) from error
     # The converter leaves the IR version behind, and writes shapes that it has only guessed.
     proto.ir_version = max(proto.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)]))
@@ -47,3 +49,14 @@ def at_opset(model: ir.Model, opset: int) -> ir.Model:
             value.shape = shapes[value.name]
     normalise(raised, f"The model, raised to opset {opset},")
     return raised
+
+
+def _converted(proto: onnx.ModelProto, opset: int) -> onnx.ModelProto:
+    try:
+        return onnx.version_converter.convert_version(proto, opset)
+    except _FAILURES:  # it may only disagree with a declared shape
+        for graph in proto_graphs(proto.graph):
+            for output in graph.output:
+                if output.type.HasField("tensor_type"):
+                    output.type.tensor_type.ClearField("shape")
+        return onnx.version_converter.convert_version(proto, opset)

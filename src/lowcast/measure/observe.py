@@ -17,7 +17,7 @@ _INT64 = ir.DataType.INT64
 
 class Observer:
     def __init__(self, model: ir.Model, emulator: Emulator, names: Collection[str]) -> None:
-        self._outputs, model = [name_of(value) for value in model.graph.outputs], model.clone()
+        model = model.clone()
         editor, wanted = edit.Editor(model), set(names)
         exposer = Exposer(editor)
         self._ports: dict[str, list[str]] = {}
@@ -29,11 +29,10 @@ class Observer:
             self._ports[name_of(value)] = [exposer.tensor(each) for each in parts]
         self._run = emulator.open(model)
 
-    def __call__(self, sample: Tensors) -> tuple[Tensors, dict[str, list[Array]]]:
-        """The outputs, and each observed tensor once for every time that it was computed."""
+    def __call__(self, sample: Tensors) -> dict[str, list[Array]]:
+        """Each observed tensor, once for every time that it was computed."""
         results = self._run(sample)
-        seen = {name: _split(*(results[port] for port in ports)) for name, ports in self._ports.items()}
-        return {name: results[name] for name in self._outputs}, seen
+        return {name: _split(*(results[port] for port in ports)) for name, ports in self._ports.items()}
 
 
 def _split(contents: Array, sizes: Array | None = None, ranks: Array | None = None) -> list[Array]:

@@ -13,6 +13,8 @@ from lowcast.graph.walk import name_of
 from lowcast.numerics.arrays import Tensors
 from lowcast.rewrite.draws import with_fixed_draws
 
+TAPPING_OPSET = 10  # for Slice with inputs
+
 
 def watchable(model: ir.Model) -> dict[str, ir.Value]:
     """The numeric results of nodes, in the order in which they are computed."""
@@ -35,7 +37,7 @@ class Tapped:
     def __init__(
         self, model: ir.Model, emulator: Emulator, watched: Collection[str], replaceable: Collection[str] = ()
     ) -> None:
-        model = at_opset(with_fixed_draws(model), 10)  # for Slice with inputs
+        model = at_opset(with_fixed_draws(model), TAPPING_OPSET)
         self._editor = edit.Editor(model)
         exposer = Exposer(self._editor)
         values = {name_of(value): value for value in walk.values(model.graph)}

@@ -63,11 +63,20 @@ USUAL = {
 }
 """By precision, where the user gives no tolerance."""
 FLOAT32_TOLERANCE = Tolerance(min_sqnr=80)
+_HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
-def usual_tolerance(model: ir.Model) -> Tolerance:
-    """The one for the coarsest precision that the model uses."""
-    return USUAL[narrowest_precision(model) or "fp16"]
+def usual_tolerance(model: ir.Model, reference: ir.Model | None = None) -> Tolerance:
+    """The one for the coarsest precision that the model uses. Quantisers that only came with its reference are free."""
+    precision = narrowest_precision(model)
+    if reference is not None and precision == "int8" and _quantisers(model) <= _quantisers(reference):
+        halves = [{v.dtype for v in walk.values(each.graph) if v.dtype in _HALVES} for each in (model, reference)]
+        precision = _narrowest({dtype for dtype in halves[0] - halves[1] if dtype}) or precision
+    return USUAL[precision] if precision else FLOAT32_TOLERANCE
+
+
+def _quantisers(model: ir.Model) -> int:
+    return sum(node.op_type in QUANTISERS | INTEGER_MATRIX | {"MatMulNBits"} for node in walk.nodes(model.graph))
 
 
 def tolerance_of_arrays(arrays: Iterable[Array]) -> Tolerance:
@@ -78,7 +87,7 @@ def tolerance_of_arrays(arrays: Iterable[Array]) -> Tolerance:
 
 def narrowest_precision(model: ir.Model) -> str | None:
     """A key of `USUAL`, or None for a model that is wholly in float32 or wider."""
-    if any(node.op_type in QUANTISERS | INTEGER_MATRIX | {"MatMulNBits"} for node in walk.nodes(model.graph)):
+    if _quantisers(model):
         return "int8"
     return _narrowest({v.dtype for v in walk.values(model.graph) if v.dtype and v.dtype.is_floating_point()})
 

@@ -10,6 +10,7 @@ from lowcast.numerics.arrays import Array
 
 _STRETCHES = 16  # of each sample, whose extremes are candidates for the tails
 _TAIL = 16
+_QUANTILES = 12
 _BULK = 1 << 16  # values
 _STRIPES = 64
 
@@ -37,7 +38,7 @@ class Fold:
     def __init__(self, channels: int) -> None:
         self.count = 0
         self._room = max(_BULK // channels, 48)
-        self._ends = np.zeros((2, 0, channels), np.float32)  # the highest of x, and of -x
+        self.ends = np.zeros((2, 0, channels), np.float32)  # the highest of x, and of -x
         self.bulk, self._keys = np.zeros((0, channels), np.float32), np.zeros(0)
         self._random = np.random.default_rng(0)
 
@@ -47,22 +48,29 @@ class Fold:
         whole = count // length * length
         parts = [rows[:whole].reshape(-1, length, rows.shape[1]), *([rows[None, whole:]] if whole < count else [])]
         found = [np.stack([part.max(1), -part.min(1)]) for part in parts]
-        self._ends = np.sort(np.concatenate([self._ends, *found], 1), 1)[:, -_TAIL:]
+        if not all(np.isfinite(each).all() for each in found):
+            self.add(np.nan_to_num(rows, posinf=0, neginf=0))
+            return
+        self.ends = np.sort(np.concatenate([self.ends, *found], 1), 1)[:, -_TAIL:]
         # Each row draws a key, and the rows with the lowest keys so far are the uniform draw.
         keys = np.concatenate([self._keys, self._random.random(count)])
-        kept = np.sort(np.argsort(keys)[: self._room])
+        kept = np.sort(np.argpartition(keys, min(self._room, len(keys)) - 1)[: self._room])
         old = kept < len(self._keys)
         self.bulk, self._keys = np.concatenate([self.bulk[kept[old]], rows[kept[~old] - len(self._keys)]]), keys[kept]
         self.count += count
 
     @cached_property
     def tails(self) -> tuple[Tail, Tail]:
-        """Of x and of -x. The uniform draw stands in for what lies below the extremes that were kept."""
-        found = []
-        for ends, bulk in zip(self._ends, (self.bulk, -self.bulk), strict=True):
-            next_highest = np.sort(bulk, 0)[-_TAIL // 2 :]
-            shares = [np.full(ends.shape, 1 / self.count), (next_highest < ends[0]) / len(bulk)]
-            found.append(Tail(np.concatenate([ends, next_highest]), np.concatenate(shares).astype(np.float32)))
+        """Of x and of -x. Below the extremes that were kept, ever coarser quantiles of the uniform draw stand in."""
+        found, ordered = [], np.sort(self.bulk, 0)
+        edges = np.unique(np.geomspace(1, len(ordered) + 1, _QUANTILES).round().astype(int)) - 1
+        for ends, falling in zip(self.ends, (ordered[::-1], -ordered), strict=True):
+            quantiles = falling[(edges[:-1] + edges[1:] - 1) // 2]
+            shares = [
+                np.full(ends.shape, 1 / self.count),
+                (quantiles <= ends[0]) * np.diff(edges)[:, None] / len(ordered),
+            ]
+            found.append(Tail(np.concatenate([ends, quantiles]), np.concatenate(shares).astype(np.float32)))
         return found[0], found[1]
 
 
@@ -77,8 +85,6 @@ class Channels:
         """[rows, channels]. What is not finite counts as zero."""
         if not rows.size:
             return
-        if not np.isfinite([rows.min(), rows.max()]).all():
-            rows = np.nan_to_num(rows, posinf=0, neginf=0)
         if len(self.folds) < 2:
             self.folds.append(Fold(rows.shape[1]))
         self.folds[self._samples % 2].add(rows)
@@ -104,7 +110,7 @@ class Channels:
         """A stand-in for all values of (x - shift) / factor, and how many each stands for."""
         values, counts = [], []
         for fold in self.folds:
-            high, low = (tail.values[:_TAIL][: fold.count] for tail in fold.tails)
+            high, low = fold.ends
             inside = (fold.bulk < high.min(0)) & (fold.bulk > -low.min(0))
             values += [high, -low, fold.bulk]
             counts += [np.ones(high.shape), np.ones(low.shape), inside * fold.count / len(fold.bulk)]

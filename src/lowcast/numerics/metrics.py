@@ -100,7 +100,7 @@ def _sums(reference: Array, candidate: Array) -> Agreement:
             want, got, error = want[finite], got[finite], error[finite]
         largest = float(np.abs(error).max(initial=0))
         signal, noise, energy, dot = (_dot(a, b) for a, b in ((want, want), (error, error), (got, got), (want, got)))
-    return Agreement(signal, noise, energy, dot, largest, reference.size, nans, infs)
+    return Agreement(signal, noise, energy, dot, largest, want.size, nans, infs)
 
 
 def _dot(first: Array, second: Array) -> float:

@@ -11,9 +11,10 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import RuntimeImplementationError
 
 from lowcast.backends.ort import Session, literally
-from lowcast.graph.ops import QUANTISERS, op
+from lowcast.graph.ops import QUANTISERS, RECURRENT, op
 from lowcast.graph.skeleton import is_standard
 from lowcast.oracle.kernels import KERNELS, Call
+from lowcast.oracle.recurrent import recur
 
 WIDENED = {np.dtype(dtype.numpy()) for dtype in ir.DataType if dtype.name in ("FLOAT16", "BFLOAT16", "FLOAT", "DOUBLE")}
 """The types that the oracle holds as float64. It keeps 8-bit floats, like integers, as they are."""
@@ -45,6 +46,8 @@ class Evaluator:
         node = self._node
         if self._kernel is not None:
             return [self._kernel(Call(self._attributes, self._opsets[""], nudge), *inputs)]
+        if op(node) in RECURRENT:
+            return recur(node.op_type, self._attributes, inputs)
         if op(node) == "Cast" and np.dtype(ir.DataType(self._attributes["to"]).numpy()) in WIDENED:
             return [inputs[0].astype(np.float64)]
         if op(node) in QUANTISERS or (op(node) == "Cast" and _is_tiny_float(node.outputs[0])):

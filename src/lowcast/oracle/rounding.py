@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from lowcast.graph import walk
 from lowcast.graph.ops import DECISIONS, SHAPE_ONLY, is_exact, is_heavy, op
 from lowcast.numerics.arrays import Array
 from lowcast.numerics.formats import FLOAT32, FloatFormat
@@ -112,7 +113,8 @@ class Rounding:
         sure = source.certain or (source.given and source.number_format.dtype.itemsize > 2)
         reach = 0 if sure else np.nan_to_num(source.tolerance, posinf=FLOAT32.largest)
         if op(node) == "QuantizeLinear" and (scale := inputs[1]) is not None:
-            return reach + source.rtol * np.abs(source.exact) + (0 if source.certain else TIE * scale.exact.min())
+            slack = 0 if source.certain else 0.5 if _follows_a_table(node) else TIE
+            return reach + source.rtol * np.abs(source.exact) + slack * scale.exact.min()
         if op(node) == "DynamicQuantizeLinear" and source.exact.size:  # its range must stay as it is
             low, high = source.exact.min(), source.exact.max()
             return ((low < source.exact) & (source.exact < high)) * (reach + TIE * (high - low) / 255)
@@ -135,6 +137,13 @@ class Rounding:
         return np.resize(_NOISE[start : start + min(size, _TABLE - 5)], shape)
 
 
+def _follows_a_table(quantiser: ir.Node) -> bool:
+    """Integer kernels look these functions up, and may be a step off anywhere."""
+    before = walk.inputs_of(quantiser)[0].producer()
+    curved = before is not None and (op(before) in _APPROXIMATED or op(before) == "Softmax")
+    return before is not None and curved and any(op(each) == "DequantizeLinear" for each in before.predecessors())
+
+
 def _carrier(limits: FloatFormat | None) -> Any:
     return np.float64 if limits is not None and limits.dtype.itemsize == 8 else np.float32
 
@@ -154,7 +163,7 @@ def _absolute_error(node: ir.Node, inputs: list[Estimate], result: Array) -> flo
         terms = sizes[1] / result.shape[1]
     elif is_heavy(node) or op(node) in ("Softmax", "CumSum") or op(node).endswith("Normalization"):
         terms = max(inputs[0].exact.shape, default=1)
-    elif op(node) == "Resize":  # coordinates are rounded too
+    elif op(node) in ("Resize", "GridSample", "RoiAlign", "DFT", "STFT"):  # coordinates or angles are rounded too
         terms = max(result.shape) ** 2
     error = 1.0 if op(node) in _APPROXIMATED else 0.0
     if terms > 1:

@@ -14,8 +14,8 @@ from lowcast.graph.ops import op
 from lowcast.graph.qdq import data_values, inherited_grids, is_dequantiser, passes_values
 from lowcast.graph.walk import name_of
 from lowcast.measure.observe import Observer
-from lowcast.measure.score import Bench, Score
-from lowcast.numerics.arrays import Array, Tensors
+from lowcast.measure.score import Bench
+from lowcast.numerics.arrays import Array
 from lowcast.numerics.channels import Channels
 from lowcast.plan import Plan, Range, Weights
 from lowcast.rewrite.masks import find_masks
@@ -37,8 +37,6 @@ class Calibrator:
     samples: Sequence[int]
     method: str
     skipped: Collection[str]
-    drift: Score | None = None
-    """How the prepared model follows the source."""
 
     def run(self, model: ir.Model, plan: Plan) -> Plan:
         """Smooths `model` in place, so that it is the one that `prepare` gives for the plan returned."""
@@ -48,7 +46,9 @@ class Calibrator:
         rules = Rules(plan.scheme, self.method if narrow else "minmax", narrow and "smoothing" not in self.skipped)
         inputs = _input_studies(list(precisions), placement, rules, set(inherited_grids(model.graph)))
         studies: list[Study] = [*inputs, *_attention_studies(list(precisions), rules)]
-        self._observe(model, studies, "Calibrating")
+        covered = {name for study in studies for name in study.tensors}
+        others = _tensor_studies(model, placement, covered)
+        self._observe(model, [*studies, *others], "Calibrating")
 
         decisions = [study.decide(rules) for study in progress.track(studies, "Choosing ranges")]
         plan = replace(plan, smoothing={name: entry for each in decisions for name, entry in each.smoothing.items()})
@@ -68,34 +68,33 @@ class Calibrator:
             for name, moments in study.moments.items() if study.channels.folds else ():
                 weights[name] = fit_weights(Layer(nodes[name]), moments, smoothing, plan, **steps)
             study.release()
-        ranges = {} if plan.precision == "int4" else ranges | self._other_ranges(model, plan, rules, ranges.keys())
-        return replace(plan, ranges=ranges, weights=weights)
-
-    def _other_ranges(self, model: ir.Model, plan: Plan, rules: Rules, known: Collection[str]) -> dict[str, Range]:
+        if plan.precision == "int4":
+            return replace(plan, weights=weights)
+        # Smoothing renames each tensor that it changes, so only those need a second look.
         placement = place(model.graph, precisions_of(model, plan), plan.scheme, plan.precision)
-        wanted = [*placement.results, *(walk.inputs_of(node)[index] for node, index in placement.operands)]
-        inherited, paths = inherited_grids(model.graph), find_masks(walk.Flow(model.graph), _MASKED).values()
-        masked = {value for path in paths for node in path for value in node.outputs}
-        studies = [
-            _TensorStudy(name_of(value), value in masked)
-            for value in dict.fromkeys(wanted)
-            if value.name not in known and value.const_value is None and value not in inherited
-            if value not in placement.clamped and not _follows_its_group(value, placement, inherited)
-        ]
-        if studies:
-            self._observe(model, studies, "Calibrating other tensors")
-        return {study.tensors[0]: study.range(rules) for study in studies if study.channels.folds}
+        if changed := _tensor_studies(model, placement, {*ranges, *(study.tensors[0] for study in others)}):
+            self._observe(model, changed, "Calibrating the smoothed tensors")
+        rest = {study.tensors[0]: study.range(rules) for study in (*others, *changed) if study.channels.folds}
+        return replace(plan, ranges=rest | ranges, weights=weights)
 
     def _observe(self, model: ir.Model, studies: "Sequence[Study | _TensorStudy]", activity: str) -> None:
         observer = Observer(model, self.emulator, [name for study in studies for name in study.tensors])
-
-        def run(sample: Tensors) -> Tensors:
-            outputs, seen = observer(sample)
+        for index in progress.track(self.samples, activity):
+            seen = observer(self.bench.samples[index])
             for study in studies:
                 study.add(seen)
-            return outputs
 
-        self.drift = self.bench.score(run, self.samples, activity)
+
+def _tensor_studies(model: ir.Model, placement: Placement, known: Collection[str]) -> "list[_TensorStudy]":
+    wanted = [*placement.results, *(walk.inputs_of(node)[index] for node, index in placement.operands)]
+    inherited, paths = inherited_grids(model.graph), find_masks(walk.Flow(model.graph), _MASKED).values()
+    masked = {value for path in paths for node in path for value in node.outputs}
+    return [
+        _TensorStudy(name_of(value), value in masked)
+        for value in dict.fromkeys(wanted)
+        if value.name not in known and value.const_value is None and value not in inherited
+        if value not in placement.clamped and not _follows_its_group(value, placement, inherited)
+    ]
 
 
 def _follows_its_group(value: ir.Value, placement: Placement, inherited: Collection[ir.Value]) -> bool:

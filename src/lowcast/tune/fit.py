@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -10,14 +11,18 @@ import onnx_ir as ir
 from lowcast import progress
 from lowcast.backends.emulator import Emulator
 from lowcast.backends.ort import OnnxRuntime
-from lowcast.errors import RunError
+from lowcast.data.samples import made_up_sample
+from lowcast.errors import LowcastError, RunError
+from lowcast.graph import walk
 from lowcast.measure.score import Bench, Score
 from lowcast.measure.tolerance import Tolerance
+from lowcast.numerics.arrays import Tensors
 from lowcast.numerics.metrics import decibels
 from lowcast.plan import FULL, Choice, Plan
 from lowcast.search import minimal_subset
 from lowcast.tune.widen import Group, Widening
 
+_PROBES = 32
 _HOLD_BACK = 4  # every fourth sample, if that makes two or more
 
 
@@ -61,8 +66,9 @@ class Fitting:
     bench: Bench | None
     tolerance: Tolerance
     widened: dict[str, Choice] = field(default_factory=dict)
-    best_db: float | None = None
+    best_db: float = -math.inf
     """Of all the plans tried."""
+    _probes: list[Tensors] = field(default_factory=list)
 
     def search(self, tuning: Sequence[int], also: Sequence[int] = ()) -> bool:
         """Widen what the tolerance needs, to the cheapest precision that will do. Returns whether it could be met."""
@@ -91,7 +97,7 @@ class Fitting:
         widening = Widening(trial, planner.costs(), self.tolerance, tuning, also, ranked=planner.ranked)
         groups = widening.search(planner.families())
         planner.ranked = widening.ranked
-        self.best_db = max([score.sqnr_db for score in widening.scores.values()] + [self.best_db or -math.inf])
+        self.best_db = max([score.sqnr_db for score in widening.scores.values()] + [self.best_db])
         if groups is None:
             return None
         return {unit: Choice(precision, _reason(group)) for group in groups for unit in group.units} | floats
@@ -102,6 +108,7 @@ class Fitting:
     def keep_runnable(self, source: ir.Model) -> None:
         """Widen the fewest further units for which a default ONNX Runtime session runs the model."""
         progress.announce("Checking in ONNX Runtime")
+        self._choose_probes(source)
         if (complaint := self._runtime_complaint(self.model)) is None:
             return
         if self._runtime_complaint(lambda: source) is not None:
@@ -122,11 +129,22 @@ class Fitting:
     def _runtime_complaint(self, build: Callable[[], ir.Model]) -> str | None:
         try:
             run = OnnxRuntime().open(build())
-            if self.bench is not None:
-                run(self.bench.samples[0])
+            for sample in self._probes:
+                run(sample)
         except RunError as error:
             return str(error)
         return None
+
+    def _choose_probes(self, source: ir.Model) -> None:
+        """Some kernels refuse a type only when they run, and each branch needs a sample that takes it."""
+        if self.bench is not None:
+            samples, branches = self.bench.samples, len(walk.graphs(source.graph)) > 1
+            self._probes = [samples[index] for index in range(min(len(samples), _PROBES) if branches else 1)]
+            return
+        with suppress(LowcastError):
+            sample = made_up_sample(source, 32)
+            self.emulator.open(source)(sample)
+            self._probes = [sample]
 
 
 def _reason(group: Group) -> str:

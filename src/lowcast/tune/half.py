@@ -1,6 +1,7 @@
 """Plan a model in float16 or bfloat16: prepare it, protect what is at risk, and widen more if the tolerance asks."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -9,7 +10,7 @@ from lowcast.backends.emulator import Emulator
 from lowcast.errors import InputError
 from lowcast.graph import walk
 from lowcast.graph.ops import SHAPE_ONLY, is_heavy, op
-from lowcast.graph.opset import opset_of
+from lowcast.graph.opset import at_opset, opset_of
 from lowcast.graph.schemas import first_opset_taking, is_float32, touches_float32, why_not
 from lowcast.graph.tensors import dtype_of
 from lowcast.graph.walk import name_of
@@ -29,8 +30,7 @@ from lowcast.tune.structure import Structure
 from lowcast.tune.widen import Group
 
 _NEWEST_OPSET = 22  # the last that added a 16-bit type to a matrix op
-UNCHANGED_DB = 80.0
-MASKS_KEPT = "Masks keep their values, since smaller ones change the output (a row wholly masked?)."
+_UNCHANGED_DB = 80.0
 _MASK_VALUES = {"fp16": 1e4, "bf16": 1e37}  # exp(-x) is 0, and a score can still be added
 
 
@@ -48,11 +48,20 @@ def outline(source: ir.Model, precision: str, pinned: Pinned, *, lower_io: bool)
     pins = pinned.kept | pinned.forced
     return Plan(
         precision,
-        opset=max([opset, *(each for each in opsets if each is not None and each <= _NEWEST_OPSET)]),
+        opset=_reachable(source, {each for each in opsets if each is not None and each <= _NEWEST_OPSET}),
         lower_io=lower_io,
         folds=tuple(name_of(node) for node in flow.nodes if can_fold(node) and node.name not in pins),
         masks=masks,
     )
+
+
+def _reachable(source: ir.Model, wanted: set[int]) -> int:
+    """The highest that ONNX's converter can raise the model to. Ops that need a higher one stay in float32."""
+    for opset in sorted(wanted, reverse=True)[:-1]:
+        with suppress(InputError):
+            at_opset(source, opset)
+            return opset
+    return min(wanted, default=opset_of(source))
 
 
 class HalfPlanner:
@@ -137,6 +146,16 @@ class HalfPlanner:
         return [[name_of(node) for node in chosen if is_heavy(node) == heavy] for heavy in (True, False)]
 
 
+def with_safe_masks(source: ir.Model, base: Plan, emulator: Emulator, bench: Bench | None, notes: list[str]) -> Plan:
+    """Without its masks, if softening them changes an output in float32."""
+    if bench is None or not base.masks:
+        return base
+    if bench.score(emulator.open(prepare(source, base)), activity="Checking the masks").sqnr_db >= _UNCHANGED_DB:
+        return base
+    notes.append("Masks keep their values, since smaller ones change the output, as where a whole row is masked.")
+    return replace(base, masks={})
+
+
 def half_planner(
     source: ir.Model, base: Plan, emulator: Emulator, pinned: Pinned, bench: Bench | None, tuning: Sequence[int]
 ) -> HalfPlanner:
@@ -145,9 +164,12 @@ def half_planner(
     if bench is None:
         return HalfPlanner(prepared, base, Profile(), emulator.target, pinned)
     profiler = Profiler(prepared, emulator)
-    score = bench.score(profiler, tuning, "Measuring ranges")
-    if score.sqnr_db < UNCHANGED_DB and base.masks:
-        planner = half_planner(source, replace(base, masks={}), emulator, pinned, bench, tuning)
-        planner.notes.append(MASKS_KEPT)
-        return planner
-    return HalfPlanner(prepared, base, profiler.profile, emulator.target, pinned)
+    bench.score(profiler, tuning, "Measuring ranges")
+    planner = HalfPlanner(prepared, base, profile := profiler.profile, emulator.target, pinned)
+    inner = [node for node in walk.nodes(prepared.graph) if node.graph is not prepared.graph]
+    if idle := [node for node in inner if is_float32(node.outputs[0]) and node.outputs[0].name not in profile.sizes]:
+        planner.notes.append(
+            f"No tuning sample reaches '{idle[0].name}'{f' and {len(idle) - 1} other nodes' if idle[1:] else ''}, "
+            "so only structural rules protect that branch. Add a sample that takes it."
+        )
+    return planner

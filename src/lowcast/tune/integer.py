@@ -21,8 +21,9 @@ from lowcast.plan import FULL, Choice, Plan
 from lowcast.rewrite.apply import finish, opset_for, prepare
 from lowcast.rewrite.placement import candidates, is_quantised_already, place
 from lowcast.rewrite.quantise import Grids, precisions_of
+from lowcast.targets.scheme import Scheme
 from lowcast.tune.calibrate import Calibrator
-from lowcast.tune.half import MASKS_KEPT, UNCHANGED_DB, outline
+from lowcast.tune.half import outline
 from lowcast.tune.pins import Pinned
 from lowcast.tune.sensitivity import Scanner
 from lowcast.tune.structure import Structure
@@ -31,33 +32,37 @@ from lowcast.tune.widen import Group
 
 @dataclass(frozen=True)
 class Recipe:
-    precision: str
     calibration: str
     skipped: Collection[str]
 
 
+def integer_outline(source: ir.Model, precision: str, scheme: Scheme, pinned: Pinned) -> Plan:
+    half, opset = outline(source, "fp16", pinned, lower_io=False), max(opset_of(source), opset_for([precision]))
+    return Plan(precision, opset, folds=half.folds, masks=half.masks, scheme=scheme)
+
+
 class IntegerPlanner:
     wider: tuple[str, ...]
-    _prepared: ir.Model
-    _base: Plan
 
     def __init__(
         self,
         source: ir.Model,
+        base: Plan,
         recipe: Recipe,
         emulator: Emulator,
         pinned: Pinned,
         bench: Bench | None,
         tuning: Sequence[int],
     ) -> None:
-        target, self.notes = emulator.target, list[str]()
-        self.wider = ("int16", FULL) if recipe.precision == "int8" and "int16" in target.precisions else (FULL,)
-        half = outline(source, "fp16", pinned, lower_io=False)
-        opset = max(opset_of(source), opset_for([recipe.precision]))
-        base = Plan(recipe.precision, opset, folds=half.folds, masks=half.masks, scheme=target.quantisation)
-        if not self._calibrate(source, base, recipe, emulator, pinned, bench, tuning):
-            self.notes.append(MASKS_KEPT)
-            self._calibrate(source, replace(base, masks={}), recipe, emulator, pinned, bench, tuning)
+        self.notes: list[str] = []
+        self.wider = ("int16", FULL) if base.precision == "int8" and "int16" in emulator.target.precisions else (FULL,)
+        self._prepared = prepare(source, base)
+        self._base = replace(base, nodes=self._decided(self._prepared, base, emulator, pinned))
+        if bench is not None:
+            calibrator = Calibrator(emulator, bench, tuning, recipe.calibration, recipe.skipped)
+            self._base = calibrator.run(self._prepared, self._base)
+        unseen = Choice(FULL, "no sample reaches it" if bench is not None else "there is no data to calibrate it on")
+        self._base = replace(self._base, nodes={**self._base.nodes, **dict.fromkeys(self._uncalibrated(), unseen)})
         self.macs = estimate_macs(self._prepared, emulator, bench.samples[tuning[0]] if bench else None)
         self._free = [
             node
@@ -69,33 +74,9 @@ class IntegerPlanner:
         if bench is not None and self._free:
             scanner = Scanner(Switches(self._prepared, self._base, emulator), bench, tuning, self.costs())
             self.ranked = scanner.rank()
-            if "refinement" not in recipe.skipped and recipe.calibration == "mse" and recipe.precision == "int8":
+            if "refinement" not in recipe.skipped and recipe.calibration == "mse" and base.precision == "int8":
                 self._base, self.ranked = scanner.refine(self._base, self.ranked)
             self.curve = scanner.curve(self.ranked)
-
-    def _calibrate(
-        self,
-        source: ir.Model,
-        base: Plan,
-        recipe: Recipe,
-        emulator: Emulator,
-        pinned: Pinned,
-        bench: Bench | None,
-        tuning: Sequence[int],
-    ) -> bool:
-        """Returns whether the softened masks left the outputs as they were."""
-        self._prepared = model = prepare(source, base)
-        self._base = replace(base, nodes=self._decided(model, base, emulator, pinned))
-        if bench is not None:
-            calibrator = Calibrator(emulator, bench, tuning, recipe.calibration, recipe.skipped)
-            self._base = calibrator.run(model, self._base)
-            if base.masks and calibrator.drift is not None and calibrator.drift.sqnr_db < UNCHANGED_DB:
-                return False
-        why = "no sample reaches it" if bench is not None else "there is no data to calibrate it on"
-        self._base = replace(
-            self._base, nodes={**self._base.nodes, **dict.fromkeys(self._uncalibrated(), Choice(FULL, why))}
-        )
-        return True
 
     def _decided(self, model: ir.Model, base: Plan, emulator: Emulator, pinned: Pinned) -> dict[str, Choice]:
         nodes = candidates(model.graph, base.precision, base.scheme)

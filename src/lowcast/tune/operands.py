@@ -106,7 +106,8 @@ class InputStudy:
         for x in filter(np.size, seen.get(self.tensors[0], ())):
             self.channels.add(np.moveaxis(x, axis, -1).reshape(-1, x.shape[axis]))
             for layer, moments in self._readers.values():
-                moments.add(np.nan_to_num(layer.rows(x, _ROWS, self._random), copy=False, posinf=0, neginf=0))
+                rows = layer.rows(x, _ROWS if layer.weight[0].size > 32 else _ROWS // 4, self._random)
+                moments.add(rows if np.isfinite(rows.sum()) else np.nan_to_num(rows, posinf=0, neginf=0))
 
     def decide(self, rules: Rules) -> Decision:
         if not self.channels.folds:

@@ -33,6 +33,7 @@ class Structure:
         yield from self._huge_constants()
         yield from self._long_sums()
         yield from self._positions()
+        yield from self._phases()
         yield from self._discontinuities()
 
     def _epsilons(self) -> Findings:
@@ -119,6 +120,17 @@ class Structure:
                     yield each, "computes with positions or sizes"
                 if op(node) not in _WAVES:
                     positions.update(node.outputs)
+
+    def _phases(self) -> Findings:
+        """A wave's argument, if no layer made it, is a time or a position, and may run to thousands of radians."""
+        for node in self._flow.nodes:
+            feeders = (
+                self._flow.upstream(walk.inputs_of(node), lambda each: is_float32(each.outputs[0]))
+                if op(node) in _WAVES
+                else []
+            )
+            if feeders and not any(map(is_heavy, feeders)):
+                yield from ((each, "computes the phase of a wave") for each in (node, *feeders))
 
     def _counts(self, node: ir.Node) -> bool:
         if op(node) not in ("Cast", "Range") or not is_float32(node.outputs[0]):

@@ -106,7 +106,9 @@ class Widening:
         return chosen
 
     def _accepts(self, score: Score, margin: float) -> bool:
-        return self.tolerance.met_by(score, margin) and (not self.also or self.tolerance.met_by(score.only(self.also)))
+        return self.tolerance.met_by(score, margin) and (
+            not self.also or self.tolerance.met_by(score.only(self.also), margin)
+        )
 
     def _guess(self, start: Score, margin: float) -> int | None:
         """How many groups must go if their noises add up."""

@@ -1,0 +1,149 @@
+"""One lowering from start to end: plan, search, and measure the result."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import onnx_ir as ir
+
+from lowcast.backends.emulator import Emulator
+from lowcast.graph import walk
+from lowcast.graph.ops import is_heavy
+from lowcast.graph.qdq import dequantiser_behind
+from lowcast.graph.walk import name_of
+from lowcast.measure.score import Bench, Score
+from lowcast.measure.tolerance import Tolerance
+from lowcast.numerics.formats import HALF_FORMATS
+from lowcast.numerics.metrics import decibels
+from lowcast.plan import Plan
+from lowcast.rewrite.apply import apply
+from lowcast.tune.fit import Fitting, Planner, split
+from lowcast.tune.half import half_planner, outline, with_safe_masks
+from lowcast.tune.integer import IntegerPlanner, Recipe, integer_outline
+from lowcast.tune.pins import Pinned
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    nodes: tuple[str, ...]
+    sqnr_db: float
+    """At the worst output, with only these nodes lowered."""
+    widened: bool
+
+
+@dataclass(frozen=True)
+class CurvePoint:
+    """The accuracy, on the few worst samples, with the most sensitive nodes in float."""
+
+    macs: float
+    """The share of multiply-adds that stays quantised."""
+    nodes: int
+    sqnr_db: float
+
+
+@dataclass(frozen=True)
+class Outcome:
+    plan: Plan
+    model: ir.Model
+    score: Score | None = None
+    """Outside the tolerance if the model is so on either the tuning samples or the others."""
+    held_back: bool = False
+    macs: Mapping[str, float] = field(default_factory=dict)
+    sensitivity: tuple[Sensitivity, ...] = ()
+    curve: tuple[CurvePoint, ...] = ()
+
+
+@dataclass(frozen=True)
+class Job:
+    emulator: Emulator
+    bench: Bench | None
+    tolerance: Tolerance
+    pinned: Pinned
+    widen: bool
+    notes: list[str]
+
+    def replay(self, source: ir.Model, plan: Plan) -> Outcome:
+        model = apply(source, plan)
+        return Outcome(plan, model, self._score(model))
+
+    def to_half(self, source: ir.Model, precision: str, *, lower_io: bool) -> Outcome:
+        base = outline(source, precision, self.pinned, lower_io=lower_io)
+        return self._half(source, with_safe_masks(source, base, self.emulator, self.bench, self.notes))
+
+    def quantise(self, source: ir.Model, precision: str, recipe: Recipe) -> Outcome:
+        scheme = self.emulator.target.quantisation
+        base = integer_outline(source, precision, scheme, self.pinned)
+        base = with_safe_masks(source, base, self.emulator, self.bench, self.notes)
+        planner_for = partial(IntegerPlanner, source, base, recipe, self.emulator, self.pinned, self.bench)
+        return self._tune(source, planner_for, for_runtime=scheme.placement == "kernels")
+
+    def lower_the_rest(self, quantised: Outcome, precision: str, *, lower_io: bool) -> Outcome:
+        """Put into 16 bits what a quantised model leaves in float32, apart from the quantised nodes themselves."""
+        nodes = walk.nodes(quantised.model.graph)
+        islands = {name_of(node) for node in nodes if is_heavy(node) and dequantiser_behind(walk.operand(node, 1))}
+        reachable = quantised.score is None or self.tolerance.met_by(quantised.score)
+        job = replace(self, pinned=Pinned(self.pinned.kept | islands), widen=self.widen and reachable)
+        base = outline(quantised.model, precision, job.pinned, lower_io=lower_io)
+        rest = job._half(quantised.model, replace(base, masks={}))
+        plan, held_back = replace(quantised.plan, rest=rest.plan), quantised.held_back and rest.held_back
+        return replace(quantised, plan=plan, model=rest.model, score=rest.score, held_back=held_back)
+
+    def _half(self, source: ir.Model, base: Plan) -> Outcome:
+        planner_for = partial(half_planner, source, base, self.emulator, self.pinned, self.bench)
+        # ONNX Runtime's CPU provider has no bfloat16 kernels.
+        return self._tune(source, planner_for, for_runtime=base.precision == "fp16")
+
+    def _tune(self, source: ir.Model, planner_for: Callable[[list[int]], Planner], *, for_runtime: bool) -> Outcome:
+        """`planner_for` takes the samples to tune on. `for_runtime` asks that ONNX Runtime can run the result."""
+        tuning, held = split(len(self.bench.samples) if self.bench else 0)
+        fitting = Fitting(planner_for(tuning), self.emulator, self.bench, self.tolerance)
+        searching = self.widen and self.bench is not None
+        met = not searching or fitting.search(tuning)
+        outcome = self._outcome(source, fitting, tuning, held, for_runtime)
+        if searching and met and outcome.score is not None and held and not self.tolerance.met_by(outcome.score):
+            self.notes.append(
+                f"The first plan fell short on the {len(held)} samples held back, so the search took them in too. "
+                "The figures are no longer from unseen samples: check on more with `lowcast compare`."
+            )
+            # Calibrating again would leave no sample to show what unseen ones lose.
+            if outcome.score.broken or outcome.plan.precision in HALF_FORMATS:
+                fitting = replace(fitting, planner=planner_for(tuning + held))
+            met = fitting.search(tuning + held, also=held)
+            outcome = replace(self._outcome(source, fitting, tuning, held, for_runtime), held_back=False)
+        if not met:
+            self.notes.append(self._why_not(outcome.plan, fitting.best_db))
+        self.notes.extend(fitting.planner.notes)
+        return outcome
+
+    def _outcome(
+        self, source: ir.Model, fitting: Fitting, tuning: list[int], held: list[int], for_runtime: bool
+    ) -> Outcome:
+        if for_runtime:
+            fitting.keep_runnable(source)
+        planner = fitting.planner
+        plan, total = planner.plan(fitting.widened), sum(planner.macs.values()) or 1.0
+        model = planner.build(plan)
+        score, held_back = self._score(model), bool(held)
+        if score is not None and held:
+            held_back = self.tolerance.met_by(score.only(tuning)) or not self.tolerance.met_by(score.only(held))
+            score = score.only(held if held_back else tuning)
+        ranked = (Sensitivity(g.units, decibels(g.noise), g.units[0] in fitting.widened) for g in planner.ranked)
+        curve = (
+            CurvePoint(sum(planner.macs.get(name, 0.0) for name in sorted(names)) / total, len(names), decibels(noise))
+            for names, noise in planner.curve
+        )
+        return Outcome(plan, model, score, held_back, planner.macs, tuple(ranked), tuple(curve))
+
+    def _score(self, model: ir.Model) -> Score | None:
+        if self.bench is None:
+            return None
+        return self.bench.score(self.emulator.open(model), activity="Measuring the result")
+
+    def _why_not(self, plan: Plan, best_db: float) -> str:
+        broken = best_db == float("-inf")
+        best = "every one gave NaN, infinity or another shape" if broken else f"the best tried gave {best_db:.1f} dB"
+        remedies = ["drop the pins that force nodes"] * bool(self.pinned.forced)
+        remedies += ["drop --lower-io, as an input or output may not fit the type"] * plan.lower_io
+        remedies += ["loosen the tolerance"] * (not broken)
+        advice = f" Try to {', or '.join(remedies)}." if remedies else ""
+        return f"No plan that leaves anything in {plan.precision} reaches {self.tolerance}: {best}.{advice}"
