@@ -35,7 +35,7 @@ class Point:
 
 class Switches:
     def __init__(self, prepared: ir.Model, plan: Plan, emulator: Emulator) -> None:
-        self._model = model = at_opset(prepared, opset_for([plan.precision]))
+        self._model = model = at_opset(prepared, opset_for(plan))
         self._editor, self._plan = edit.Editor(model), plan
         self.points: defaultdict[str, list[Point]] = defaultdict(list)
         self._off: Tensors = {}

@@ -14,6 +14,7 @@ Factors = Callable[[Array], Array]
 
 _STEPS = 255
 _REACHES = np.array([1.4, 1.2, 1.0, 0.87, 0.75, 0.62, 0.5, 0.35, 0.2], np.float32)  # of the extreme that was seen
+_OUTSIZED = 8.0  # times the median row's energy
 _PERCENTILE = 99.99
 _BINS = 2048
 
@@ -35,13 +36,15 @@ class Fit:
 def least_squares(channels: Channels, importance: Array, shift: Array, factors: Factors, *, symmetric: bool) -> Fit:
     """Each fold's extremes set the factors and the candidate ranges, and the other fold shows the error."""
     centred = channels.bulk - shift
-    busy, energy = (centred != 0).mean(0), (centred * centred).mean(0)
+    busy, energy, usual = (centred != 0).mean(0), (centred**2).mean(0), float(np.median(centred**2 @ importance))
     noise = np.zeros((len(_REACHES), len(_REACHES)))
     for fitted, tried in zip(channels.folds, channels.folds[::-1], strict=True):
         factor, ends = _factor_and_ends(fitted.tails[0].extreme, -fitted.tails[1].extreme, shift, factors, symmetric)
         above, below = (_REACHES * end for end in ends)
-        clipped_above = tried.tails[0].clipping(above[:, None] * factor + shift) @ importance
-        clipped_below = tried.tails[1].clipping(below[:, None] * factor - shift) @ importance
+        clipped_above, clipped_below = (
+            tail.clipping(reach[:, None] * factor + centre, importance * _discount(importance * (tail.values - centre) ** 2, usual))
+            for tail, reach, centre in zip(tried.tails, (above, below), (shift, -shift), strict=True)
+        )
         span = 2 * np.maximum.outer(above, below) if symmetric else np.add.outer(above, below)
         # Zeros are exact, and what is far smaller than a step errs only by its own size.
         rounding = np.minimum((span[..., None] / _STEPS * factor) ** 2 / 12 * busy, 4 * energy) @ importance
@@ -52,6 +55,17 @@ def least_squares(channels: Channels, importance: Array, shift: Array, factors: 
     factor, (most, least) = _factor_and_ends(channels.high, channels.low, shift, factors, symmetric)
     reach_up, reach_down = float(_REACHES[up]), float(_REACHES[down])
     return Fit(shift, factor, -least * reach_down, most * reach_up, -least, most, float(noise[up, down]))
+
+
+def discounted_variance(channels: Channels, importance: Array) -> Array:
+    squares = (channels.bulk - np.median(channels.bulk, 0)) ** 2
+    energies = squares @ importance
+    return np.asarray(_discount(energies, float(np.median(energies))) @ squares / len(squares))
+
+
+def _discount(energy: Array, usual: float) -> Array:
+    """An error in a row that is far larger than usual counts against that row's own size, as after a normalisation."""
+    return np.asarray(1 / np.maximum(energy / (usual * _OUTSIZED), 1)) if usual else np.ones_like(energy)
 
 
 def _factor_and_ends(

@@ -26,10 +26,10 @@ class Tail:
     def extreme(self) -> Array:
         return np.asarray(self.values.max(0))
 
-    def clipping(self, limits: Array) -> Array:
-        """The mean squared error in each channel under limits of shape [..., channels]."""
-        beyond = np.maximum(self.values - limits[..., None, :], 0)
-        return np.asarray(np.einsum("...ec,...ec,ec->...c", beyond, beyond, self.shares))
+    def clipping(self, limits: Array, weights: Array) -> Array:
+        """The weighted mean squared error under each row of limits, [rows, channels]."""
+        beyond = np.maximum(self.values - limits[:, None, :], 0)
+        return np.asarray(np.square(beyond, out=beyond).reshape(len(limits), -1) @ (self.shares * weights).ravel())
 
 
 class Fold:

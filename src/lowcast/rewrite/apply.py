@@ -72,7 +72,7 @@ def _preparing(source: ir.Model, plan: Plan) -> Iterator[Step]:
         yield "adopt_quantisers", model
         readers = [name for first, entry in plan.smoothing.items() for name in (first, *entry.also)]
         _require(readers, _names(model, lambda node: op(node) in BILINEAR), "matrix op")
-        smooth(model, plan.smoothing)
+        smooth(model, plan.smoothing, plan.scheme)
         yield "smooth", model
 
 
@@ -93,18 +93,17 @@ def _finishing(model: ir.Model, plan: Plan) -> Iterator[Step]:
 
 
 def _quantising(model: ir.Model, plan: Plan) -> Iterator[Step]:
-    needed = opset_for({plan.precision, *(choice.precision for choice in plan.nodes.values())})
-    if opset_of(model) < needed:
-        model = at_opset(model, needed)
+    if opset_of(model) < opset_for(plan):
+        model = at_opset(model, opset_for(plan))
     quantise(model, plan)
     yield "quantise", model
     if plan.rest is not None:
         yield from steps(model, plan.rest)
 
 
-def opset_for(precisions: Collection[str]) -> int:
+def opset_for(plan: Plan) -> int:
     """13 has a scale for each channel; 21 has blocks, and all the other types."""
-    return 13 if {*precisions} <= {"int8", FULL} else 21
+    return 13 if {plan.precision, *(choice.precision for choice in plan.nodes.values())} <= {"int8", FULL} else 21
 
 
 def _names(model: ir.Model, wanted: Callable[[ir.Node], bool]) -> set[str]:

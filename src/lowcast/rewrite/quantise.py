@@ -127,7 +127,7 @@ class _Quantiser:
         if value.is_graph_output() and value.producer() is not None:
             self._editor.follow_with(value, "float", lambda add: self._round_trip(add, value, grid))
             return
-        readers = [use for use in value.uses() if op(use.node) not in SHAPE_ONLY and not is_quantiser(use.node)]
+        readers = [use for use in value.uses() if not is_quantiser(use.node)]
         rounded = self._round_trip(self._editor.after(value), value, grid)
         for node, index in readers:
             node.replace_input_with(index, rounded)

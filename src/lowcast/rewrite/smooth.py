@@ -14,6 +14,7 @@ from lowcast.graph.ops import SHAPE_ONLY, op
 from lowcast.graph.walk import array_of, name_of
 from lowcast.numerics.arrays import Array
 from lowcast.plan import Smoothing
+from lowcast.targets.scheme import Scheme
 
 Edits = list[Callable[[edit.Editor], object]]
 
@@ -22,12 +23,12 @@ _SCALE_FREE = frozenset({"Relu", "LeakyRelu", "Identity"})
 _POOLS = frozenset({"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"})
 
 
-def smooth(model: ir.Model, entries: Mapping[str, Smoothing]) -> None:
+def smooth(model: ir.Model, entries: Mapping[str, Smoothing], scheme: Scheme) -> None:
     editor, nodes = edit.Editor(model), {name_of(node): node for node in walk.nodes(model.graph)}
     for name, entry in entries.items():
         readers = [nodes[each] for each in (name, *entry.also)]
         if entry.kind == "input":
-            _smooth_input(editor, [Layer(node) for node in readers], entry)
+            _smooth_input(editor, [Layer(node) for node in readers], entry, scheme)
         elif entry.kind == "scores":
             _balance_scores(editor, readers[0], entry)
         else:
@@ -35,15 +36,15 @@ def smooth(model: ir.Model, entries: Mapping[str, Smoothing]) -> None:
     edit.prune(model.graph)
 
 
-def folds(layers: list[Layer], *, shifted: bool) -> bool:
+def folds(layers: list[Layer], scheme: Scheme, *, shifted: bool) -> bool:
     """Whether what feeds these layers can take the change in, at no cost at run time."""
     one = np.ones(1, np.float32)
-    return _fold(walk.inputs_of(layers[0].node)[0], len(layers), layers[0].channel_axis, one, one * shifted) is not None
+    return _fold(walk.inputs_of(layers[0].node)[0], len(layers), layers[0].channel_axis, one, one * shifted, scheme) is not None
 
 
-def _smooth_input(editor: edit.Editor, layers: list[Layer], entry: Smoothing) -> None:
+def _smooth_input(editor: edit.Editor, layers: list[Layer], entry: Smoothing, scheme: Scheme) -> None:
     source, axis = walk.inputs_of(layers[0].node)[0], layers[0].channel_axis
-    if (edits := _fold(source, len(layers), axis, entry.factor, entry.shift)) is not None:
+    if (edits := _fold(source, len(layers), axis, entry.factor, entry.shift, scheme)) is not None:
         for change in edits:
             change(editor)
     else:
@@ -117,7 +118,7 @@ def _rename(editor: edit.Editor, value: ir.Value) -> None:
         value.name = editor.value_names.fresh(f"{value.name}_smoothed")
 
 
-def _fold(value: ir.Value, readers: int, axis: int, factor: Array, shift: Array) -> Edits | None:
+def _fold(value: ir.Value, readers: int, axis: int, factor: Array, shift: Array, scheme: Scheme) -> Edits | None:
     """The edits that turn `value` into (value - shift) / factor, if nothing else reads it and its producers can."""
     node = value.producer()
     if (
@@ -126,11 +127,11 @@ def _fold(value: ir.Value, readers: int, axis: int, factor: Array, shift: Array)
         or sum(op(use.node) not in SHAPE_ONLY for use in value.uses()) != readers
     ):
         return None
-    edits = _fold_into(node, axis, factor, shift)
+    edits = _fold_into(node, axis, factor, shift, scheme)
     return None if edits is None else [*edits, lambda editor: _rename(editor, value)]
 
 
-def _fold_into(node: ir.Node, axis: int, factor: Array, shift: Array) -> Edits | None:
+def _fold_into(node: ir.Node, axis: int, factor: Array, shift: Array, scheme: Scheme) -> Edits | None:
     def change(index: int, offset: Array | float = 0.0, by: Array | None = None) -> Edits:
         def edit_constant(editor: edit.Editor) -> None:
             editor.set_operand(node, index, (array_of(node.inputs[index]) - offset) / (spread if by is None else by))  # type: ignore[operator]
@@ -138,12 +139,15 @@ def _fold_into(node: ir.Node, axis: int, factor: Array, shift: Array) -> Edits |
         return [edit_constant]
 
     def onward(index: int, next_axis: int = axis, next_shift: Array = shift) -> Edits | None:
-        return _fold(walk.inputs_of(node)[index], 1, next_axis, factor, next_shift)
+        return _fold(walk.inputs_of(node)[index], 1, next_axis, factor, next_shift, scheme)
 
     spread, shifted, name = _along(factor, axis), bool(shift.any()), op(node)
     constant = next((index for index, value in enumerate(node.inputs) if array_of(value) is not None), None)
     if (layer := Layer.of(node)) is not None:
         return _fold_into_layer(layer, axis, factor, shift)
+    scalar = name in ("Add", "Mul", "Div") and constant is not None and walk.inputs_of(node)[constant].shape in ([], [1])
+    if scalar and scheme.placement == "kernels":  # a runtime's fusions look for such constants, as for GELU's 0.5
+        return None
     if name == "Add" and constant is not None:
         before = onward(1 - constant, next_shift=shift * 0)
         return None if before is None else before + change(constant, _along(shift, axis))

@@ -52,7 +52,7 @@ class Calibrator:
 
         decisions = [study.decide(rules) for study in progress.track(studies, "Choosing ranges")]
         plan = replace(plan, smoothing={name: entry for each in decisions for name, entry in each.smoothing.items()})
-        smooth(model, plan.smoothing)
+        smooth(model, plan.smoothing, plan.scheme)
         nodes = {name_of(node): node for node in walk.nodes(model.graph)}
         ranges = {
             name_of(walk.inputs_of(nodes[name])[index]): found
@@ -146,7 +146,7 @@ def _input_studies(
             if shifted and not all(layer.takes_bias and not layer.pads for layer in layers):
                 continue
             added = sum(shifted and layer.bias_holder() is None for layer in layers)
-            added += 0 if folds(layers, shifted=shifted) else 1 + shifted
+            added += 0 if folds(layers, rules.scheme, shifted=shifted) else 1 + shifted
             if may_add or not added:
                 costs[shifted] = min(added, 3)
         studies.append(InputStudy(layers, costs))

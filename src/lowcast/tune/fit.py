@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import onnx_ir as ir
@@ -27,8 +27,10 @@ _HOLD_BACK = 4  # every fourth sample, if that makes two or more
 
 
 class Planner(Protocol):
-    wider: tuple[str, ...]
-    """The precisions that a unit can be widened to, the cheapest first."""
+    widest: tuple[str, ...]
+    """The precision to widen units to and, if even that fails, a last resort."""
+    halfway: str | None
+    """A cheaper one that is tried for the units that were widened."""
     macs: dict[str, float]
     notes: list[str]
     ranked: list[Group]
@@ -73,34 +75,32 @@ class Fitting:
     def search(self, tuning: Sequence[int], also: Sequence[int] = ()) -> bool:
         """Widen what the tolerance needs, to the cheapest precision that will do. Returns whether it could be met."""
         progress.announce("Trying the plan")
-        first, last = self.planner.wider[0], self.planner.wider[-1]
-        found = self._widen(first, {}, tuning, also)
-        if found is None and last != first:
-            everything = dict.fromkeys(self.planner.costs(), Choice(first, "needed for the tolerance"))
-            if (floats := self._widen(last, everything, tuning, also)) is not None:
-                found = (floats and self._widen(first, floats, tuning, also)) or everything | floats
-        self.widened = {} if found is None else found
-        return found is not None
-
-    def _widen(
-        self, precision: str, start: dict[str, Choice], tuning: Sequence[int], also: Sequence[int]
-    ) -> dict[str, Choice] | None:
-        """The units to put in `precision` on top of `start`, with those of `start` that are in float32."""
         planner, bench = self.planner, self.bench
         assert bench is not None
-        floats = {unit: choice for unit, choice in start.items() if choice.precision == FULL}
 
-        def trial(wide: Collection[str], samples: Sequence[int]) -> Score:
-            plan = planner.plan(start | dict.fromkeys(wide, Choice(precision)) | floats)
-            return bench.score(self.emulator.open(planner.build(plan)), samples)
+        def widening(choose: Callable[[Collection[str]], dict[str, Choice]]) -> Widening:
+            def trial(wide: Collection[str], samples: Sequence[int]) -> Score:
+                score = bench.score(self.emulator.open(planner.build(planner.plan(choose(wide)))), samples)
+                self.best_db = max(self.best_db, score.sqnr_db) if len(samples) == len(tuning) else self.best_db
+                return score
 
-        widening = Widening(trial, planner.costs(), self.tolerance, tuning, also, ranked=planner.ranked)
-        groups = widening.search(planner.families())
-        planner.ranked = widening.ranked
-        self.best_db = max([score.sqnr_db for score in widening.scores.values()] + [self.best_db])
-        if groups is None:
-            return None
-        return {unit: Choice(precision, _reason(group)) for group in groups for unit in group.units} | floats
+            return Widening(trial, planner.costs(), self.tolerance, tuning, also, ranked=planner.ranked)
+
+        # First the fewest units that will do in the widest precision, then the cheapest precision for those.
+        for precision in planner.widest:
+            search = widening(lambda wide: dict.fromkeys(wide, Choice(precision)))  # noqa: B023
+            groups, planner.ranked = search.search(planner.families()), search.ranked
+            if groups is not None:
+                break
+        self.widened = {unit: Choice(precision, _reason(group)) for group in groups or () for unit in group.units}
+        if groups and planner.halfway not in (None, precision):
+            chosen, cheaper = dict(self.widened), str(planner.halfway)
+
+            def with_floats(wide: Collection[str]) -> dict[str, Choice]:
+                return {u: each if u in wide else replace(each, precision=cheaper) for u, each in chosen.items()}
+
+            self.widened = with_floats(widening(with_floats).fewest_of(groups, search.margin))
+        return groups is not None
 
     def model(self) -> ir.Model:
         return self.planner.build(self.planner.plan(self.widened))

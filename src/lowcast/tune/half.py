@@ -69,7 +69,8 @@ class HalfPlanner:
 
     def __init__(self, prepared: ir.Model, base: Plan, profile: Profile, target: Target, pinned: Pinned) -> None:
         self._prepared, self._base, self.profile = prepared, base, profile
-        self.wider: tuple[str, ...] = (FULL,)
+        self.widest: tuple[str, ...] = (FULL,)
+        self.halfway: str | None = None
         self.macs, self.notes = profile.macs, list[str]()
         self.ranked, self.curve = list[Group](), list[tuple[set[str], float]]()
         self._flow = walk.Flow(prepared.graph)

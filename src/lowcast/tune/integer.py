@@ -37,12 +37,12 @@ class Recipe:
 
 
 def integer_outline(source: ir.Model, precision: str, scheme: Scheme, pinned: Pinned) -> Plan:
-    half, opset = outline(source, "fp16", pinned, lower_io=False), max(opset_of(source), opset_for([precision]))
+    half, opset = outline(source, "fp16", pinned, lower_io=False), max(opset_of(source), opset_for(Plan(precision)))
     return Plan(precision, opset, folds=half.folds, masks=half.masks, scheme=scheme)
 
 
 class IntegerPlanner:
-    wider: tuple[str, ...]
+    widest: tuple[str, ...]
 
     def __init__(
         self,
@@ -55,7 +55,8 @@ class IntegerPlanner:
         tuning: Sequence[int],
     ) -> None:
         self.notes: list[str] = []
-        self.wider = ("int16", FULL) if base.precision == "int8" and "int16" in emulator.target.precisions else (FULL,)
+        self.halfway = "int16" if base.precision == "int8" and "int16" in emulator.target.precisions else None
+        self.widest = (FULL,) if base.scheme.has_floats or self.halfway is None else (self.halfway, FULL)
         self._prepared = prepare(source, base)
         self._base = replace(base, nodes=self._decided(self._prepared, base, emulator, pinned))
         if bench is not None:
@@ -85,7 +86,7 @@ class IntegerPlanner:
                 f"'{name}' cannot be forced into {base.precision}: the target does not quantise that node."
             )
         choices = {}
-        if base.scheme.placement == "everything" and "int16" in self.wider:
+        if base.scheme.placement == "everything" and self.halfway:
             # What 16-bit floats cannot hold, 8-bit integers cannot either.
             risks = Structure(walk.Flow(model.graph), Profile(), FLOAT16).at_risk()
             light = {node for node in nodes if not is_heavy(node)}

@@ -11,7 +11,7 @@ from lowcast.graph import walk
 from lowcast.graph.layers import Layer
 from lowcast.graph.walk import name_of
 from lowcast.numerics.arrays import Array
-from lowcast.numerics.calibration import Factors, Fit, least_squares, range_by
+from lowcast.numerics.calibration import Factors, Fit, discounted_variance, least_squares, range_by
 from lowcast.numerics.channels import Channels
 from lowcast.numerics.feedback import Moments
 from lowcast.numerics.metrics import decibels
@@ -115,7 +115,7 @@ class InputStudy:
         by_channel = [self._by_channel(layer) for layer in self.layers]
         importance = np.sum([np.einsum("goct,goct->gc", each, each).ravel() for each in by_channel], 0)
         peaks = [np.abs(each[:, :: each.shape[1] // _WEIGHT_ROWS + 1]).max(3) for each in by_channel]
-        variance, top = self.channels.bulk.var(0), rules.scheme.weights("int8").bounds[1]
+        variance, top = discounted_variance(self.channels, importance), rules.scheme.weights("int8").bounds[1]
 
         def noise(fit: Fit) -> float:
             total = fit.noise

@@ -43,6 +43,8 @@ class Widening:
     """Every trial on all the samples, by what was wide."""
     ranked: list[Group] = field(default_factory=list)
     """Most noise for the cost first."""
+    margin: float = 1.0
+    """The factor on the error that the last search allowed for."""
 
     def score(self, wide: Collection[str]) -> Score:
         if (key := frozenset(wide)) not in self.scores:
@@ -61,8 +63,18 @@ class Widening:
         self.ranked = self.ranked or self.rank(families, start.worst_samples()[:_SCAN_SAMPLES])
         for asked in (margin, 1.0):
             if (groups := self._climb(start, asked)) is not None:
+                self.margin = asked
                 return groups
         return None
+
+    def fewest_of(self, groups: Sequence[Group], margin: float) -> list[str]:
+        """The units of the noisiest groups, as few as will do, given that all of them do."""
+        noisiest = sorted(groups, key=lambda group: -group.noise)
+
+        def units(count: int) -> list[str]:
+            return [unit for group in noisiest[:count] for unit in group.units]
+
+        return units(first_true(lambda count: self._accepts(self.score(units(count)), margin), 0, len(groups), 0))
 
     def rank(self, families: Sequence[Sequence[str]], samples: Sequence[int], scans: int = _SCANS) -> list[Group]:
         """Halve the noisiest group again and again, so that trials go where the noise is."""
