@@ -94,3 +94,40 @@ def run_reproducer(folder):
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, cwd=script.anchor)
     assert "Traceback" not in done.stderr, done.stderr
     return done.returncode, done.stdout + done.stderr
+
+
+def cnn():
+    """A model and a function that draws a sample, as in `cases`."""
+    text = """(float[n,3,12,12] x) => (float[n,10] y) {
+        c1 = Conv<pads=[1,1,1,1]>(x, w1)  n1 = BatchNormalization(c1, gain, shift, shift, variance)  r1 = Relu(n1)
+        p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(r1)  c2 = Conv(p, w2, shift)  r2 = Relu(c2)
+        c3 = Conv<group=16, pads=[1,1,1,1]>(r2, w3)  sum = Add(c3, p)  both = Concat<axis=1>(sum, p)
+        g = GlobalAveragePool(both)  f = Flatten(g)  y = Gemm<transB=1>(f, w4, b4) }"""
+    gain, shift = np.geomspace(0.1, 3, 16, dtype=np.float32), normal(16, scale=0.1)
+    weights = {"w1": normal(16, 3, 3, 3, scale=0.2), "w2": normal(16, 16, 1, 1, scale=0.25) * gain[:, None, None, None]}
+    weights |= {"w3": normal(16, 1, 3, 3, scale=0.3), "w4": normal(10, 32), "b4": normal(10)}
+    return graph(text, gain=gain, shift=shift, variance=gain * 0 + 1, **weights), lambda: {"x": normal(2, 3, 12, 12)}
+
+
+def attention():
+    heads = " ".join(
+        f"{p}0 = MatMul(n, w{p})  {p}1 = Add({p}0, b{p})  {p}2 = Reshape({p}1, split) "
+        f"{p} = Transpose<perm={order}>({p}2)"
+        for p, order in (("q", [0, 2, 1, 3]), ("k", [0, 2, 3, 1]), ("v", [0, 2, 1, 3]))
+    )
+    text = f"""(float[b,t,32] x, bool[b,1,1,t] hidden) => (float[b,t,32] y) {{
+        n = LayerNormalization(x, gain, shift)  {heads}
+        s = MatMul(q, k)  scaled = Div(s, four)  masked = Where(hidden, lowest, scaled)  p = Softmax<axis=-1>(masked)
+        mixed = MatMul(p, v)  rows = Transpose<perm=[0,2,1,3]>(mixed)  joined = Reshape(rows, join)
+        out = MatMul(joined, wo)  y = Add(out, x) }}"""
+    gain = np.geomspace(0.2, 3, 32, dtype=np.float32)
+    constants = {f"w{p}": normal(32, 32, scale=0.12) for p in "qkvo"} | {f"b{p}": normal(32) for p in "qkv"}
+    model = graph(
+        text, gain=gain, shift=normal(32), four=4.0, lowest=-3.4e38, split=[0, 0, 2, 16], join=[0, 0, 32], **constants
+    )
+
+    def draw():
+        length = rng.integers(8, 20)
+        return {"x": normal(2, length, 32), "hidden": (np.arange(length) >= [[6], [99]]).reshape(2, 1, 1, -1)}
+
+    return model, draw

@@ -114,3 +114,11 @@ def test_pairing_by_value_through_transposes_and_reshapes(cli):
 
 def test_nan_in_a_checkpoint_fails():
     assert lowcast.compare({"a": np.ones(3)}, {"a": np.array([1, np.nan, 1])}).first_bad == "a"
+
+
+def test_what_a_signal_to_noise_ratio_would_miss():
+    scores = np.float32([1, 2, -3.4e38])
+    assert lowcast.compare({"s": scores}, {"s": np.float32([-1, -2, -3.4e38])}).verdict == "fail"
+    assert lowcast.compare({"ids": np.arange(9999)}, {"ids": np.arange(9999).clip(1)}).verdict == "fail"
+    assert lowcast.compare({"a": scores, "b": normal(5)}, {"a": scores}).verdict == "unverified"
+    assert lowcast.compare({"a": normal(2, 3)}, {"t": np.full((3, 2), np.nan)}).verdict == "fail"

@@ -104,3 +104,11 @@ def test_an_interrupted_diagnosis_does_not_launch_again(faulty, monkeypatch):
         lowcast.diagnose(model, data, "out", backend=backend)
     assert lowcast.diagnose(model, data, "out", backend=backend).launches == whole - 2
     assert sorted(path.name for path in Path("out").iterdir()) == ["report.json", "repro"]
+
+
+@pytest.mark.parametrize("lowest", [-1e4, -1e9, -3.4e38])
+def test_a_mask_hides_no_fault(faulty, lowest):
+    text = "(float[n,8] x, float[n,8] hidden) => (float[n,8] y) { m = Mul(hidden, low)  s = Add(x, m)  y = Softmax(s) }"
+    data = {"x": normal(6, 8), "hidden": np.float32([[1, 0, 0, 0, 0, 0, 0, 0]] * 6)}
+    result = lowcast.diagnose(graph(text, low=lowest), data, backend=faulty({"node": "s_Add", "kind": "tail"}))
+    assert result.nodes == ("s_Add",)

@@ -12,7 +12,7 @@ import lowcast
 from benchmarks import judge
 from benchmarks.common import without_vnni
 from tests import cases
-from tests.models import buried, graph, mlp, normal, on_disk, op_types, run_reproducer, samples
+from tests.models import attention, buried, graph, mlp, normal, on_disk, op_types, run_reproducer, samples
 
 either_depth = pytest.mark.parametrize("depth", [0, 120], ids=["bare", "buried"])
 
@@ -111,3 +111,22 @@ def test_a_provider_that_is_missing_is_no_fallback(cli):
     path, folder = on_disk(mlp(), samples(h0=(2, 16)))
     assert cli("diagnose", path, "--data", folder, "-o", "out", "--backend", "ort:cuda")[0] == 3
     assert json.loads(Path("out/report.json").read_text())["verdict"] == "error"
+
+
+@pytest.mark.parametrize(
+    ("call", "gates"),
+    [("LSTM<clip=0.5, ", 4), ('LSTM<direction="reverse", ', 4), ("GRU<", 3), ('RNN<activations=["Relu"], ', 1)],
+)
+def test_no_false_alarm_on_recurrent_ops(call, gates):
+    text = f"(float[5,2,3] x) => (float[5,1,2,4] y) {{ y = {call}hidden_size=4>(x, w, r, b, lengths) }}"
+    weights = {"w": normal(1, 4 * gates, 3), "r": normal(1, 4 * gates, 4, scale=0.3), "b": normal(1, 8 * gates)}
+    result = lowcast.diagnose(graph(text, lengths=np.int32([5, 3]), **weights), samples(2, x=(5, 2, 3)))
+    assert (result.verdict, result.notes) == ("pass", ())
+
+
+@pytest.mark.parametrize("target", ["generic", "ort-cpu", "npu"])
+def test_no_false_alarm_on_integer_kernels(target):
+    model, draw = attention()
+    data = [draw() for _ in range(4)]
+    result = lowcast.diagnose(lowcast.lower(model, precision="int8", data=data, target=target).model, data)
+    assert result.verdict == "pass" or (result.cause == "saturation" and target != "ort-cpu")

@@ -15,3 +15,10 @@ def test_float16(minilm):
 def test_no_false_alarm(minilm):
     model, _, unseen = minilm
     assert lowcast.diagnose(model, unseen[:3]).verdict == "pass"
+
+
+def test_int8(minilm):
+    model, tuning, unseen = minilm
+    result = lowcast.lower(model, "out.onnx", precision="int8", data=tuning, widen=False)
+    assert (result.macs, result.size < 0.3) == ({"int8": 1}, True)
+    assert judged(onnx.load(model), onnx.load("out.onnx"), unseen) > 17

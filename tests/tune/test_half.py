@@ -173,3 +173,34 @@ def test_every_op_lowers_to_a_valid_model(precision):
             except (lowcast.LowcastError, onnx.checker.ValidationError) as error:
                 invalid.append(f"{name}: {error}")
     assert invalid == []
+
+
+def test_a_sample_that_was_tuned_on_can_fail_the_verdict():
+    model, data = graph("(float[n] x) => (float[n] y) { y = Mul(x, x) }"), samples(x=(8,))
+    data[0]["x"] *= 1000
+    assert lowcast.lower(model, precision="fp16", data=data, force_ops=["Mul"], widen=False).verdict == "fail"
+
+
+@pytest.mark.parametrize("body", ["s = Mul(h, big)  t = Mul(s, small)  y = Softmax(t)", "s = Sub(h, big)  y = Neg(s)"])
+def test_a_large_factor_is_no_mask(body):
+    model = graph(
+        f"(float[n,8] x) => (float[n,8] y) {{ h = MatMul(x, w)  {body} }}", w=normal(8, 8), big=1e5, small=1e-5
+    )
+    assert not lowcast.lower(model, precision="fp16").plan.masks
+
+
+def test_a_wholly_masked_row_in_a_held_back_sample_keeps_the_mask():
+    model, draw = cases.mask_constant()
+    data = [draw() for _ in range(8)]
+    data[3]["hidden"][0] = 1
+    result = lowcast.lower(model, precision="fp16", data=data)
+    assert (result.verdict, dict(result.plan.masks), result.macs) == ("pass", {}, {"float16": 1})
+
+
+def test_a_branch_that_no_sample_takes_is_reported():
+    data = {"x": normal(2, 8), "which": np.array(False)}
+    assert "reaches 'p_MatMul'" in lowcast.lower(cases.branch_capture()[0], precision="fp16", data=data).notes[0]
+
+
+def test_a_constant_that_is_forced_to_overflow_is_reported():
+    assert "became infinite" in lowcast.lower(cases.mask_constant()[0], plan=lowcast.Plan("fp16")).notes[0]

@@ -42,7 +42,10 @@ def least_squares(channels: Channels, importance: Array, shift: Array, factors: 
         factor, ends = _factor_and_ends(fitted.tails[0].extreme, -fitted.tails[1].extreme, shift, factors, symmetric)
         above, below = (_REACHES * end for end in ends)
         clipped_above, clipped_below = (
-            tail.clipping(reach[:, None] * factor + centre, importance * _discount(importance * (tail.values - centre) ** 2, usual))
+            tail.clipping(
+                reach[:, None] * factor + centre,
+                importance * _discount(importance * (tail.values - centre) ** 2, usual),
+            )
             for tail, reach, centre in zip(tried.tails, (above, below), (shift, -shift), strict=True)
         )
         span = 2 * np.maximum.outer(above, below) if symmetric else np.add.outer(above, below)

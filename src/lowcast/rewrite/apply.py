@@ -1,6 +1,6 @@
 """Apply a plan to a model: a pure function of the two, made of named passes."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import onnx_ir as ir
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from lowcast.errors import InputError
 from lowcast.graph import edit, walk
 from lowcast.graph.layers import Layer, is_table
-from lowcast.graph.ops import BILINEAR, SHAPE_ONLY, op
+from lowcast.graph.ops import BILINEAR, op
 from lowcast.graph.qdq import dequantiser_behind, grid_of, inherited_grids, is_dequantiser, is_quantiser, passes_values
 from lowcast.graph.walk import array_of, name_of
 from lowcast.numerics.arrays import Array

@@ -39,7 +39,10 @@ def smooth(model: ir.Model, entries: Mapping[str, Smoothing], scheme: Scheme) ->
 def folds(layers: list[Layer], scheme: Scheme, *, shifted: bool) -> bool:
     """Whether what feeds these layers can take the change in, at no cost at run time."""
     one = np.ones(1, np.float32)
-    return _fold(walk.inputs_of(layers[0].node)[0], len(layers), layers[0].channel_axis, one, one * shifted, scheme) is not None
+    return (
+        _fold(walk.inputs_of(layers[0].node)[0], len(layers), layers[0].channel_axis, one, one * shifted, scheme)
+        is not None
+    )
 
 
 def _smooth_input(editor: edit.Editor, layers: list[Layer], entry: Smoothing, scheme: Scheme) -> None:
@@ -145,7 +148,9 @@ def _fold_into(node: ir.Node, axis: int, factor: Array, shift: Array, scheme: Sc
     constant = next((index for index, value in enumerate(node.inputs) if array_of(value) is not None), None)
     if (layer := Layer.of(node)) is not None:
         return _fold_into_layer(layer, axis, factor, shift)
-    scalar = name in ("Add", "Mul", "Div") and constant is not None and walk.inputs_of(node)[constant].shape in ([], [1])
+    scalar = (
+        name in ("Add", "Mul", "Div") and constant is not None and walk.inputs_of(node)[constant].shape in ([], [1])
+    )
     if scalar and scheme.placement == "kernels":  # a runtime's fusions look for such constants, as for GELU's 0.5
         return None
     if name == "Add" and constant is not None:

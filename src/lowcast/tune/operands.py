@@ -30,7 +30,7 @@ _POWERS = (
     (1.0, 0.0),
 )  # of the input's and the weight's span
 _WEIGHT_ROWS = 256
-_FEEDBACK_GAIN = 0.5  # of the weights' noise, that error feedback usually leaves
+_FEEDBACK_GAIN = 0.3  # of the weights' noise, that error feedback usually leaves
 _FLOOR = 1e-3  # of the widest channel: one that was nearly silent may not stay so
 
 

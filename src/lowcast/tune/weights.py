@@ -9,8 +9,8 @@ from lowcast.numerics.metrics import decibels
 from lowcast.plan import Plan, Smoothing, Weights
 from lowcast.rewrite.quantise import weight_format
 
-_DAMPING = 0.01  # of the mean energy of an input
-_SHRINKAGE = 0.25  # of each input's own energy, where there are as many rows as inputs
+_DAMPING = 0.002  # of the mean energy of an input
+_SHRINKAGE = 0.1  # of each input's own energy, where there are as many rows as inputs
 
 
 def fit_weights(
