@@ -8,7 +8,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 export NNCF_CI := 1
 
-.PHONY: demo test lint bench-half bench-faults bench-integer
+.PHONY: demo test lint bench-half bench-faults bench-integer bench-compute
 
 demo: $(VENV)/.core
 	$(BIN)/lowcast demo
@@ -22,7 +22,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench-half bench-faults bench-integer: $(BENCH)/zoo/.built $(BENCH)/peers/.ready
+bench-half bench-faults bench-integer bench-compute: $(BENCH)/zoo/.built $(BENCH)/peers/.ready
 	$(BENCH)/peers/bin/python -m benchmarks.$(@:bench-%=%) $(BENCH)/zoo
 
 $(VENV)/.core: pyproject.toml

@@ -13,17 +13,20 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from lowcast.commands.arrays import assert_close, conv, matmul
     from lowcast.commands.compare import CompareResult, compare
     from lowcast.commands.demo import DemoResult, demo
     from lowcast.commands.diagnose import DiagnoseResult, diagnose
     from lowcast.commands.extract import ExtractResult, extract
     from lowcast.commands.inspect import InspectResult, inspect
     from lowcast.commands.lower import LowerResult, lower
+    from lowcast.commands.probe import ProbeResult, probe
     from lowcast.commands.run import RunResult, run
     from lowcast.data.checkpoints import Checkpoints
     from lowcast.errors import InputError, LowcastError, RunError
     from lowcast.plan import Plan
     from lowcast.report.files import write_report
+    from lowcast.targets.choice import compute_type
 
 __all__ = [
     "Checkpoints",
@@ -36,31 +39,40 @@ __all__ = [
     "LowcastError",
     "LowerResult",
     "Plan",
+    "ProbeResult",
     "RunError",
     "RunResult",
+    "assert_close",
     "compare",
+    "compute_type",
+    "conv",
     "demo",
     "diagnose",
     "extract",
     "inspect",
     "lower",
+    "matmul",
+    "probe",
     "run",
     "write_report",
 ]
 
 # Imported on first use: ONNX takes over a second to load, and `lowcast --help` should not wait for it.
 _HOMES = {
+    "commands.arrays": ("assert_close", "conv", "matmul"),
     "commands.compare": ("CompareResult", "compare"),
     "commands.demo": ("DemoResult", "demo"),
     "commands.diagnose": ("DiagnoseResult", "diagnose"),
     "commands.extract": ("ExtractResult", "extract"),
     "commands.inspect": ("InspectResult", "inspect"),
     "commands.lower": ("LowerResult", "lower"),
+    "commands.probe": ("ProbeResult", "probe"),
     "commands.run": ("RunResult", "run"),
     "data.checkpoints": ("Checkpoints",),
     "errors": ("InputError", "LowcastError", "RunError"),
     "plan": ("Plan",),
     "report.files": ("write_report",),
+    "targets.choice": ("compute_type",),
 }
 
 if not TYPE_CHECKING:

@@ -9,11 +9,10 @@ from lowcast.backends.hosted import HostedOrt, OpenVino
 from lowcast.backends.ort import OnnxRuntime
 from lowcast.backends.remote import DEFAULT_TIMEOUT, Remote
 from lowcast.errors import InputError
-from lowcast.targets import Target
 
 
-def choose_backend(spec: str, target: Target, timeout: float = DEFAULT_TIMEOUT) -> Backend:
-    return Emulator(target) if spec == "emulator" else choose_remote(spec, timeout)
+def choose_backend(spec: str, emulator: Emulator, timeout: float = DEFAULT_TIMEOUT) -> Backend:
+    return emulator if spec == "emulator" else choose_remote(spec, timeout)
 
 
 def choose_remote(spec: str, timeout: float) -> Remote:

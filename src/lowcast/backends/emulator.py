@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from lowcast.arithmetic.choose import with_arithmetic
 from lowcast.backends.base import Runner
 from lowcast.backends.ort import Session, literally
 from lowcast.backends.portable import feeder, with_portable_io
@@ -20,6 +21,7 @@ from lowcast.numerics.formats import BFLOAT16, FLOAT16, FLOAT32
 from lowcast.rewrite.draws import with_fixed_draws
 from lowcast.rewrite.tidy import drop_idle_casts
 from lowcast.targets import Target
+from lowcast.targets.choice import Chooser
 
 _WIDE = ir.DataType.FLOAT
 _HALVES = {ir.DataType.FLOAT16: FLOAT16, ir.DataType.BFLOAT16: BFLOAT16}
@@ -30,14 +32,26 @@ _OLDEST_OPSET = 7  # ONNX Runtime has no kernels for earlier ones
 @dataclass(frozen=True)
 class Emulator:
     target: Target
+    chooser: Chooser | None = None
+    """Without one, matrix ops compute in float32, as a reference's must."""
+
+    @property
+    def literal(self) -> "Emulator":
+        return Emulator(self.target)
+
+    def spelled_out(self, model: ir.Model) -> ir.Model:
+        """A model that computes in the literal emulator as this one does here."""
+        return model if self.chooser is None else with_arithmetic(model, self.chooser)
 
     @property
     def name(self) -> str:
         return "emulator"
 
     def open(self, model: ir.Model) -> Runner:
-        emulated = at_opset(with_fixed_draws(model), _OLDEST_OPSET)
-        _Widening(emulated, self.target.flush_subnormals).run()
+        emulated = at_opset(with_fixed_draws(self.spelled_out(model)), _OLDEST_OPSET)
+        if self.chooser is not None:
+            edit.prune(emulated.graph)
+        _Widening(emulated, self.target).run()
         session, rounded = Session(with_portable_io(emulated), configure=literally), feeder(model)
         return lambda sample: session(rounded(sample))
 
@@ -71,8 +85,8 @@ def _widen_attributes(node: ir.Node) -> None:
 class _Widening:
     """Rewrites a model so that float32 tensors carry its 16-bit values. Every value keeps its name."""
 
-    def __init__(self, model: ir.Model, flush: bool) -> None:
-        self._model, self._flush = model, flush
+    def __init__(self, model: ir.Model, target: Target) -> None:
+        self._model, self._flush, self._between = model, target.flush_subnormals, target.rounds_between_nodes
         self._editor = edit.Editor(model)
         self._was = {value: value.dtype for value in walk.values(model.graph) if value.dtype in _HALVES}
 
@@ -96,10 +110,11 @@ class _Widening:
         rounds_itself = op(node) in ("Cast", "BitCast")
         if not rounds_itself:
             _widen_attributes(node)
-        if is_exact(node) or op(node) == "ConstantOfShape":
+        if self._between and (is_exact(node) or op(node) == "ConstantOfShape"):
             return
         for value in node.outputs:
-            if value in self._was and isinstance(value.type, ir.TensorType):
+            seen = self._between or rounds_itself or value in self._model.graph.outputs
+            if seen and value in self._was and isinstance(value.type, ir.TensorType):
                 if rounds_itself:
                     edit.set_type(value, self._was[value])
                 self._round(value, self._was[value])

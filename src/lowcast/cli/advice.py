@@ -10,6 +10,7 @@ from lowcast.commands.diagnose import DiagnoseResult
 from lowcast.commands.extract import ExtractResult
 from lowcast.commands.inspect import InspectResult
 from lowcast.commands.lower import LowerResult
+from lowcast.commands.probe import ProbeResult
 
 
 def next_command(result: object, options: dict[str, Any]) -> str:
@@ -24,6 +25,8 @@ def _words(result: object, options: dict[str, Any]) -> list[object]:
 
     data = ["--data", options.get("data", "SAMPLES"), *again("target")]
     tolerance = again("min_sqnr", "min_cosine", "metric", "min_metric")
+    if isinstance(result, ProbeResult):
+        return ["compare", "REFERENCE.onnx", "CANDIDATE.onnx", "--data", "SAMPLES", "--target", result.output]
     if isinstance(result, DemoResult):
         files = result.folder / "model.onnx", result.folder / "lowered.onnx"
         return ["compare", *files, "--data", result.folder / "samples", "--report", result.folder / "report.html"]

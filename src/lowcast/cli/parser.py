@@ -4,7 +4,7 @@ This imports nothing heavy, so that `--help` is quick.
 """
 
 import argparse
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from lowcast import __version__
 from lowcast.errors import InputError
@@ -47,6 +47,7 @@ def _lower(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--precision", metavar="P", help="fp16, bf16, int8, int16, fp8 or int4")
     _data(parser, "; without it the result is unverified")
     _target(parser)
+    _compute_types(parser)
     _tolerance(parser)
     parser.add_argument("--no-widen", dest="widen", action="store_false", help="measure, but do not search")
     parser.add_argument("--plan", metavar="FILE", help="apply a saved plan instead of making one")
@@ -70,6 +71,7 @@ def _compare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("candidate", metavar="CANDIDATE", help="the model to measure, from any tool, or checkpoints")
     _data(parser, "; without it inputs are made up")
     _target(parser)
+    _compute_types(parser)
     _backend(parser, "emulator")
     _tolerance(parser)
 
@@ -108,12 +110,20 @@ def _run(parser: argparse.ArgumentParser) -> None:
     _data(parser, required=True)
     parser.add_argument("-o", "--output", metavar="DIR", required=True, help="gets one NNN.npz for each sample")
     _target(parser)
+    _compute_types(parser)
     _backend(parser, "emulator")
 
 
 def _inspect(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL")
     _data(parser, ", to count multiply-adds on")
+    _target(parser)
+    _compute_types(parser)
+
+
+def _probe(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-o", "--output", metavar="TARGET.toml", required=True)
+    _backend(parser, None)
     _target(parser)
 
 
@@ -131,9 +141,41 @@ def _target(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", metavar="T", help="a built-in target or a TOML file (default: generic)")
 
 
-def _backend(parser: argparse.ArgumentParser, default: str) -> None:
+def _compute_types(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("compute types", "How matrix ops compute in the emulator, such as tf32 or int16.")
+    group.add_argument(
+        "--compute-type", metavar="TYPE", type=_setting, help="or INPUT=TYPE,... by the type of the inputs"
+    )
+    group.add_argument(
+        "--node-compute-type",
+        dest="node_compute_types",
+        metavar="NAME=TYPE",
+        nargs="+",
+        action=_Pairs,
+        help="names may be globs",
+    )
+
+
+def _setting(text: str) -> str | dict[str, str]:
+    return dict(pair.partition("=")[::2] for pair in text.split(",")) if "=" in text else text
+
+
+class _Pairs(argparse.Action):
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: Any, flag: Any = None
+    ) -> None:
+        for text in values:
+            name, _, setting = text.rpartition("=")
+            if not name or not setting:
+                parser.error(f"argument {flag} takes NAME=TYPE, not '{text}'")
+            vars(namespace).setdefault(self.dest, {})[name] = setting
+
+
+def _backend(parser: argparse.ArgumentParser, default: str | None) -> None:
     kinds = "emulator, ort[:PROVIDER], openvino[:DEVICE] or 'cmd:PROGRAM {model} {inputs} {outputs}'"
-    parser.add_argument("--backend", metavar="B", help=f"{kinds} (default: {default})")
+    parser.add_argument(
+        "--backend", metavar="B", required=not default, help=kinds + (f" (default: {default})" if default else "")
+    )
     parser.add_argument("--timeout", metavar="SECONDS", type=float, help="for each launch of it (default: 600)")
 
 
@@ -154,5 +196,6 @@ _COMMANDS = {
     "extract": ("cut part of a model out, with the real values at the cut", _extract),
     "run": ("run a model on samples under true rounding, and save its outputs", _run),
     "inspect": ("show a model's types, ops, multiply-adds and risky constants", _inspect),
+    "probe": ("learn how a backend computes, and write it as a target", _probe),
     "demo": ("break a small Transformer by plain conversion, then lower it properly", _demo),
 }

@@ -7,10 +7,19 @@ from typing import Any
 
 import onnx_ir as ir
 
+from lowcast.arithmetic.choose import set_compute_types
 from lowcast.backends.choose import choose_backend
 from lowcast.backends.emulator import Emulator
 from lowcast.backends.remote import DEFAULT_TIMEOUT
-from lowcast.commands.shared import Verdict, check_signatures, tolerance_of, verdict_of
+from lowcast.commands.shared import (
+    Verdict,
+    arithmetic_notes,
+    check_emulated,
+    check_signatures,
+    emulator_for,
+    tolerance_of,
+    verdict_of,
+)
 from lowcast.data.checkpoints import holds_tensors, read_checkpoints
 from lowcast.data.samples import DataSource, Samples, made_up_sample
 from lowcast.errors import InputError, RunError
@@ -22,7 +31,7 @@ from lowcast.measure.figures import Figures, output_figures
 from lowcast.measure.score import Bench, Metric, Score
 from lowcast.measure.tolerance import FLOAT32_TOLERANCE, Tolerance, tolerance_of_arrays, usual_tolerance
 from lowcast.rewrite.draws import random_nodes, with_fixed_draws
-from lowcast.targets import load_target
+from lowcast.targets.choice import Setting
 
 _TRACED_SAMPLES = 3
 _MADE_UP_EXTENT = 32
@@ -60,6 +69,8 @@ def compare(
     min_cosine: float | None = None,
     metric: Metric | None = None,
     min_metric: float | None = None,
+    compute_type: Setting | None = None,
+    node_compute_types: Mapping[str, str] | None = None,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> CompareResult:
     """Run the reference in the emulator and the candidate on `backend`, and compare them.
@@ -69,18 +80,25 @@ def compare(
     """
     asked = tolerance_of(min_sqnr, min_cosine, metric, min_metric)
     if holds_tensors(reference) or holds_tensors(candidate):
-        if data is not None or metric is not None or (backend, target) != ("emulator", "generic"):
+        if (
+            data is not None
+            or metric
+            or compute_type
+            or node_compute_types
+            or (backend, target) != ("emulator", "generic")
+        ):
             raise InputError("Checkpoints are not run, so --data, --metric, --backend and --target do not apply.")
         return _compare_checkpoints(reference, candidate, asked)
     assert not isinstance(reference, Mapping) and not isinstance(candidate, Mapping)
-    emulator = Emulator(load_target(target))
-    runtime = choose_backend(backend, emulator.target, timeout)
+    check_emulated(backend, compute_type, node_compute_types)
+    runtime = choose_backend(backend, emulator := emulator_for(target, compute_type), timeout)
     trusted, tested = load(reference, "the reference"), load(candidate, "the candidate")
     notes = check_signatures(trusted, tested)
-    tolerance = asked or usual_tolerance(tested.model, trusted.model)
+    set_compute_types(tested.model, node_compute_types or {})
+    tolerance = asked or usual_tolerance(tested.model, trusted.model, emulator.chooser if runtime is emulator else None)
     samples = Samples(made_up_sample(trusted.model, _MADE_UP_EXTENT) if data is None else data, trusted.model)
     try:
-        bench = Bench.of(emulator.open(trusted.model), trusted.label, samples, metric)
+        bench = Bench.of(emulator.literal.open(trusted.model), trusted.label, samples, metric)
     except InputError as error:
         if data is None:
             raise InputError(f"{trusted.label} does not run on made-up inputs. Give samples with --data.") from error
@@ -113,7 +131,7 @@ def compare(
         outputs=output_figures(score),
         tensors=tensors,
         origin=origin,
-        notes=tuple(notes),
+        notes=(*notes, *arithmetic_notes(emulator)),
     )
 
 

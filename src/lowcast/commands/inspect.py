@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from lowcast.backends.emulator import Emulator
-from lowcast.commands.shared import Verdict
+from lowcast.arithmetic.choose import choices, set_compute_types
+from lowcast.commands.shared import Verdict, arithmetic_notes, emulator_for
 from lowcast.data.samples import DataSource, Samples
 from lowcast.data.signature import declared_shape
 from lowcast.files import PathLike
@@ -24,7 +24,7 @@ from lowcast.measure.snapshot import Snapshot, snapshot_of
 from lowcast.numerics.arrays import is_float
 from lowcast.numerics.formats import FLOAT16, peak, spell
 from lowcast.rewrite.tidy import tidy
-from lowcast.targets import load_target
+from lowcast.targets.choice import Setting
 from lowcast.tune.structure import lost_magnitude
 
 
@@ -40,6 +40,14 @@ class Finding:
     name: str
     """The constant or node."""
     problem: str
+
+
+@dataclass(frozen=True)
+class NodeComputeType:
+    node: str
+    input_type: str
+    compute_type: str
+    why: str
 
 
 @dataclass(frozen=True)
@@ -62,19 +70,29 @@ class InspectResult:
     risky_constants: tuple[Finding, ...]
     violations: tuple[Finding, ...]
     """What the target cannot run."""
+    compute_types: tuple[NodeComputeType, ...]
     snapshot: Snapshot | None
     """Of a quantised model."""
     notes: tuple[str, ...]
 
 
-def inspect(model: ModelSource, *, data: DataSource | None = None, target: PathLike = "generic") -> InspectResult:
+def inspect(
+    model: ModelSource,
+    *,
+    data: DataSource | None = None,
+    target: PathLike = "generic",
+    compute_type: Setting | None = None,
+    node_compute_types: Mapping[str, str] | None = None,
+) -> InspectResult:
     """Describe a model. Multiply-adds are counted on the first sample of `data`, or else on made-up inputs."""
-    hardware = load_target(target)
-    source = load(model).model
+    emulator, source = emulator_for(target, compute_type), load(model).model
+    hardware = emulator.target
+    set_compute_types(source, node_compute_types or {})
+    picked = choices(source, emulator.chooser).items() if emulator.chooser else ()
     graph, nodes = source.graph, walk.nodes(source.graph)
-    macs = estimate_macs(source, Emulator(hardware), None if data is None else Samples(data, source)[0])
+    macs = estimate_macs(source, emulator.literal, None if data is None else Samples(data, source)[0])
     counted = bool(macs) or not any(map(is_heavy, nodes))
-    notes = []
+    notes = arithmetic_notes(emulator)
     if not counted:
         notes.append("Multiply-adds were not counted, as the model did not run. Give a sample with --data.")
     elif (
@@ -100,6 +118,9 @@ def inspect(model: ModelSource, *, data: DataSource | None = None, target: PathL
         total_macs=round(sum(macs.values())) if counted else None,
         risky_constants=tuple(_risky_constants(source)),
         violations=violations,
+        compute_types=tuple(
+            NodeComputeType(name_of(node), kind, chosen.name, chosen.why) for node, (kind, chosen) in picked
+        ),
         snapshot=snapshot_of(source),
         notes=tuple(notes),
     )

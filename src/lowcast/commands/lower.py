@@ -8,8 +8,16 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from lowcast.arithmetic.choose import set_compute_types
 from lowcast.backends.emulator import Emulator
-from lowcast.commands.shared import Verdict, check_outputs, tolerance_of, verdict_of
+from lowcast.commands.shared import (
+    Verdict,
+    arithmetic_notes,
+    check_outputs,
+    emulator_for,
+    tolerance_of,
+    verdict_of,
+)
 from lowcast.data.samples import DataSource, Samples
 from lowcast.errors import InputError, RunError, did_you_mean
 from lowcast.files import PathLike, paths_among
@@ -29,7 +37,8 @@ from lowcast.numerics.calibration import METHODS
 from lowcast.numerics.formats import FLOAT16, HALF_FORMATS, peak
 from lowcast.plan import PRECISIONS, Plan
 from lowcast.plan.files import arrays_path
-from lowcast.targets import Target, load_target
+from lowcast.targets import Target
+from lowcast.targets.choice import Setting
 from lowcast.tune.calibrate import STEPS
 from lowcast.tune.integer import Recipe
 from lowcast.tune.job import CurvePoint, Job, Outcome, Sensitivity
@@ -90,6 +99,8 @@ def lower(
     rest: str | None = None,
     calibration: str | None = None,
     skip: Collection[str] = (),
+    compute_type: Setting | None = None,
+    node_compute_types: Mapping[str, str] | None = None,
 ) -> LowerResult:
     """Lower a float32 model, widening as little of it as the tolerance allows.
 
@@ -98,10 +109,11 @@ def lower(
     """
     pins = Pins(*([each] if isinstance(each, str) else each for each in (keep_nodes, keep_ops, force_nodes, force_ops)))
     replayed = plan if plan is None or isinstance(plan, Plan) else Plan.load(plan)
-    emulator = Emulator(load_target(target))
+    # A search starts from the most exact compute types, and writes the ones that it picks into the nodes.
+    emulator = emulator_for(target, compute_type, most_exact=plan is None and data is not None and widen)
     precision = _precision(precision, replayed, emulator)
     skip = [skip] if isinstance(skip, str) else list(skip)
-    if replayed is not None and (pins or lower_io or rest or calibration or skip):
+    if replayed is not None and (pins or lower_io or node_compute_types or rest or calibration or skip):
         raise InputError("A plan is replayed as it stands, so no option that shapes one can go with it. Edit the plan.")
     _check_recipe(precision, emulator.target, rest, calibration, skip, lower_io=lower_io)
     tolerance = tolerance_of(min_sqnr, min_cosine, metric, min_metric) or USUAL[precision]
@@ -121,12 +133,13 @@ def lower(
     if not any(touches_float32(node) and op(node) != "Cast" for node in walk.nodes(source.model.graph)):
         raise InputError(f"{source.label} computes nothing in float32, so there is nothing to lower. Give its source.")
     pinned = pins.resolve(source.model)
+    set_compute_types(source.model, node_compute_types or {})
 
     needs_data = replayed is None and precision in ("int8", "int16", "fp8")
     if data is None and needs_data and not any(map(is_dequantiser, walk.nodes(source.model.graph))):
         raise InputError(f"{precision} needs samples to calibrate on. Give --data; 32 real ones are enough.")
     samples = None if data is None else Samples(data, source.model)
-    bench = None if samples is None else Bench.of(emulator.open(source.model), source.label, samples, metric)
+    bench = None if samples is None else Bench.of(emulator.literal.open(source.model), source.label, samples, metric)
     notes = [*source.notes, *pinned.notes, *(samples.notes if samples else ())]
     job = Job(emulator, bench, tolerance, pinned, widen, notes)
     if replayed is not None:
@@ -136,6 +149,7 @@ def lower(
     else:
         outcome = job.quantise(source.model, precision, Recipe(calibration or "mse", skip))
         outcome = outcome if rest is None else job.lower_the_rest(outcome, rest, lower_io=lower_io)
+    outcome = outcome if replayed is not None else job.choose_compute_types(outcome)
     return _conclude(job, outcome, source, path, plan_file)
 
 
@@ -191,7 +205,7 @@ def _conclude(job: Job, outcome: Outcome, source: Loaded, path: Path | None, pla
         size = written / source.size if source.files else size
     if plan_file is not None:
         outcome.plan.save(plan_file)
-    macs = outcome.macs or estimate_macs(model, job.emulator, job.bench.samples[0] if job.bench else None)
+    macs = outcome.macs or estimate_macs(model, job.emulator.literal, job.bench.samples[0] if job.bench else None)
     return LowerResult(
         verdict=verdict_of(score, job.tolerance, notes),
         precision=outcome.plan.precision,
@@ -208,7 +222,7 @@ def _conclude(job: Job, outcome: Outcome, source: Loaded, path: Path | None, pla
         sensitivity=outcome.sensitivity,
         curve=outcome.curve,
         snapshot=snapshot_of(model),
-        notes=tuple(dict.fromkeys(notes)),
+        notes=tuple(dict.fromkeys([*notes, *arithmetic_notes(job.emulator)])),
         output=path,
         plan_file=plan_file,
         _model=model,

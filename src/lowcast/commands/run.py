@@ -1,6 +1,6 @@
 """`run`: run a model on samples and keep its outputs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,9 +8,10 @@ import numpy as np
 import onnx_ir as ir
 
 from lowcast import progress
+from lowcast.arithmetic.choose import set_compute_types
 from lowcast.backends.choose import choose_backend
 from lowcast.backends.remote import DEFAULT_TIMEOUT
-from lowcast.commands.shared import Verdict, sample_files
+from lowcast.commands.shared import Verdict, arithmetic_notes, check_emulated, emulator_for, sample_files
 from lowcast.data.samples import DataSource, Samples
 from lowcast.data.spool import Spool
 from lowcast.data.writers import write_npz
@@ -18,7 +19,7 @@ from lowcast.errors import RunError
 from lowcast.files import PathLike, paths_among
 from lowcast.graph.load import ModelSource, load
 from lowcast.numerics.arrays import Tensors, is_float
-from lowcast.targets import load_target
+from lowcast.targets.choice import Setting
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,15 @@ def run(
     *,
     target: PathLike = "generic",
     backend: str = "emulator",
+    compute_type: Setting | None = None,
+    node_compute_types: Mapping[str, str] | None = None,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> RunResult:
     """Run every sample. With `output`, write that folder's 000.npz, 001.npz and so on, once all have run."""
-    runtime = choose_backend(backend, load_target(target), timeout)
+    check_emulated(backend, compute_type, node_compute_types)
+    runtime = choose_backend(backend, emulator := emulator_for(target, compute_type), timeout)
     source = load(model)
+    set_compute_types(source.model, node_compute_types or {})
     samples = Samples(data, source.model)
     files = [] if output is None else sample_files(Path(output), len(samples), [*source.files, *paths_among(data)])
     halves = {value.name for value in source.model.graph.outputs if value.dtype == ir.DataType.FLOAT16}
@@ -61,5 +66,6 @@ def run(
         unsound |= {name for name, array in results.items() if is_float(array.dtype) and not np.isfinite(array).all()}
     for file, results in zip(files, outputs, strict=False):
         write_npz(file, results)
-    notes = [*samples.notes, *(f"The output '{name}' holds NaN or infinity." for name in sorted(unsound))]
+    notes = [*source.notes, *samples.notes, *arithmetic_notes(emulator)]
+    notes += [*(f"The output '{name}' holds NaN or infinity." for name in sorted(unsound))]
     return RunResult("unverified", runtime.name, len(samples), tuple(files), tuple(notes), outputs)

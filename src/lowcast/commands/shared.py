@@ -7,12 +7,15 @@ from typing import Literal
 
 import onnx_ir as ir
 
+from lowcast.backends.emulator import Emulator
 from lowcast.errors import InputError
-from lowcast.files import check_writable
+from lowcast.files import PathLike, check_writable
 from lowcast.graph import walk
 from lowcast.graph.load import Loaded
 from lowcast.measure.score import Metric, Score
 from lowcast.measure.tolerance import Tolerance
+from lowcast.targets import load_target
+from lowcast.targets.choice import Chooser, Setting
 
 Verdict = Literal["pass", "fail", "unverified", "error"]
 
@@ -27,6 +30,22 @@ def tolerance_of(
     if metric is not None and not callable(metric):
         raise InputError(f"The metric must be a function of two dicts of outputs, not {metric!r}.")
     return Tolerance(min_sqnr, min_cosine, _DEFAULT_MIN_METRIC if metric and min_metric is None else min_metric)
+
+
+def emulator_for(target: PathLike, compute_type: Setting | None, *, most_exact: bool = False) -> Emulator:
+    hardware = load_target(target)
+    return Emulator(hardware, Chooser(hardware, compute_type, most_exact))
+
+
+def arithmetic_notes(emulator: Emulator) -> list[str]:
+    unknown = ", ".join(emulator.target.unknown)
+    guessed = [f"The target does not know {unknown}, so the usual is assumed there."] if unknown else []
+    return [*guessed, *(emulator.chooser.warnings if emulator.chooser else ())]
+
+
+def check_emulated(backend: str, *settings: object) -> None:
+    if backend != "emulator" and any(settings):
+        raise InputError(f"A compute type steers only the emulator, and {backend} has its own. Leave one out.")
 
 
 def verdict_of(score: Score | None, tolerance: Tolerance, notes: list[str]) -> Verdict:

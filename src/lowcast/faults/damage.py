@@ -69,7 +69,7 @@ class Damage:
     def __init__(self, reference: ir.Model, candidate: ir.Model, emulator: Emulator) -> None:
         # Before names are paired, since ONNX's converter changes some.
         reference, candidate = (at_opset(model, TAPPING_OPSET) for model in (reference, candidate))
-        self._reference, self._candidate, self._emulator = reference, candidate, emulator
+        self._reference, self._candidate, self._emulator = reference, emulator.spelled_out(candidate), emulator.literal
         self._values = watchable(candidate)
         self._known = watchable(reference) | {name_of(value): value for value in reference.graph.inputs}
         self.pairs = _pair_by_name(self._values, self._known)

@@ -16,8 +16,9 @@ from lowcast.backends.hosted import HostedOrt
 from lowcast.backends.remote import Remote
 from lowcast.data.samples import Samples
 from lowcast.errors import InputError, LaunchError, RunError
+from lowcast.faults.arithmetic import explain_by_arithmetic
 from lowcast.faults.finding import Fault, spell_nodes
-from lowcast.faults.locate import Located, Locator, is_quantised
+from lowcast.faults.locate import Located, Locator
 from lowcast.faults.optimisers import NO_SATURATION, blame
 from lowcast.faults.reproducer import Reproducer
 from lowcast.faults.shrink import shrink
@@ -83,21 +84,20 @@ def fault_of(located: Located, script: str, sample: str) -> Fault:
     failure = located.failure
     before = spell_nodes(failure.case.nodes)
     cause, detail = describe_symptom(failure.symptom)
+    if (explained := explain_by_arithmetic(failure)) is not None:
+        cause, detail = explained[0], f"{detail} {explained[1]}"
     reproducer = Reproducer.of(failure, script)
     return Fault("kernel", located.nodes, cause, detail, before=before, sample=sample, _reproducer=reproducer)
 
 
 def _with_optimisers(fault: Fault, located: Located, runtime: HostedOrt) -> Fault:
-    case = located.failure.case
     if (blamed := blame(located, runtime)) is not None:
         code = "\n".join(blamed.cure.session_code())
         fault = replace(
             fault, stage="pass", passes=blamed.passes, kernels=blamed.kernels, after=blamed.after, workaround=code
         )
-    if is_quantised(case.model) and case.on(careful := runtime.variant(config=NO_SATURATION)) is None:
-        kernel = next((name for name in fault.kernels if "Linear" in name or "Integer" in name), "The kernel")
-        detail = f"{kernel} clips each pair of uint8 x int8 products to 16 bits on a CPU without VNNI. {fault.detail}"
-        fault = replace(fault, cause="saturation", detail=detail, workaround="\n".join(careful.session_code()))
+    if fault.cause == "saturation" and not located.still_fails(careful := runtime.variant(config=NO_SATURATION)):
+        fault = replace(fault, workaround="\n".join(careful.session_code()))  # this keeps the integer kernels
     return fault
 
 

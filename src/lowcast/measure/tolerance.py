@@ -6,12 +6,14 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from lowcast.arithmetic.choose import choices
 from lowcast.errors import InputError
 from lowcast.graph import walk
 from lowcast.graph.ops import INTEGER_MATRIX, QUANTISERS
 from lowcast.measure.score import Score
 from lowcast.numerics.arrays import Array, is_float
 from lowcast.numerics.metrics import decibels
+from lowcast.targets.choice import Chooser
 
 
 @dataclass(frozen=True)
@@ -66,12 +68,15 @@ FLOAT32_TOLERANCE = Tolerance(min_sqnr=80)
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
-def usual_tolerance(model: ir.Model, reference: ir.Model | None = None) -> Tolerance:
+def usual_tolerance(model: ir.Model, reference: ir.Model | None = None, chooser: Chooser | None = None) -> Tolerance:
     """The one for the coarsest precision that the model uses. Quantisers that only came with its reference are free."""
     precision = narrowest_precision(model)
     if reference is not None and precision == "int8" and _quantisers(model) <= _quantisers(reference):
         halves = [{v.dtype for v in walk.values(each.graph) if v.dtype in _HALVES} for each in (model, reference)]
         precision = _narrowest({dtype for dtype in halves[0] - halves[1] if dtype}) or precision
+    if precision is None and chooser is not None:
+        operands = {chosen.type.operands for _, chosen in choices(model, chooser).values()} - {"float32", "int31"}
+        precision = "int8" if "int8" in operands else "bf16" if "bfloat16" in operands else "fp16" if operands else None
     return USUAL[precision] if precision else FLOAT32_TOLERANCE
 
 

@@ -41,6 +41,14 @@ class Mask:
 
 
 @dataclass(frozen=True)
+class Computed:
+    """The compute type of one matrix op, which is written into its metadata."""
+
+    type: str
+    reason: str = ""
+
+
+@dataclass(frozen=True)
 class Range:
     """What a tensor's 8-bit grid covers, and the extremes that were seen, from which a 16-bit grid follows."""
 
@@ -86,6 +94,7 @@ class Plan:
     masks: Mapping[str, Mask] = field(default_factory=dict)
     rescales: Mapping[str, Rescale] = field(default_factory=dict)
     nodes: Mapping[str, Choice] = field(default_factory=dict)
+    compute: Mapping[str, Computed] = field(default_factory=dict)
     scheme: Scheme = field(default_factory=Scheme)
     smoothing: Mapping[str, Smoothing] = field(default_factory=dict)
     ranges: Mapping[str, Range] = field(default_factory=dict)
@@ -124,5 +133,5 @@ class Plan:
         return load_plan(Path(path))
 
 
-TABLES: dict[str, type] = {"masks": Mask, "rescales": Rescale, "nodes": Choice}
+TABLES: dict[str, type] = {"masks": Mask, "rescales": Rescale, "nodes": Choice, "compute": Computed}
 TABLES |= {"smoothing": Smoothing, "ranges": Range, "weights": Weights}

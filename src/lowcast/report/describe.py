@@ -11,6 +11,7 @@ from lowcast.commands.diagnose import DiagnoseResult
 from lowcast.commands.extract import ExtractResult
 from lowcast.commands.inspect import InspectResult
 from lowcast.commands.lower import LowerResult
+from lowcast.commands.probe import ProbeResult
 from lowcast.commands.run import RunResult
 from lowcast.data.signature import spell_shape
 from lowcast.errors import InputError, LowcastError
@@ -21,6 +22,7 @@ from lowcast.measure.snapshot import Snapshot
 from lowcast.numerics.formats import spell
 from lowcast.plan import Plan
 from lowcast.report.page import Block, Code, Page, Table, count, db, fixed, percent, shares
+from lowcast.targets.compute import ComputeType
 
 
 @singledispatch
@@ -56,10 +58,48 @@ def _lower(result: LowerResult) -> Page:
         Table("Most sensitive", ("From node", "Nodes", "Lowered alone", "Widened"), sensitivity, brief=3 * bool(curve)),
         Table("Accuracy against cost, on the worst samples", ("Multiply-adds lowered", "Nodes", "SQNR"), curve),
         *_snapshot(result.snapshot),
+        *_compute_types([(name, each.type, each.reason) for name, each in result.plan.compute.items()]),
         *result.notes,
         f"Wrote {written}." if written else "",
     ]
     return Page(result.verdict, headline, blocks)
+
+
+def _compute_types(rows: list[tuple[str, str, str]]) -> Iterator[Table]:
+    groups = defaultdict(list)
+    for name, *decision in rows:
+        groups[tuple(decision)].append(name)
+    summary = [(_and_more(names), *decision) for decision, names in groups.items()]
+    yield Table("Compute types", ("Node", "Computes in", "Why"), rows if len(rows) <= 8 else summary)
+    yield Table("Each node's compute type", ("Node", "Computes in", "Why"), rows if len(rows) > 8 else [], brief=0)
+
+
+def _and_more(names: Sequence[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
+
+
+@describe.register
+def _probe(result: ProbeResult) -> Page:
+    rows = [
+        (kind, f"{unit.operands}, {unit.rounding}", unit.accumulator, _details(kind, unit, result.unknown))
+        for kind, unit in result.compute_types.items()
+    ]
+    rounds = {True: "float16 is rounded between nodes.", False: "float16 is not rounded between nodes.", None: ""}
+    blocks: list[Block] = [
+        Table("Matrix ops", ("Inputs", "Operands", "Accumulator", "Also"), rows),
+        rounds[result.rounds_between_nodes],
+        f"Unknown: {', '.join(result.unknown)}." if result.unknown else "",
+        *result.notes,
+        f"Wrote {result.output}." if result.output else "",
+    ]
+    return Page("done", f"Probed {result.backend}.", blocks)
+
+
+def _details(kind: str, unit: ComputeType, unknown: Sequence[str]) -> str:
+    if kind != "int8":
+        return "flushes subnormals" if unit.flush_subnormals else "keeps subnormals"
+    known = {"saturation": "saturates at 16 bits" if unit.saturation else "exact sums", "ties": f"ties go {unit.ties}"}
+    return ", ".join(text for key, text in known.items() if f"int8.{key}" not in unknown)
 
 
 def _snapshot(snapshot: Snapshot | None) -> Iterator[str | Table]:
@@ -92,7 +132,7 @@ def _plan(plan: Plan) -> Iterator[str | Table]:
         by_reason[choice.precision, choice.reason].append(name)
     rows = [(name, "rescaled", entry.reason) for name, entry in plan.rescales.items()][:2]
     for (precision, reason), names in sorted(by_reason.items(), key=lambda item: -len(item[1]))[:4]:
-        rows.append((names[0] + (f" and {len(names) - 1} more" if names[1:] else ""), precision, reason))
+        rows.append((_and_more(names), precision, reason))
     yield Table("Main exceptions", ("Node", "Precision", "Why"), rows)
     everything = [(name, choice.precision, choice.reason) for name, choice in plan.nodes.items()]
     everything += [(name, f"x 2^{e.first + e.second}", e.reason) for name, e in plan.rescales.items()]
@@ -215,6 +255,9 @@ def _inspect(result: InspectResult) -> Page:
         *_snapshot(result.snapshot),
         Table("Risky constants", ("Constant", "Why"), [(each.name, each.problem) for each in result.risky_constants]),
         Table(f"Not for {result.target}", ("Node", "Why"), [(each.name, each.problem) for each in result.violations]),
+        *_compute_types(
+            [(each.node, f"{each.compute_type} for {each.input_type}", each.why) for each in result.compute_types]
+        ),
         Table("All ops", ("Op", "Nodes"), [(name, str(number)) for name, number in ops], brief=0),
         *result.notes,
     ]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import onnx_ir as ir
 
+from lowcast.arithmetic.choose import set_compute_types
 from lowcast.errors import InputError, did_you_mean
 from lowcast.graph import walk
 from lowcast.graph.ops import BILINEAR, op
@@ -78,6 +79,7 @@ def _preparing(source: ir.Model, plan: Plan) -> Iterator[Step]:
 
 def _finishing(model: ir.Model, plan: Plan) -> Iterator[Step]:
     _require(plan.nodes, _names(model, lambda _: True), "node")
+    set_compute_types(model, {name: each.type for name, each in plan.compute.items()})
     if plan.precision not in HALF_FORMATS:
         yield from _quantising(model, plan)
         return

@@ -1,16 +1,19 @@
 """Hardware, as data. Each built-in target is a TOML file in this folder."""
 
 import tomllib
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from lowcast.errors import InputError, did_you_mean
 from lowcast.files import PathLike, read_text
+from lowcast.targets.compute import BUILT_IN, INPUT_TYPES, ComputeType, Support
 from lowcast.targets.scheme import QUANTISED, Scheme
 
 VERSION = 1
 _FOLDER = Path(__file__).parent
+_ENTRIES = {"inputs": Support(), "compute_types": ComputeType()}
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,11 @@ class Target:
     precisions: tuple[str, ...] = ("fp16", "bf16", *QUANTISED)
     float32_ops: tuple[str, ...] = ()
     flush_subnormals: bool = False
+    rounds_between_nodes: bool = True
+    unknown: tuple[str, ...] = ()
     quantisation: Scheme = field(default_factory=Scheme)
+    inputs: Mapping[str, Support] = field(default_factory=dict)
+    compute_types: Mapping[str, ComputeType] = field(default_factory=dict)
 
 
 def built_in_names() -> list[str]:
@@ -45,7 +52,25 @@ def load_target(source: PathLike) -> Target:
     target: Target = _filled(Target(path.stem), table, path)
     for precision in set(target.precisions) - set(known := Target("").precisions):
         raise InputError(f"The target {path} has an unknown precision '{precision}'.{did_you_mean(precision, known)}")
-    return target
+    known_types = BUILT_IN | dict(target.compute_types)
+    return replace(
+        target, inputs={kind: _checked(kind, each, known_types, path) for kind, each in target.inputs.items()}
+    )
+
+
+def _checked(kind: str, support: Support, known: dict[str, ComputeType], path: Path) -> Support:
+    """Without a default, the most exact type is it."""
+    where = f"In the target {path}, [inputs.{kind}]"
+    if kind not in INPUT_TYPES or not support.compute_types:
+        raise InputError(f"{where} must name one of {', '.join(INPUT_TYPES)}, and list its compute_types.")
+    for name in support.compute_types:
+        if name not in known or not known[name].takes(kind):
+            fitting = [each for each, unit in known.items() if unit.takes(kind)]
+            raise InputError(f"{where} cannot have the compute type '{name}'. Choose from {', '.join(fitting)}.")
+    for name in (support.default, *support.environment.values()):
+        if name != "" and name not in support.compute_types:
+            raise InputError(f"{where} uses {name!r}, which is not among its compute_types.")
+    return replace(support, default=support.default or support.compute_types[-1])
 
 
 def _filled(defaults: Any, table: dict[str, Any], path: Path) -> Any:
@@ -62,6 +87,10 @@ def _field(key: str, value: Any, defaults: Any, path: Path) -> Any:
     kind = type(getattr(defaults, key))
     if kind is tuple and isinstance(value, list) and all(isinstance(item, str) for item in value):
         return tuple(value)
+    if key in _ENTRIES and isinstance(defaults, Target) and isinstance(value, dict):
+        if all(isinstance(entry, dict) for entry in value.values()):
+            return {name: _filled(_ENTRIES[key], entry, path) for name, entry in value.items()}
+        raise InputError(f"In the target {path}, write each entry of '{key}' as a table, [{key}.NAME].")
     if is_dataclass(kind) and isinstance(value, dict):
         return _filled(getattr(defaults, key), value, path)
     if type(value) is not kind:

@@ -143,7 +143,7 @@ class Fitting:
             return
         with suppress(LowcastError):
             sample = made_up_sample(source, 32)
-            self.emulator.open(source)(sample)
+            self.emulator.literal.open(source)(sample)
             self._probes = [sample]
 
 

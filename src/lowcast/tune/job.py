@@ -6,6 +6,7 @@ from functools import partial
 
 import onnx_ir as ir
 
+from lowcast.arithmetic.choose import KEY, set_compute_types
 from lowcast.backends.emulator import Emulator
 from lowcast.graph import walk
 from lowcast.graph.ops import is_heavy
@@ -15,8 +16,9 @@ from lowcast.measure.score import Bench, Score
 from lowcast.measure.tolerance import Tolerance
 from lowcast.numerics.formats import HALF_FORMATS
 from lowcast.numerics.metrics import decibels
-from lowcast.plan import Plan
+from lowcast.plan import Computed, Plan
 from lowcast.rewrite.apply import apply
+from lowcast.tune.compute import ComputeSearch
 from lowcast.tune.fit import Fitting, Planner, split
 from lowcast.tune.half import half_planner, outline, with_safe_masks
 from lowcast.tune.integer import IntegerPlanner, Recipe, integer_outline
@@ -68,13 +70,13 @@ class Job:
 
     def to_half(self, source: ir.Model, precision: str, *, lower_io: bool) -> Outcome:
         base = outline(source, precision, self.pinned, lower_io=lower_io)
-        return self._half(source, with_safe_masks(source, base, self.emulator, self.bench, self.notes))
+        return self._half(source, with_safe_masks(source, base, self.emulator.literal, self.bench, self.notes))
 
     def quantise(self, source: ir.Model, precision: str, recipe: Recipe) -> Outcome:
         scheme = self.emulator.target.quantisation
         base = integer_outline(source, precision, scheme, self.pinned)
-        base = with_safe_masks(source, base, self.emulator, self.bench, self.notes)
-        planner_for = partial(IntegerPlanner, source, base, recipe, self.emulator, self.pinned, self.bench)
+        base = with_safe_masks(source, base, self.emulator.literal, self.bench, self.notes)
+        planner_for = partial(IntegerPlanner, source, base, recipe, self.emulator.literal, self.pinned, self.bench)
         return self._tune(source, planner_for, for_runtime=scheme.placement == "kernels")
 
     def lower_the_rest(self, quantised: Outcome, precision: str, *, lower_io: bool) -> Outcome:
@@ -88,8 +90,30 @@ class Job:
         plan, held_back = replace(quantised.plan, rest=rest.plan), quantised.held_back and rest.held_back
         return replace(quantised, plan=plan, model=rest.model, score=rest.score, held_back=held_back)
 
+    def choose_compute_types(self, outcome: Outcome) -> Outcome:
+        """The plan also records the settings that nodes came with, so that it replays alone."""
+        nodes = walk.nodes(outcome.model.graph)
+        settled = {
+            name_of(n): Computed(n.metadata_props[KEY], "set on the node") for n in nodes if KEY in n.metadata_props
+        }
+        if self.bench is None or not self.widen:
+            return replace(outcome, plan=replace(outcome.plan, compute=settled))
+        search = ComputeSearch(outcome.model, self.emulator, self.bench, self.tolerance, outcome.macs)
+        if not search.open_choices():
+            return replace(outcome, plan=replace(outcome.plan, compute=settled))
+        tuning, held = split(len(self.bench.samples))
+        for samples, also in ((tuning, []), (tuning + held, held)):
+            plan = replace(outcome.plan, compute=settled | search.run(samples, also))
+            set_compute_types(model := outcome.model.clone(), {name: each.type for name, each in plan.compute.items()})
+            score, held_back = self._verdict_score(model, tuning, held)
+            if score is None or self.tolerance.met_by(score):
+                break
+        return replace(
+            outcome, plan=plan, model=model, score=score, held_back=outcome.held_back and held_back and not also
+        )
+
     def _half(self, source: ir.Model, base: Plan) -> Outcome:
-        planner_for = partial(half_planner, source, base, self.emulator, self.pinned, self.bench)
+        planner_for = partial(half_planner, source, base, self.emulator.literal, self.pinned, self.bench)
         # ONNX Runtime's CPU provider has no bfloat16 kernels.
         return self._tune(source, planner_for, for_runtime=base.precision == "fp16")
 
@@ -123,16 +147,20 @@ class Job:
         planner = fitting.planner
         plan, total = planner.plan(fitting.widened), sum(planner.macs.values()) or 1.0
         model = planner.build(plan)
-        score, held_back = self._score(model), bool(held)
-        if score is not None and held:
-            held_back = self.tolerance.met_by(score.only(tuning)) or not self.tolerance.met_by(score.only(held))
-            score = score.only(held if held_back else tuning)
+        score, held_back = self._verdict_score(model, tuning, held)
         ranked = (Sensitivity(g.units, decibels(g.noise), g.units[0] in fitting.widened) for g in planner.ranked)
         curve = (
             CurvePoint(sum(planner.macs.get(name, 0.0) for name in sorted(names)) / total, len(names), decibels(noise))
             for names, noise in planner.curve
         )
         return Outcome(plan, model, score, held_back, planner.macs, tuple(ranked), tuple(curve))
+
+    def _verdict_score(self, model: ir.Model, tuning: list[int], held: list[int]) -> tuple[Score | None, bool]:
+        """On the samples held back, unless only the others fail; and whether it is on those."""
+        if (score := self._score(model)) is None or not held:
+            return score, False
+        held_back = self.tolerance.met_by(score.only(tuning)) or not self.tolerance.met_by(score.only(held))
+        return score.only(held if held_back else tuning), held_back
 
     def _score(self, model: ir.Model) -> Score | None:
         if self.bench is None:

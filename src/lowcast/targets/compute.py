@@ -1,0 +1,98 @@
+"""How a matrix unit computes, as data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from lowcast.numerics.arrays import Array
+from lowcast.numerics.formats import BFLOAT16, FLOAT16, FLOAT32
+
+INPUT_TYPES = ("float32", "float16", "bfloat16", "int8")
+SIGNIFICANT_BITS = {"float32": 24, "tf32": 11, "float16": 11, "bfloat16": 8}
+INTEGER_LIMITS = {"int8": 127, "int16": 32767, "int31": 2**30 - 1}
+TIES = ("even", "away", "up", "down", "zero")
+SMALLEST_PEAK = 1e-28  # so that a tensor of zeros has a finite scale
+_CHOICES = {
+    "operands": (*SIGNIFICANT_BITS, *INTEGER_LIMITS),
+    "rounding": ("nearest", "truncate"),
+    "accumulator": ("wide", "float16"),
+    "ties": TIES,
+}
+
+
+@dataclass(frozen=True)
+class ComputeType:
+    operands: str = "float32"
+    """Float operands become integers by a scale from their own largest magnitude."""
+    rounding: str = "nearest"
+    accumulator: str = "wide"
+    """float32 for floats, and exact for quantised integers."""
+    block: int = 1
+    """The products that are summed exactly before a float16 accumulator takes them."""
+    saturation: bool = False
+    """Whether each pair of uint8 x int8 products is clipped to 16 bits."""
+    flush_subnormals: bool = False
+    ties: str = "even"
+    """In requantising a sum."""
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise ValueError(f"'{name}' must be one of {', '.join(choices)}, not {getattr(self, name)!r}.")
+        if self.rounding == "truncate" and self.operands not in ("tf32", "bfloat16"):
+            raise ValueError("only tf32 and bfloat16 operands can be truncated.")
+        if (self.saturation and self.operands != "int8") or self.block < 1:
+            raise ValueError("'saturation' needs int8 operands, and 'block' must be 1 or more.")
+        if self.accumulator == "float16" and self.operands in INTEGER_LIMITS:
+            raise ValueError("integer operands need the wide accumulator.")
+
+    def takes(self, input_type: str) -> bool:
+        if input_type == "int8":
+            return self.operands == "int8" or self == EXACT
+        return not self.saturation and (input_type != "bfloat16" or self.operands in ("float32", "tf32", "bfloat16"))
+
+    @property
+    def smallest_normal(self) -> float:
+        return (FLOAT16 if self.operands == "float16" else FLOAT32).smallest_normal
+
+    def rounded(self, operand: Array) -> Array:
+        """A float operand as the unit sees it, in float32."""
+        x = np.asarray(operand, np.float32)
+        if limit := INTEGER_LIMITS.get(self.operands):
+            factor = np.float32(limit) / np.abs(x).max(initial=SMALLEST_PEAK)
+            x = np.rint(x * factor) / factor
+        elif self.operands == "tf32" or self.rounding == "truncate":
+            dropped, bits = 24 - SIGNIFICANT_BITS[self.operands], x.view(np.uint32)
+            if self.rounding == "nearest":
+                bits = bits + (bits >> dropped & 1) + np.uint32((1 << dropped - 1) - 1)
+            x = np.asarray(bits >> dropped << dropped).view(np.float32)
+        elif self.operands != "float32":
+            x = (FLOAT16 if self.operands == "float16" else BFLOAT16).store(x).astype(np.float32)
+        return np.where(np.abs(x) < self.smallest_normal, np.float32(0), x) if self.flush_subnormals else x
+
+
+EXACT = ComputeType()
+BUILT_IN = {
+    "float32": EXACT,
+    "tf32": ComputeType("tf32"),
+    "tf32-truncated": ComputeType("tf32", rounding="truncate"),
+    "float16": ComputeType("float16"),
+    "float16-narrow": ComputeType("float16", accumulator="float16"),
+    "bfloat16": ComputeType("bfloat16"),
+    "int16": ComputeType("int16"),
+    "int31": ComputeType("int31"),
+    "int8": ComputeType("int8"),
+    "int8-saturating": ComputeType("int8", saturation=True),
+}
+
+
+@dataclass(frozen=True)
+class Support:
+    """What a target offers for one type of input."""
+
+    compute_types: tuple[str, ...] = ()
+    """The cheapest first, and the most exact last."""
+    default: str = ""
+    environment: Mapping[str, str] = field(default_factory=dict)
+    """Variables that select a compute type by being set at all. The first one wins."""
