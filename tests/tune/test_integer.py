@@ -169,7 +169,7 @@ def test_a_branch_that_no_sample_takes_stays_in_float():
         else_branch = e () => (float[n,8] q) { q = Tanh(x) }> }"""
     model = graph(text, w=normal(8, 8))
     result, _ = quantised(model, lambda: {"x": normal(2, 8), "which": np.array(False)})
-    assert result.plan.nodes["p_MatMul"].reason == "no sample reaches it"
+    assert result.plan.nodes["p_MatMul"].reason.startswith("no sample reaches it")
 
 
 def sensitive_case():
@@ -305,3 +305,53 @@ def test_a_model_from_quantisation_aware_training_is_baked():
 def test_options_that_do_not_fit(options, complaint):
     with pytest.raises(lowcast.InputError, match=complaint):
         lowcast.lower(mlp(), **{"precision": "int8", "data": samples(h0=(2, 16))} | options)
+
+
+def linear_layers(rows="32", between="Relu(a)"):
+    text = f"""(float[{rows},64] x) => (float[{rows},64] y) {{
+        m = MatMul(x, w)  a = Add(m, b)  r = {between}  n = MatMul(r, v)  y = Add(n, b) }}"""
+    return graph(text, w=normal(64, 64), v=normal(64, 64), b=normal(64)), lambda: {"x": normal(32, 64) + 1}
+
+
+def test_a_corrected_bias_adds_no_float_op_on_an_npu():
+    result, _ = quantised(*linear_layers(), target="npu")
+    assert any(each.correction.any() for each in result.plan.weights.values())
+    assert op_types(result.model).count("Add") == 2
+
+
+@pytest.mark.parametrize("rows", ["32", "n"])
+def test_ort_runs_a_matmul_with_a_bias_in_integers(rows):
+    ops = optimised_ops(quantised(*linear_layers(rows), target="ort-cpu")[0].model)
+    assert not {"Gemm", "FusedGemm", "MatMul"} & set(ops)
+
+
+def test_float8_survives_a_default_session():
+    assert quantised(*linear_layers(), "fp8")[0].notes == ()
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_gemm_with_factors_and_a_row_for_a_bias(target):
+    text = "(float[n,16] x) => (float[n,8] y) { y = Gemm<alpha=0.5, beta=3.0>(x, w, b) }"
+    model = graph(text, w=normal(16, 8), b=normal(1, 8))
+    assert quantised(model, lambda: {"x": normal(9, 16)}, target=target)[1] > 30
+
+
+def test_trained_scales_behind_a_transpose_are_kept():
+    text = """(float[n,16] x) => (float[n,8] y) {
+        xq = QuantizeLinear(x, s, z)  xf = DequantizeLinear(xq, s, z)  wq = QuantizeLinear<axis=0>(w, ws, wz)
+        wf = DequantizeLinear<axis=0>(wq, ws, wz)  t = Transpose(wf)  y = MatMul(xf, t) }"""
+    steps = np.geomspace(1e-4, 0.1, 8, dtype=np.float32)
+    model = graph(text, s=0.03, z=np.int8(0), w=normal(8, 16) * steps[:, None] * 40, ws=steps, wz=np.zeros(8, np.int8))
+    assert quantised(model, lambda: {"x": normal(4, 16)})[1] > 100
+
+
+def test_a_quantised_concat_is_aligned_for_an_npu():
+    text = """(uint8[4] a, uint8[4] b) => (float[9] y) {
+        af = DequantizeLinear(a, s, z)  bf = DequantizeLinear(b, t, z)  c = Concat<axis=0>(af, bf, token)
+        q = QuantizeLinear(c, t, z)  y = DequantizeLinear(q, t, z) }"""
+    model = graph(text, s=0.01, t=0.03, z=np.uint8(0), token=np.float32([2]))
+    assert quantised(model, lambda: {k: rng.integers(0, 256, 4).astype(np.uint8) for k in "ab"}, target="npu")[1] > 100
+
+
+def test_a_result_that_breaks_its_targets_rules_says_so(by_ort):
+    assert "only signed" in lowcast.lower(by_ort[0], precision="int8", target="tensorrt").notes[-1]

@@ -123,10 +123,11 @@ def assert_close(
     errors = distance(want, got)
     if (wrong := errors > allowed).any():
         at = np.unravel_index(np.where(wrong, errors / np.maximum(allowed, 1e-300), 0).argmax(), want.shape)
+        hint = _hint(errors, want, length, pair, got.dtype, chooser)
         raise AssertionError(
             f"{wrong.sum():,} of {wrong.size:,} elements are off by more than {name} explains over {length:,} "
             f"products. The worst is at {list(map(int, at))}: {got[at]:.7g} for {want[at]:.7g}, off by "
-            f"{spell(errors[at])} where {spell(allowed[at])} is allowed.{_hint(errors, want, length, pair, got.dtype, chooser)}"
+            f"{spell(errors[at])} where {spell(allowed[at])} is allowed.{hint}"
         )
 
 

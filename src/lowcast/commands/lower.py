@@ -30,6 +30,7 @@ from lowcast.graph.schemas import touches_float32
 from lowcast.graph.skeleton import to_proto
 from lowcast.measure.figures import Figures, output_figures
 from lowcast.measure.profile import estimate_macs, mac_shares
+from lowcast.measure.rules import broken_rules
 from lowcast.measure.score import Bench, Metric
 from lowcast.measure.snapshot import Snapshot, snapshot_of
 from lowcast.measure.tolerance import USUAL, Tolerance
@@ -199,6 +200,11 @@ def _conclude(job: Job, outcome: Outcome, source: Loaded, path: Path | None, pla
         f"The constant '{name}' is too large for its new type, and became infinite."
         for name in _overflowed(source.model, model)
     ]
+    if broken := list(broken_rules(model, job.emulator.target)):
+        notes.append(
+            f"The result breaks {len(broken)} of the target's rules, which `lowcast inspect --target` lists. "
+            f"The first is at '{broken[0][0].name}': {broken[0][1]}."
+        )
     size = weight_bytes(model) / max(weight_bytes(source.model), 1)
     if path is not None:
         written = save(model, path)

@@ -37,6 +37,12 @@ def passes_values(node: ir.Node) -> bool:
     return (only_moves(node) or op(node) in ("MaxPool", "GlobalMaxPool")) and is_float32(node.outputs[0])
 
 
+def pads_with_zeros(pad: ir.Node) -> bool:
+    """Or with its input's own values."""
+    fill = walk.operand(pad, 2)
+    return fill is None or ((array := walk.array_of(fill)) is not None and not array.any())
+
+
 def data_inputs(node: ir.Node) -> list[int]:
     """The positions of the float32 inputs that are data, as opposed to settings such as Resize's scales."""
     first_only = op(node) in ("Clip", "Dropout", "Pad", "Resize", "Upsample", "BatchNormalization")
@@ -59,7 +65,7 @@ def inherited_grids(graph: ir.Graph) -> dict[ir.Value, Grid]:
                 grids[node.outputs[0]] = grid
             elif walk.sole_reader(source) is node:
                 grids[source] = grid
-        elif passes_values(node) and not (op(node) == "Pad" and np.any(walk.array_of(walk.operand(node, 2)))):
+        elif passes_values(node) and (op(node) != "Pad" or pads_with_zeros(node)):
             known = [grids.get(value) for value in data_values(node)]
             if known and all(each is not None and each.same_as(known[0] or each) for each in known):
                 grids |= {value: known[0] for value in node.outputs if is_float32(value) and known[0]}

@@ -16,12 +16,14 @@ _INT64 = ir.DataType.INT64
 
 
 class Observer:
-    def __init__(self, model: ir.Model, emulator: Emulator, names: Collection[str]) -> None:
+    def __init__(self, model: ir.Model, emulator: Emulator, names: Collection[str], *, in_loops: bool = True) -> None:
         model = model.clone()
         editor, wanted = edit.Editor(model), set(names)
         exposer = Exposer(editor)
         self._ports: dict[str, list[str]] = {}
         for value in [each for each in walk.values(model.graph) if each.name in wanted and exposer.can_reach(each)]:
+            if not in_loops and exposer.repeats(value):
+                continue
             parts = [value]
             if value.graph is not model.graph:
                 add = editor.after(value)

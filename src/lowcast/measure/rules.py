@@ -22,12 +22,14 @@ _HALVES = (("fp16", ir.DataType.FLOAT16), ("bf16", ir.DataType.BFLOAT16))
 def broken_rules(model: ir.Model, target: Target) -> Iterator[tuple[ir.Node, str]]:
     nodes, scheme = walk.nodes(model.graph), target.quantisation
     quantised = any(map(is_dequantiser, nodes))
-    computing = set(float_nodes(model)) if quantised and scheme.placement == "everything" else set()
+    computing = set(float_nodes(model)) if scheme.placement == "everything" else set()
     for node in nodes:
         types = {value.dtype for value in (*walk.inputs_of(node), *walk.outputs_of(node))}
         for precision, dtype in _HALVES:
             if dtype in types and (precision not in target.precisions or node.op_type in target.float32_ops):
                 yield node, f"the target has no {type_name(dtype)} {node.op_type}"
+        if node.op_type == "DynamicQuantizeLinear" and (scheme.symmetric or not scheme.has_floats):
+            yield node, "it finds an unsigned scale and zero point at run time, and the target needs fixed ones"
         if is_quantiser(node) or is_dequantiser(node):
             yield from ((node, problem) for problem in _of_quantiser(node, target))
         elif quantised and op(node) in BILINEAR:

@@ -69,7 +69,7 @@ def _preparing(source: ir.Model, plan: Plan) -> Iterator[Step]:
     soften_masks(model, plan.masks)
     yield "soften_masks", model
     if plan.precision not in HALF_FORMATS:
-        adopt(model)
+        adopt(model, plan.scheme)
         yield "adopt_quantisers", model
         readers = [name for first, entry in plan.smoothing.items() for name in (first, *entry.also)]
         _require(readers, _names(model, lambda node: op(node) in BILINEAR), "matrix op")

@@ -121,6 +121,9 @@ def _for_everything(placement: Placement, graph: ir.Graph, precisions: Mapping[i
         if op(node) not in BILINEAR and not is_table(node):
             constants = (index for index in data_inputs(node) if walk.array_of(node.inputs[index]) is not None)
             placement.operands |= {(node, index): precision for index in constants}
+    for node in movers:  # and so does one between the model's own quantisers
+        if any(map(is_quantised_already, placement.group(node.outputs[0]))):
+            wanted.setdefault(placement.group(node.outputs[0])[0], default)
     for leader, precision in wanted.items():
         placement.results |= dict.fromkeys(placement.group(leader), precision)
     for node in precisions:

@@ -13,7 +13,7 @@ from lowcast.graph.qdq import dequantiser_behind, grid_of, inherited_grids, is_d
 from lowcast.graph.walk import array_of, name_of
 from lowcast.numerics.arrays import Array
 from lowcast.numerics.formats import peak
-from lowcast.numerics.grids import SMALLEST_SCALE, Grid, WeightFormat
+from lowcast.numerics.grids import FLOAT8, SMALLEST_SCALE, Grid, WeightFormat
 from lowcast.plan import FULL, Plan
 from lowcast.rewrite.placement import Placement, candidates, is_quantised_already, place
 from lowcast.targets.scheme import Scheme
@@ -51,6 +51,10 @@ class Grids:
 
 
 def quantise(model: ir.Model, plan: Plan) -> None:
+    editor = edit.Editor(model)
+    for layer in filter(None, map(Layer.of, precisions_of(model, plan))):
+        if (entry := plan.weights.get(name_of(layer.node))) is not None and entry.correction.any():
+            layer.add_bias(editor, entry.correction)
     _Quantiser(model, plan).run()
     edit.prune(model.graph)
 
@@ -145,6 +149,8 @@ class _Quantiser:
 
     def _round_trip(self, add: edit.Cursor, value: ir.Value, grid: Grid) -> ir.Value:
         scale, zero = add.constant(grid.scale.astype(np.float32)), add.constant(grid.zero)
+        if grid.dtype == FLOAT8 and (before := value.producer()) is not None and op(before) in ("Relu", "Clip"):
+            value = add("Sum", value)  # ONNX Runtime would drop the Relu, as if the grid had no negative values
         stored = add("QuantizeLinear", value, scale, zero, type=zero.dtype)
         return add("DequantizeLinear", stored, scale, zero, type=ir.DataType.FLOAT)
 
@@ -166,15 +172,14 @@ class _Quantiser:
 
     def _layer(self, node: ir.Node) -> None:
         layer, plan = Layer.of(node), self._plan
-        entry = plan.weights.get(name_of(node))
-        if layer is not None and entry is not None and entry.correction.any():
-            layer.add_bias(self._editor, entry.correction)
+        if layer is not None and plan.scheme.placement == "kernels" and plan.precision == "int8":
+            self._keep_apart(layer)
         weight_value, bias = walk.inputs_of(node)[1], array_of(walk.operand(node, 2))
         values, grid = stored_weight(layer, plan) if layer is not None else (None, grid_of(weight_value.producer()))
         given = grid_of(walk.inputs_of(node)[0].producer())
         step = given.scale.item() if given is not None and given.axis is None else None
-        whole = bias is not None and bias.ndim == 1 and node.attributes.get_float("alpha", 1) == 1
-        whole &= plan.scheme.integer_bias and plan.precision == "int8" and node.attributes.get_float("beta", 1) == 1
+        whole = bias is not None and bias.ndim == 1 and not {"alpha", "beta"} & node.attributes.keys()
+        whole &= plan.scheme.integer_bias and plan.precision == "int8"
         if bias is None or step is None or grid is None or grid.block or not whole or len(bias) % grid.scale.size:
             bias = None
         if layer is not None and values is not None and grid is not None:
@@ -191,6 +196,14 @@ class _Quantiser:
                 scale = scale if grid.axis is not None else scale[0, ...]
                 by_channel = Grid(scale, np.zeros(scale.shape, np.int32), 0 if grid.axis is not None else None)
                 node.replace_input_with(2, _unpack(self._editor.before(node), stored, by_channel))
+
+    def _keep_apart(self, layer: Layer) -> None:
+        """ONNX Runtime merges a MatMul and its bias into a float Gemm where it knows the shapes. It ignores a Sum."""
+        holder, shape = layer.bias_holder(), layer.node.outputs[0].shape
+        open_inputs = any(value.shape is None or not value.shape.is_static() for value in self._model.graph.inputs)
+        unknowable = open_inputs and (shape is None or (len(shape) > 2 and not shape.is_static()))
+        if op(layer.node) == "MatMul" and holder is not None and not unknowable:
+            holder[0].op_type = "Sum"
 
     def _shield(self, node: ir.Node) -> None:
         """ONNX Runtime quantises a float layer that it finds between Q/DQ pairs. A Sum of one input hides it."""

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from lowcast.graph import edit, walk
 from lowcast.graph.layers import Layer
 from lowcast.graph.ops import SHAPE_ONLY, op
+from lowcast.graph.qdq import pads_with_zeros
 from lowcast.graph.walk import array_of, name_of
 from lowcast.numerics.arrays import Array
 from lowcast.plan import Smoothing
@@ -156,7 +157,7 @@ def _fold_into(node: ir.Node, axis: int, factor: Array, shift: Array, scheme: Sc
     if name == "Add" and constant is not None:
         before = onward(1 - constant, next_shift=shift * 0)
         return None if before is None else before + change(constant, _along(shift, axis))
-    if name == "Transpose" and (order := node.attributes.get_ints("perm")):
+    if name == "Transpose" and len(order := node.attributes.get_ints("perm") or ()) >= -axis:
         return onward(0, order[axis] - len(order))
     if name == "LayerNormalization" and axis == -1 and all(array_of(value) is not None for value in node.inputs[1:]):
         has_bias = len(node.inputs) > 2
@@ -169,14 +170,19 @@ def _fold_into(node: ir.Node, axis: int, factor: Array, shift: Array, scheme: Sc
         return change(1, by=1 / spread)
     if name == "Mul" and node.inputs[0] is not node.inputs[1]:  # by a mask or a gate
         return onward(0) or onward(1)
-    zero_padding = name == "Pad" and not np.any(array_of(walk.operand(node, 2))) and _keeps_channels(node, axis)
+    zero_padding = name == "Pad" and pads_with_zeros(node) and _keeps_channels(node, axis)
     pooled = name in _POOLS and -axis == len(node.attributes.get_ints("kernel_shape") or [0] * (-axis - 1)) + 1
     return onward(0) if name in _SCALE_FREE or zero_padding or pooled else None
 
 
 def _keeps_channels(pad: ir.Node, axis: int) -> bool:
     pads = array_of(walk.operand(pad, 1))
-    return pads is not None and walk.operand(pad, 3) is None and not pads.reshape(2, -1)[:, axis].any()
+    return (
+        pads is not None
+        and walk.operand(pad, 3) is None
+        and len(pads) >= -2 * axis
+        and not pads.reshape(2, -1)[:, axis].any()
+    )
 
 
 def _fold_into_layer(layer: Layer, axis: int, factor: Array, shift: Array) -> Edits | None:

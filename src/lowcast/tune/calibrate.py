@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from lowcast import progress
 from lowcast.backends.emulator import Emulator
+from lowcast.errors import RunError
 from lowcast.graph import walk
 from lowcast.graph.layers import Layer, is_table
 from lowcast.graph.ops import op
@@ -50,7 +51,8 @@ class Calibrator:
         others = _tensor_studies(model, placement, covered)
         self._observe(model, [*studies, *others], "Calibrating")
 
-        decisions = [study.decide(rules) for study in progress.track(studies, "Choosing ranges")]
+        with np.errstate(over="ignore", invalid="ignore"):  # a candidate that overflows just loses
+            decisions = [study.decide(rules) for study in progress.track(studies, "Choosing ranges")]
         plan = replace(plan, smoothing={name: entry for each in decisions for name, entry in each.smoothing.items()})
         smooth(model, plan.smoothing, plan.scheme)
         nodes = {name_of(node): node for node in walk.nodes(model.graph)}
@@ -74,13 +76,18 @@ class Calibrator:
         placement = place(model.graph, precisions_of(model, plan), plan.scheme, plan.precision)
         if changed := _tensor_studies(model, placement, {*ranges, *(study.tensors[0] for study in others)}):
             self._observe(model, changed, "Calibrating the smoothed tensors")
-        rest = {study.tensors[0]: study.range(rules) for study in (*others, *changed) if study.channels.folds}
+        with np.errstate(over="ignore", invalid="ignore"):
+            rest = {study.tensors[0]: study.range(rules) for study in (*others, *changed) if study.channels.folds}
         return replace(plan, ranges=rest | ranges, weights=weights)
 
     def _observe(self, model: ir.Model, studies: "Sequence[Study | _TensorStudy]", activity: str) -> None:
-        observer = Observer(model, self.emulator, [name for study in studies for name in study.tensors])
+        names = [name for study in studies for name in study.tensors]
+        observer = Observer(model, self.emulator, names)
         for index in progress.track(self.samples, activity):
-            seen = observer(self.bench.samples[index])
+            try:
+                seen = observer(self.bench.samples[index])
+            except RunError:  # a loop can hand out only tensors of one size
+                seen = (observer := Observer(model, self.emulator, names, in_loops=False))(self.bench.samples[index])
             for study in studies:
                 study.add(seen)
 

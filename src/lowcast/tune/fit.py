@@ -75,13 +75,15 @@ class Fitting:
     def search(self, tuning: Sequence[int], also: Sequence[int] = ()) -> bool:
         """Widen what the tolerance needs, to the cheapest precision that will do. Returns whether it could be met."""
         progress.announce("Trying the plan")
+        self.best_db = -math.inf
         planner, bench = self.planner, self.bench
         assert bench is not None
 
         def widening(choose: Callable[[Collection[str]], dict[str, Choice]]) -> Widening:
             def trial(wide: Collection[str], samples: Sequence[int]) -> Score:
                 score = bench.score(self.emulator.open(planner.build(planner.plan(choose(wide)))), samples)
-                self.best_db = max(self.best_db, score.sqnr_db) if len(samples) == len(tuning) else self.best_db
+                if len(samples) == len(tuning):
+                    self.best_db = max(self.best_db, min(score.sqnr_db, score.only(also or tuning).sqnr_db))
                 return score
 
             return Widening(trial, planner.costs(), self.tolerance, tuning, also, ranked=planner.ranked)

@@ -29,6 +29,8 @@ from lowcast.tune.sensitivity import Scanner
 from lowcast.tune.structure import Structure
 from lowcast.tune.widen import Group
 
+_UNSEEN = "no sample reaches it, or its input changes shape within a loop"
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -62,14 +64,18 @@ class IntegerPlanner:
         if bench is not None:
             calibrator = Calibrator(emulator, bench, tuning, recipe.calibration, recipe.skipped)
             self._base = calibrator.run(self._prepared, self._base)
-        unseen = Choice(FULL, "no sample reaches it" if bench is not None else "there is no data to calibrate it on")
+        unseen = Choice(FULL, _UNSEEN if bench is not None else "there is no data to calibrate it on")
         self._base = replace(self._base, nodes={**self._base.nodes, **dict.fromkeys(self._uncalibrated(), unseen)})
         self.macs = estimate_macs(self._prepared, emulator, bench.samples[tuning[0]] if bench else None)
         self._free = [
             node
             for node in precisions_of(self._prepared, self._base)
-            if node.name not in self._base.nodes and not _is_done(node)
+            if node.name not in pinned.forced and not _is_done(node)
         ]
+        if not self._free and not pinned.forced and not any(map(is_dequantiser, walk.nodes(source.graph))):
+            self.notes.append(f"Nothing in the model can take {base.precision}, so it stays in float32.")
+        elif not self._free and not pinned.forced:
+            self.notes.append("All that the target quantises was quantised already, and keeps its types and scales.")
         self.ranked: list[Group] = []
         self.curve: list[tuple[set[str], float]] = []
         if bench is not None and self._free:
@@ -84,6 +90,10 @@ class IntegerPlanner:
         for name in sorted(pinned.forced_by_name - set(map(name_of, nodes))):
             raise InputError(
                 f"'{name}' cannot be forced into {base.precision}: the target does not quantise that node."
+            )
+        if idle := sorted((pinned.kept | pinned.forced) - set(map(name_of, nodes))):
+            self.notes.append(
+                f"The pin on '{idle[0]}' has no effect: the target gives that node no precision of its own."
             )
         choices = {}
         if base.scheme.placement == "everything" and self.halfway:

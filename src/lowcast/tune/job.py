@@ -8,6 +8,8 @@ import onnx_ir as ir
 
 from lowcast.arithmetic.choose import KEY, set_compute_types
 from lowcast.backends.emulator import Emulator
+from lowcast.backends.ort import OnnxRuntime
+from lowcast.errors import RunError
 from lowcast.graph import walk
 from lowcast.graph.ops import is_heavy
 from lowcast.graph.qdq import dequantiser_behind
@@ -18,11 +20,14 @@ from lowcast.numerics.formats import HALF_FORMATS
 from lowcast.numerics.metrics import decibels
 from lowcast.plan import Computed, Plan
 from lowcast.rewrite.apply import apply
+from lowcast.rewrite.draws import with_fixed_draws
 from lowcast.tune.compute import ComputeSearch
 from lowcast.tune.fit import Fitting, Planner, split
 from lowcast.tune.half import half_planner, outline, with_safe_masks
 from lowcast.tune.integer import IntegerPlanner, Recipe, integer_outline
 from lowcast.tune.pins import Pinned
+
+_RUNTIME_SAMPLES, _RUNTIME_GAP_DB = 4, 6.0
 
 
 @dataclass(frozen=True)
@@ -77,7 +82,23 @@ class Job:
         base = integer_outline(source, precision, scheme, self.pinned)
         base = with_safe_masks(source, base, self.emulator.literal, self.bench, self.notes)
         planner_for = partial(IntegerPlanner, source, base, recipe, self.emulator.literal, self.pinned, self.bench)
-        return self._tune(source, planner_for, for_runtime=scheme.placement == "kernels")
+        outcome = self._tune(source, planner_for, for_runtime=scheme.placement == "kernels")
+        self._try_in_runtime(outcome)
+        return outcome
+
+    def _try_in_runtime(self, outcome: Outcome) -> None:
+        """Most people first try the result in a default session, whatever its target."""
+        if self.bench is None or outcome.score is None:
+            return
+        some = list(outcome.score.samples)[:_RUNTIME_SAMPLES]
+        advice = "`lowcast diagnose` would say why; --target ort-cpu is made for that runtime."
+        try:
+            real = self.bench.score(OnnxRuntime().open(with_fixed_draws(outcome.model)), some).sqnr_db
+        except RunError as error:
+            self.notes.append(f"A default ONNX Runtime session does not run the result. {error} {advice}")
+            return
+        if real < min(outcome.score.only(some).sqnr_db - _RUNTIME_GAP_DB, 60):
+            self.notes.append(f"A default ONNX Runtime session on this CPU gives only {real:.1f} dB. {advice}")
 
     def lower_the_rest(self, quantised: Outcome, precision: str, *, lower_io: bool) -> Outcome:
         """Put into 16 bits what a quantised model leaves in float32, apart from the quantised nodes themselves."""
