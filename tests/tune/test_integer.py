@@ -138,6 +138,12 @@ def test_a_dead_channel_keeps_its_bias(target):
     np.testing.assert_allclose(judge.run(result.model, samples(1, x=(1, 4, 6, 6)))[0][0][0, :2], 9, atol=0.2)
 
 
+def test_an_infinite_mask_still_masks_on_an_npu():
+    text = "(float[8,8] x) => (float[8,8] y) { s = MatMul(x, w)  m = Add(s, causal)  y = Softmax(m) }"
+    model = graph(text, w=normal(8, 8, scale=0.3), causal=np.triu(np.full((8, 8), -np.inf, np.float32), 1))
+    assert quantised(model, lambda: {"x": normal(8, 8)}, target="npu", widen=False)[1] > 25
+
+
 def test_a_mask_does_not_take_the_range():
     result, decibels = quantised(*cases.mask_constant(), target="npu", widen=False)
     assert result.plan.ranges["masked"].low > -40

@@ -17,14 +17,16 @@ _JOINS = {"Add", "Sub", "Where", "Gemm", "Attention"}
 _MILD = 0.01  # a mask that is scaled by no less than this still silences a score
 
 
-def find_masks(flow: walk.Flow, beyond: float) -> dict[ir.Value, list[ir.Node]]:
+def find_masks(flow: walk.Flow, beyond: float, *, infinite: bool = False) -> dict[ir.Value, list[ir.Node]]:
     """Constants below -`beyond` that are only added to a Softmax's scores, each with the nodes that carry it there."""
     found = {}
     for value in walk.constants(flow.graph):
         array = walk.array_of(value)
         if array is None or not is_float(array.dtype):
             continue
-        if any(not _carries(node) and op(node) not in _SINKS for node in flow.readers[value]) or peak(array) <= beyond:
+        if any(not _carries(node) and op(node) not in _SINKS for node in flow.readers[value]):
+            continue
+        if peak(array) <= beyond and not (infinite and np.isinf(array).any()):
             continue
         reached = flow.downstream([value], _carries)
         path = [node for node in reached if _carries(node)]

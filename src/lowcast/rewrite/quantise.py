@@ -19,6 +19,7 @@ from lowcast.rewrite.placement import Placement, candidates, is_quantised_alread
 from lowcast.targets.scheme import Scheme
 
 _HEADROOM = 2.0  # over the extremes seen; 16 bits can spare one
+_MASK = 1e4  # stands for an infinity
 _BIAS_LIMIT = 2.0**30  # half of int32, which leaves room for the products
 
 
@@ -38,7 +39,7 @@ class Grids:
         if value in self.inherited:
             return self.inherited[value]
         if (array := array_of(value)) is not None:
-            finite = array[np.isfinite(array)]
+            finite = np.nan_to_num(array, posinf=_MASK, neginf=-_MASK)
             return self._plan.scheme.grid(precision, float(finite.min(initial=0)), float(finite.max(initial=0)))
         group = (name_of(each) for each in self._placement.group(value) if each not in self._placement.clamped)
         if not (ranges := [self._plan.ranges[name] for name in group if name in self._plan.ranges]):

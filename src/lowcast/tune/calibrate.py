@@ -94,7 +94,7 @@ class Calibrator:
 
 def _tensor_studies(model: ir.Model, placement: Placement, known: Collection[str]) -> "list[_TensorStudy]":
     wanted = [*placement.results, *(walk.inputs_of(node)[index] for node, index in placement.operands)]
-    inherited, paths = inherited_grids(model.graph), find_masks(walk.Flow(model.graph), _MASKED).values()
+    inherited, paths = inherited_grids(model.graph), find_masks(walk.Flow(model.graph), _MASKED, infinite=True).values()
     masked = {value for path in paths for node in path for value in node.outputs}
     return [
         _TensorStudy(name_of(value), value in masked)
