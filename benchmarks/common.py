@@ -5,7 +5,7 @@ import contextlib
 import logging
 import multiprocessing
 import os
-import resource
+import re
 import shutil
 import subprocess
 import time
@@ -59,7 +59,14 @@ def _timed(job: Job, args: tuple[Any, ...], options: dict[str, Any]) -> Timed:
             work = job(*args, **options)
             start = time.perf_counter()
             result = work()
-    return Timed(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, result)
+    return Timed(time.perf_counter() - start, _peak_mb(), result)
+
+
+def _peak_mb() -> float:
+    """Linux only. `ru_maxrss` would include the parent's peak."""
+    status = Path("/proc/self/status")
+    found = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None
+    return int(found[1]) / 1024 if found else float("nan")
 
 
 def lowering(folder: Path, output: Path, **options: Any) -> Callable[[], tuple[str, float | None]]:

@@ -51,6 +51,7 @@ def main(setting, model, inputs, outputs):
 
     class MatMul(OpRun):
         def _run(self, a, b):
+            b = operand(b, "bfloat16") if "coarse-weights" in options else b
             return (matmul(a, b, name, "flush" in options).astype(a.dtype),)
 
     class QuantizeLinear(OpRun):

@@ -120,3 +120,34 @@ def test_against_a_real_gpu(name, monkeypatch):
     real = (torch.from_numpy(a).cuda() @ torch.from_numpy(b).cuda()).cpu().numpy().astype(np.float64)
     emulated, exact = lowcast.matmul(a, b, compute_type=name, target="nvidia"), a.astype(np.float64) @ b
     assert np.abs(real - emulated).mean() < np.abs(real - exact).mean() / 10
+
+
+@pytest.mark.parametrize("name", ["tf32", "tf32-truncated"])
+def test_tf32_keeps_masks_and_infinities(name):
+    x = np.float32([[np.inf], [-np.inf], [np.finfo(np.float32).min], [0]])
+    np.testing.assert_array_equal(lowcast.matmul(x, np.float32([[1]]), compute_type=name), x)
+
+
+def test_a_mask_or_an_infinity_does_not_widen_the_other_bounds():
+    a, b = normal(8, 64), normal(64, 8)
+    masked = a @ b
+    masked[0, 0] = -1e9
+    with pytest.raises(AssertionError, match="63 of 64"):
+        lowcast.assert_close(np.where(masked < -1e8, masked, 0), masked, compute_type="tf32", length=64)
+    a[0, 0] = np.inf
+    with pytest.raises(AssertionError, match="64 of 64"):
+        lowcast.assert_close(np.zeros((8, 8), np.float32), a @ b, compute_type="int16", operands=(a, b))
+
+
+def test_subnormal_operands_and_cancelling_sums_are_allowed_for():
+    a, b = normal(32, 64, scale=1e-5), normal(64, 32)
+    got = lowcast.matmul(a, b, compute_type="float16")
+    lowcast.assert_close(got, a.astype(float) @ b, compute_type="float16", operands=(a, b))
+    a, b = np.abs(normal(8, 1024)) * np.repeat(np.float32([1, -1]), 512), np.abs(normal(1024, 8))
+    lowcast.assert_close(np.cumsum(a[..., None] * b, 1)[:, -1], a.astype(float) @ b, operands=(a, b))
+
+
+def test_a_float16_clip_at_an_old_opset():
+    text = "(float16[2,2] x) => (float16[2,2] y) { m = MatMul(x, x)  y = Clip<min=0.0, max=6.0>(m) }"
+    ran = lowcast.run(graph(text, 10), np.full((2, 2), 9, np.float16), compute_type="int16")
+    assert (next(ran.outputs())["y"] == 6).all()

@@ -16,7 +16,7 @@ def backend(setting):
     return f"cmd:{shlex.join([sys.executable, obvious.__file__, setting])} {{model}} {{inputs}} {{outputs}}"
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", [name for name, unit in BUILT_IN.items() if unit.block == 1])
 def test_each_compute_type_is_recovered(name):
     kind = "int8" if name.startswith("int8") else "float32"
     result = lowcast.probe(backend(name), "t.toml")
@@ -60,3 +60,7 @@ def test_diagnose_names_the_arithmetic(name):
     result = lowcast.diagnose(mlp(1), samples(1, h0=(8, 16)), backend=backend(name))
     assert (result.nodes, result.cause) == (("m0_MatMul",), "coarse rounding")
     assert f"This is {name} arithmetic: emulating it reproduces the output" in result.faults[0].detail
+
+
+def test_what_fits_no_type_is_unknown():
+    assert "float32" in lowcast.probe(backend("float32,coarse-weights")).unknown

@@ -6,6 +6,7 @@ import onnx_ir as ir
 from lowcast.arithmetic.matrices import INT64, Operand, Product, along_outputs, as_product, attributes_of
 from lowcast.graph import edit, walk
 from lowcast.graph.edit import Cursor, int64
+from lowcast.numerics.formats import FLOAT32
 from lowcast.targets.compute import INTEGER_LIMITS, SIGNIFICANT_BITS, SMALLEST_PEAK, ComputeType
 
 _FLOAT, _HALF, _BOOL = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BOOL
@@ -67,7 +68,10 @@ class FloatArithmetic:
         terms = (inside("Slice", each, start, end, int64(axis)) for each, axis in ((product.data, -1), (weights, -2)))
         added = inside("Add", total, inside("MatMul", *terms))
         body.outputs.extend([inside("Identity", going), inside.cast(inside.cast(added, _HALF), _FLOAT)])
-        return add("Loop", count, np.True_, np.float32(0), type=_FLOAT, body=body)
+        none = (
+            add("Slice", each, int64(0), int64(0), int64(axis)) for each, axis in ((product.data, -1), (weights, -2))
+        )
+        return add("Loop", count, np.True_, add("MatMul", *none), type=_FLOAT, body=body)
 
 
 def _rounded(add: Cursor, x: ir.Value, unit: ComputeType) -> ir.Value:
@@ -89,8 +93,9 @@ def _rounded(add: Cursor, x: ir.Value, unit: ComputeType) -> ir.Value:
 
 
 def _nearest(add: Cursor, x: ir.Value, bits: int) -> ir.Value:
-    """Veltkamp's splitting, since most opsets cannot see a float's bits. Right for normal numbers below 1e33."""
-    scaled = add("Mul", x, np.float32(2 ** (24 - bits) + 1))
+    """Veltkamp's splitting, since most opsets cannot see a float's bits. Numbers above 1e34 keep more bits."""
+    largest = np.float32(FLOAT32.largest)
+    scaled = add("Clip", add("Mul", x, np.float32(2 ** (24 - bits) + 1)), -largest, largest)
     return add("Sub", scaled, add("Sub", scaled, x))
 
 
@@ -98,4 +103,5 @@ def _truncated(add: Cursor, x: ir.Value, bits: int) -> ir.Value:
     """Where the nearest value lies farther from zero, shrink it by just over half a step and round again."""
     near = _nearest(add, x, bits)
     beyond = add.cast(add("Greater", add("Div", near, x), np.float32(1), type=_BOOL), _FLOAT)
-    return _nearest(add, add("Sub", near, add("Mul", add("Mul", beyond, near), np.float32(1.125 * 2.0**-bits))), bits)
+    factor = add("Sub", np.float32(1), add("Mul", beyond, np.float32(1.125 * 2.0**-bits)))
+    return _nearest(add, add("Mul", near, factor), bits)

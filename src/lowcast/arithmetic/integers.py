@@ -38,9 +38,11 @@ def quantised_grids(node: ir.Node) -> tuple[Grid, Grid] | None:
     if second.axis is not None:
         weight = walk.array_of(sources[1].inputs[0]) if sources[1] and sources[1] in node.predecessors() else None
         wanted = 0 if op(node) == "Conv" or node.attributes.get_int("transB") else 1 if "Conv" in op(node) else -1
-        if weight is None or second.block or second.axis % weight.ndim != wanted % weight.ndim:
+        if weight is None or weight.ndim < 2 or second.block or second.axis % weight.ndim != wanted % weight.ndim:
             return None
-    return None if scaled or first.axis is not None else (first, second)
+    return (
+        None if scaled or not (first.scale.all() and second.scale.all()) or first.axis is not None else (first, second)
+    )
 
 
 def quantiser_after(node: ir.Node) -> tuple[ir.Node, Grid] | None:
@@ -64,8 +66,10 @@ def rewrite_integers(editor: edit.Editor, node: ir.Node, unit: ComputeType) -> N
     if data.signed:  # runtimes shift int8 activations into uint8, for which x86 has its instruction
         data = _Side(add("Add", data.stored, np.float32(128)), data.zero + np.float32(128), signed=False)
     total = _sums(add, node, data, weights, unit)
-    scale = grids[0].scale.astype(np.float32).reshape(()) * grids[1].scale.astype(np.float32).ravel()
-    if op(node) == "ConvTranspose" and scale.size > 1:
+    scale = np.asarray(grids[0].scale.astype(np.float32).reshape(()) * grids[1].scale.astype(np.float32).ravel())
+    if scale.size == 1:
+        scale = scale.reshape(())
+    elif op(node) == "ConvTranspose":
         scale = np.tile(scale, node.attributes.get_int("group") or 1)
     if (bias := walk.operand(node, 2)) is not None:
         whole = add("Round", add("Div", add.cast(bias, _DOUBLE), scale.astype(np.float64)))

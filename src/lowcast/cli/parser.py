@@ -143,9 +143,7 @@ def _target(parser: argparse.ArgumentParser) -> None:
 
 def _compute_types(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("compute types", "How matrix ops compute in the emulator, such as tf32 or int16.")
-    group.add_argument(
-        "--compute-type", metavar="TYPE", type=_setting, help="or INPUT=TYPE,... by the type of the inputs"
-    )
+    group.add_argument("--compute-type", metavar="TYPE", help="or INPUT=TYPE,... by the type of the inputs")
     group.add_argument(
         "--node-compute-type",
         dest="node_compute_types",
@@ -154,10 +152,6 @@ def _compute_types(parser: argparse.ArgumentParser) -> None:
         action=_Pairs,
         help="names may be globs",
     )
-
-
-def _setting(text: str) -> str | dict[str, str]:
-    return dict(pair.partition("=")[::2] for pair in text.split(",")) if "=" in text else text
 
 
 class _Pairs(argparse.Action):

@@ -21,6 +21,7 @@ from lowcast.targets.choice import Chooser, Chosen
 from lowcast.targets.compute import INPUT_TYPES, INTEGER_LIMITS, SIGNIFICANT_BITS, ComputeType
 
 _SIGMAS = 6.0
+_OUTSIZED = 100.0  # times the median
 _USUAL_CREST = 5.0  # an operand's peak over its root mean square
 
 
@@ -55,6 +56,8 @@ def _emulate(
     arrays, chooser = [np.asarray(each) for each in given], Chooser(load_target(target), asked)
     kind = _input_type(arrays[0], arrays[1])
     _chosen(chooser, kind)
+    if op_type == "MatMul":
+        _check_product(*arrays)
     if kind == "int8" and (op_type == "ConvTranspose" or len(arrays) > 2):
         raise InputError("An integer convolution takes no bias and cannot be transposed. Add the bias to its result.")
     dtype = ir.DataType.from_numpy(arrays[0].dtype)
@@ -72,6 +75,11 @@ def _emulate(
         shapes = " and ".join(str(list(array.shape)) for array in arrays)
         raise InputError(f"{op_type} does not take the shapes {shapes} with these settings. {error}") from error
     return found if kind == "int8" else found.astype(arrays[0].dtype)
+
+
+def _check_product(first: Array, second: Array) -> None:
+    if not first.ndim or not second.ndim or first.shape[-1] != second.shape[-min(second.ndim, 2)]:
+        raise InputError(f"Matrices of the shapes {list(first.shape)} and {list(second.shape)} cannot be multiplied.")
 
 
 def _input_type(first: Array, second: Array) -> str:
@@ -112,15 +120,21 @@ def assert_close(
         Chooser(load_target(target), compute_type),
     )
     kind = got.dtype.name if got.dtype.name in INPUT_TYPES else "float32" if is_float(got.dtype) else "int8"
-    name = compute_type or _chosen(chooser, kind).name
+    if not isinstance(compute_type, str | None):
+        raise InputError(f"compute_type must be a name, such as 'tf32', not {compute_type!r}.")
+    name = chooser.choose(kind, compute_type).name if compute_type else _chosen(chooser, kind).name
     if (length is None) == (operands is None) or (length is not None and length < 1):
         raise InputError("Give either length, the number of products in each sum, or operands, the two of a matmul.")
     if got.shape != want.shape:
         raise AssertionError(f"The result has shape {list(got.shape)}, and {list(want.shape)} was expected.")
-    pair = None if operands is None else (np.asarray(operands[0], np.float64), np.asarray(operands[1], np.float64))
+    pair = None
+    if operands is not None:
+        first, second = (np.nan_to_num(np.asarray(each, np.float64), posinf=0, neginf=0) for each in operands)
+        _check_product(first, second)
+        pair = first, second
     length = pair[0].shape[-1] if pair is not None else length or 1
     allowed = np.zeros(want.shape) if kind == "int8" else _allowance(chooser.known[name], want, length, pair, got.dtype)
-    errors = distance(want, got)
+    errors = np.where(np.isnan(want) & (got != got), 0, distance(want, got))
     if (wrong := errors > allowed).any():
         at = np.unravel_index(np.where(wrong, errors / np.maximum(allowed, 1e-300), 0).argmax(), want.shape)
         hint = _hint(errors, want, length, pair, got.dtype, chooser)
@@ -135,7 +149,7 @@ def _allowance(unit: ComputeType, want: Array, length: int, pair: tuple[Array, A
     """Six standard deviations of the independent roundings, plus those that all lean one way."""
     size = np.nan_to_num(np.abs(want), posinf=0)
     # The root of the sum of the products' squares, which is a result's usual size when their signs vary.
-    spread = np.sqrt(pair[0] ** 2 @ pair[1] ** 2) if pair else np.sqrt((size**2).mean()) if size.size else 0.0
+    spread = np.sqrt(pair[0] ** 2 @ pair[1] ** 2) if pair else _usual_size(size)
     leaning = FloatFormat.of(dtype).roundoff * size
     if limit := INTEGER_LIMITS.get(unit.operands):
         if pair is None:
@@ -149,14 +163,24 @@ def _allowance(unit: ComputeType, want: Array, length: int, pair: tuple[Array, A
     else:
         roundoff = 2.0 ** -SIGNIFICANT_BITS[unit.operands]
         operand = spread * roundoff * 0.7
+        if pair is not None:  # below the normal numbers, a step no longer shrinks
+            energy = np.ones_like(pair[0]) @ pair[1] ** 2 + pair[0] ** 2 @ np.ones_like(pair[1])
+            operand = operand + np.sqrt(energy / 3) * unit.smallest_normal * (1 if unit.flush_subnormals else roundoff)
         leaning = leaning + size * roundoff * (4 if unit.rounding == "truncate" else 1)
+    reached = np.maximum(spread, size)  # by the partial sums
+    if pair is not None and unit.accumulator == "wide":
+        reached = np.maximum(reached, np.abs(pair[0]) @ np.abs(pair[1]) / 4)
     if narrow := unit.accumulator == "float16":  # a long sum of one sign drops its small terms
         leaning = leaning + size * min((length / unit.block * FLOAT16.roundoff) ** 2 / 8, 1)
-    partial = (
-        (FLOAT16 if narrow else FLOAT32).roundoff * math.sqrt(length / unit.block) * 0.4 * np.maximum(spread, size)
-    )
+    partial = (FLOAT16 if narrow else FLOAT32).roundoff * math.sqrt(length / unit.block) * 0.4 * reached
     tiniest = max(FloatFormat.of(dtype).smallest_normal * FloatFormat.of(dtype).roundoff, FLOAT32.smallest_normal)
     return np.broadcast_to(_SIGMAS * np.hypot(operand, partial) + leaning + tiniest, want.shape)
+
+
+def _usual_size(sizes: Array) -> Array:
+    """The root mean square, leaving out elements such as masks, which keep their own size."""
+    outsized = sizes > _OUTSIZED * (np.median(sizes[sizes > 0]) if sizes.any() else 0)
+    return np.where(outsized, sizes, np.sqrt((sizes[~outsized] ** 2).sum() / max((~outsized).sum(), 1)))
 
 
 def _hint(

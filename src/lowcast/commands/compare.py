@@ -1,13 +1,14 @@
 """`compare`: measure a candidate model against its reference, and say where the damage starts."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
 
-from lowcast.arithmetic.choose import set_compute_types
+from lowcast.arithmetic.choose import choices, set_compute_types
 from lowcast.backends.choose import choose_backend
 from lowcast.backends.emulator import Emulator
 from lowcast.backends.remote import DEFAULT_TIMEOUT
@@ -109,6 +110,11 @@ def compare(
     if random_nodes(trusted.model):
         notes.append("Random ops were given the same fixed draws on both sides.")
 
+    if runtime is emulator and emulator.chooser is not None:
+        used = Counter(chosen.name for _, chosen in choices(tested.model, emulator.chooser).values())
+        if used.keys() - {"float32"} or compute_type:
+            counts = ", ".join(f"{number} in {name}" for name, number in used.items()) or "there are none"
+            notes.append(f"The candidate's MatMul, Gemm and Conv ops: {counts}.")
     score = bench.score(runtime.open(with_fixed_draws(tested.model)), activity=f"Running {tested.label}")
     passed = tolerance.met_by(score)
     to_blame = not passed

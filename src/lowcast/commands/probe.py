@@ -120,6 +120,9 @@ class _Prober:
         # Each later product is under half a float16 step of the first, alone or in a block of up to 32.
         ramp = np.full((_SIDE, _LONG), 2.0**-6)
         ramp[:, 0] = 2048
+        operands["weights"] = eye.astype(dtype), varied.astype(dtype)
+        # float16 holds every partial sum of this one, and bfloat16 does not.
+        operands["short sum"] = np.where(ramp > 1, 256, 0.5).astype(dtype), np.ones((_LONG, _SIDE))
         operands["sum"] = ramp.astype(dtype), np.ones((_LONG, _SIDE))
         for name, (data, weights) in operands.items():
             graph.output(name, graph.add("MatMul", graph.input(data), weights.astype(dtype)), _SIDE, _SIDE)
@@ -129,19 +132,23 @@ class _Prober:
         def explains(unit: ComputeType, names: list[str]) -> bool:
             stored = FloatFormat.of(dtype).store
             expected = {
-                name: stored(unit.rounded(operands[name][0]) @ operands[name][1]).astype(np.float64) for name in names
+                name: stored(np.matmul(*map(unit.rounded, operands[name]))).astype(np.float64) for name in names
             }
             return all(np.isclose(got[name], want, 2.0**-20, 0).mean() > 0.99 for name, want in expected.items())
 
         formats = [unit for unit in [BUILT_IN[kind], *_FORMATS] if unit.takes(kind)]
         options = (replace(unit, flush_subnormals=flush) for unit, flush in itertools.product(formats, (False, True)))
         stalls = bool((got["sum"] == 2048).all())
-        unit = next((each for each in options if explains(each, ["varied"] if stalls else list(shown))), None)
+        unit = next((each for each in options if explains(each, ["weights", *(["varied"] if stalls else shown)])), None)
         if unit is None:
             self.unknown.append(kind)
             self.notes.append(f"No known operand format explains its {kind} results.")
             return None
         if unit.operands in INTEGER_LIMITS:  # small terms vanish under its scale, which also leaves nothing subnormal
+            return unit
+        if stalls and (got["short sum"] < 700).any():
+            self.unknown.append(f"{kind}.accumulator")
+            self.notes.append(f"Its {kind} sums are coarser than float16's, which no compute type describes.")
             return unit
         if stalls:  # such an accumulator hides the operands' range
             unit = replace(BUILT_IN["float16"] if unit.operands == "tf32" else unit, accumulator="float16")
@@ -189,7 +196,12 @@ class _Prober:
         x = graph.input(np.full(_SIDE, 300, np.float16))
         graph.output("y", graph.add("Div", graph.add("Mul", x, x), x), _SIDE)
         got = self._run(graph, "rounds_between_nodes")
-        return None if got is None else bool((got["y"] != 300).all())
+        if got is None or not (
+            (got["y"] == 300).all() or (got["y"] > 300).all() or np.allclose(got["y"], 65504 / 300, 0.01)
+        ):
+            self.unknown += ["rounds_between_nodes"] * (got is not None)
+            return None
+        return bool((got["y"] != 300).all())
 
 
 def _as_toml(prober: _Prober, units: dict[str, ComputeType], rounds: bool | None) -> str:

@@ -47,6 +47,13 @@ def at_opset(model: ir.Model, opset: int) -> ir.Model:
             edit.set_contents(value, weights[walk.name_of(value)])
         elif value.name in shapes:
             value.shape = shapes[value.name]
+    types = {value.name: value.dtype for value in walk.values(model.graph)}
+    for node in walk.nodes(raised.graph):
+        # It turns these ops' attributes into float32 inputs, whatever their data's type.
+        dtype = types.get(node.outputs[0].name) if node.op_type in ("Clip", "Pad") else None
+        for index, bound in list(enumerate(node.inputs))[1 + (node.op_type == "Pad") : 3]:
+            if dtype and dtype != ir.DataType.FLOAT and bound is not None and bound.name not in types:
+                node.replace_input_with(index, edit.Editor(raised).before(node).cast(bound, dtype))
     normalise(raised, f"The model, raised to opset {opset},")
     return raised
 

@@ -107,17 +107,14 @@ def _for_everything(placement: Placement, graph: ir.Graph, precisions: Mapping[i
         for value in values:
             if value.const_value is None:
                 placement.share(node.outputs[0], value)
-    # An integer node needs all that it reads and writes as integers: wide ones if it is wide, or writes them.
+    # An integer node needs all that it reads and writes as integers, and wide ones if it is wide.
     wanted: dict[ir.Value, str] = {}
     for node, precision in precisions.items():
         fed = [] if is_table(node) else data_values(node)
         for value in (*fed[: 2 if op(node) in BILINEAR else None], *filter(is_float32, node.outputs)):
             if value.const_value is None:
-                wide = precision != default and (
-                    value.producer() is node or op(node) in BILINEAR or not value.producer()
-                )
                 leader = placement.group(value)[0]
-                wanted[leader] = precision if wide else wanted.get(leader, default)
+                wanted[leader] = precision if precision != default else wanted.get(leader, default)
         if op(node) not in BILINEAR and not is_table(node):
             constants = (index for index in data_inputs(node) if walk.array_of(node.inputs[index]) is not None)
             placement.operands |= {(node, index): precision for index in constants}

@@ -16,26 +16,33 @@ DEFAULT = "the target's default"
 Setting = str | Mapping[str, str]
 """One compute type for every input, or one for each type of input."""
 
-_guard: ContextVar[Setting | None] = ContextVar("compute_type", default=None)
+_guard: ContextVar[dict[str, str] | None] = ContextVar("compute_type", default=None)
 
 
 @contextmanager
 def compute_type(setting: Setting) -> Iterator[None]:
     """Within the block, in this thread or task alone, matrix ops compute in this type unless a node has its own."""
-    token = _guard.set(_checked(setting))
+    token = _guard.set(by_input_type(_guard.get()) | by_input_type(setting))
     try:
         yield
     finally:
         _guard.reset(token)
 
 
-def _checked(setting: Setting) -> Setting:
-    if not isinstance(setting, str | Mapping):
+def by_input_type(setting: Setting | None) -> dict[str, str]:
+    if not isinstance(setting, str | Mapping | None):
         raise InputError(f"A compute type is a name, such as 'tf32', or a dict of them by input type, not {setting!r}.")
-    for key in setting if isinstance(setting, Mapping) else ():
-        if key not in INPUT_TYPES:
-            raise InputError(f"'{key}' is no input type; they are {', '.join(INPUT_TYPES)}.")
-    return setting
+    table = _parsed(setting) if isinstance(setting, str) else dict(setting or {})
+    for key in table.keys() - set(INPUT_TYPES):
+        raise InputError(f"'{key}' is no input type; they are {', '.join(INPUT_TYPES)}.")
+    return table
+
+
+def _parsed(text: str) -> dict[str, str]:
+    """TYPE, or INPUT=TYPE,..."""
+    return (
+        dict(pair.partition("=")[::2] for pair in text.split(",")) if "=" in text else dict.fromkeys(INPUT_TYPES, text)
+    )
 
 
 @dataclass(frozen=True)
@@ -56,11 +63,9 @@ class Chooser:
     warnings: list[str] = field(default_factory=list, compare=False)
 
     def __post_init__(self) -> None:
-        if self.argument is not None:
-            setting = _checked(self.argument)
-            for name in [setting] if isinstance(setting, str) else setting.values():
-                if name not in self.known:
-                    raise InputError(self._unknown(name))
+        for name in by_input_type(self.argument).values():
+            if name not in self.known:
+                raise InputError(self._unknown(name))
 
     @property
     def known(self) -> dict[str, ComputeType]:
@@ -72,7 +77,7 @@ class Chooser:
 
     def choose(self, input_type: str, own: str | None = None) -> Chosen:
         for setting, why in ((own, "set on the node"), (_guard.get(), "the guard"), (self.argument, "the argument")):
-            if name := setting.get(input_type) if isinstance(setting, Mapping) else setting:
+            if name := by_input_type(setting).get(input_type):
                 if (obstacle := self._obstacle(name, input_type)) is not None:
                     raise InputError(f"{obstacle} It was asked for by {why.replace('set on ', '')}.")
                 return Chosen(name, self.known[name], why)
@@ -90,7 +95,7 @@ class Chooser:
 
     def _environment(self, input_type: str) -> Iterator[tuple[str, str]]:
         """The variables that are set, in order. One that serves only other input types gets a warning."""
-        if name := os.environ.get(VARIABLE):
+        if name := _parsed(os.environ.get(VARIABLE, "")).get(input_type):
             yield VARIABLE, name
         own = self.target.inputs[input_type].environment if input_type in self.target.inputs else {}
         yield from ((variable, name) for variable, name in own.items() if variable in os.environ)
@@ -111,5 +116,7 @@ class Chooser:
         )
 
     def _unknown(self, name: str) -> str:
-        hint = did_you_mean(name, self.known) or f" Give one of {', '.join(self.known)}."
+        hint = (
+            did_you_mean(name, self.known) or f" Give one of {', '.join(self.known)}, or the --target that defines it."
+        )
         return f"There is no compute type '{name}'.{hint}"

@@ -60,8 +60,9 @@ class ComputeType:
         """A float operand as the unit sees it, in float32."""
         x = np.asarray(operand, np.float32)
         if limit := INTEGER_LIMITS.get(self.operands):
-            factor = np.float32(limit) / np.abs(x).max(initial=SMALLEST_PEAK)
-            x = np.rint(x * factor) / factor
+            with np.errstate(invalid="ignore"):  # an infinity leaves no scale, and so only NaN
+                factor = np.float32(limit) / np.abs(x).max(initial=SMALLEST_PEAK)
+                x = np.rint(x * factor) / factor
         elif self.operands == "tf32" or self.rounding == "truncate":
             dropped, bits = 24 - SIGNIFICANT_BITS[self.operands], x.view(np.uint32)
             if self.rounding == "nearest":
@@ -79,6 +80,7 @@ BUILT_IN = {
     "tf32-truncated": ComputeType("tf32", rounding="truncate"),
     "float16": ComputeType("float16"),
     "float16-narrow": ComputeType("float16", accumulator="float16"),
+    "float16-mma": ComputeType("float16", accumulator="float16", block=16),
     "bfloat16": ComputeType("bfloat16"),
     "int16": ComputeType("int16"),
     "int31": ComputeType("int31"),

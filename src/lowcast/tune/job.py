@@ -6,7 +6,7 @@ from functools import partial
 
 import onnx_ir as ir
 
-from lowcast.arithmetic.choose import KEY, set_compute_types
+from lowcast.arithmetic.choose import choices, set_compute_types
 from lowcast.backends.emulator import Emulator
 from lowcast.backends.ort import OnnxRuntime
 from lowcast.errors import RunError
@@ -21,6 +21,7 @@ from lowcast.numerics.metrics import decibels
 from lowcast.plan import Computed, Plan
 from lowcast.rewrite.apply import apply
 from lowcast.rewrite.draws import with_fixed_draws
+from lowcast.targets.choice import DEFAULT
 from lowcast.tune.compute import ComputeSearch
 from lowcast.tune.fit import Fitting, Planner, split
 from lowcast.tune.half import half_planner, outline, with_safe_masks
@@ -112,11 +113,12 @@ class Job:
         return replace(quantised, plan=plan, model=rest.model, score=rest.score, held_back=held_back)
 
     def choose_compute_types(self, outcome: Outcome) -> Outcome:
-        """The plan also records the settings that nodes came with, so that it replays alone."""
-        nodes = walk.nodes(outcome.model.graph)
+        """The plan also records what the user chose, so that it replays alone."""
+        chosen = choices(outcome.model, self.emulator.chooser) if self.emulator.chooser else {}
         settled = {
-            name_of(n): Computed(n.metadata_props[KEY], "set on the node") for n in nodes if KEY in n.metadata_props
+            name_of(node): Computed(each.name, each.why) for node, (_, each) in chosen.items() if each.why != DEFAULT
         }
+        set_compute_types(outcome.model, {name: each.type for name, each in settled.items()})
         if self.bench is None or not self.widen:
             return replace(outcome, plan=replace(outcome.plan, compute=settled))
         search = ComputeSearch(outcome.model, self.emulator, self.bench, self.tolerance, outcome.macs)
