@@ -52,17 +52,18 @@ class Planter:
     def draw(self, kind: str, rng: random.Random) -> list[Fault]:
         if kind == "two at once":
             return [*self.draw("tail", rng), *self.draw(rng.choice(["channel", "rounding"]), rng)]
-        while True:
+        for _ in range(200):
             fault = self._propose(kind, rng)
             if fault is not None and (kind == "crash" or self._shows(fault)):
                 return [fault]
+        raise RuntimeError(f"No {kind} fault changes the outputs of {self.path}.")
 
     def _propose(self, kind: str, rng: random.Random) -> Fault | None:
         quantisers = kind == "rounding" and any(node.op_type == "QuantizeLinear" for node in self._nodes)
         ops = {"QuantizeLinear"} if quantisers else {"Sub", "Div"} if kind == "swap" else _ARITHMETIC
         node = rng.choice([node for node in self._nodes if node.op_type in ops])
         if kind == "rounding":
-            return {"node": node.name, "kind": "truncate" if quantisers else "bfloat16"}
+            return {"node": node.name, "kind": "truncate" if quantisers else "float16"}
         if kind == "some samples":  # goes wrong above a value that only the two highest samples reach
             peaks = sorted(float(array.max()) for array in self._values(node.output[0]))
             return {"node": node.name, "kind": "clamp", "limit": (peaks[-3] + peaks[-2]) / 2}

@@ -13,7 +13,7 @@ from tests import cases
 from tests.models import graph, mlp, normal, op_types, run_reproducer, samples
 
 
-@pytest.mark.parametrize("kind", ["tail", "channel", "bfloat16"])
+@pytest.mark.parametrize("kind", ["tail", "channel", "float16"])
 def test_a_wrong_kernel_is_named_and_its_reproducer_shrunk(faulty, kind):
     backend = faulty({"node": "m7_MatMul", "kind": kind})
     result = lowcast.diagnose(mlp(12, 64), samples(h0=(32, 64)), "out", backend=backend)
