@@ -8,8 +8,9 @@ import os
 import re
 import shutil
 import subprocess
+import tempfile
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +24,8 @@ os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "NNCF_CI": "1", "HF_HUB_DISABLE_TEL
 FIVE = ("vits_encoder", "minilm", "t5_encoder", "resnet50", "ppocr_rec")
 SEVEN = (*FIVE, "silero_vad", "vits_full")
 
+Rows = Callable[[Path, Sequence[str], Path], Iterable[Sequence[object]]]
+"""Takes the zoo, the models' names and a scratch folder."""
 Job = Callable[..., Callable[[], Any]]
 """Does its imports and returns the work to be timed."""
 
@@ -33,12 +36,18 @@ class Timed(NamedTuple):
     result: Any
 
 
-def arguments(description: str | None, tables: Sequence[str], models: Sequence[str]) -> argparse.Namespace:
+def main(description: str | None, tables: Mapping[str, tuple[Rows, Sequence[str]]], models: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("zoo", type=Path)
-    parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
+    parser.add_argument("--tables", nargs="+", choices=list(tables), default=list(tables))
     parser.add_argument("--models", nargs="+", choices=SEVEN, default=models)
-    return parser.parse_args()
+    asked = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        for title in asked.tables:
+            rows, columns = tables[title]
+            print(f"\n{title}\n\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}", flush=True)
+            for row in rows(asked.zoo.absolute(), asked.models, Path(scratch)):
+                print(f"| {' | '.join(map(str, row))} |", flush=True)
 
 
 def feeds(folder: Path) -> list[dict[str, np.ndarray]]:
@@ -114,9 +123,3 @@ def without_vnni(scratch: Path) -> dict[str, str]:
     library = scratch.absolute() / "no_vnni.so"
     subprocess.run(["cc", "-shared", "-fPIC", "-o", library, Path(__file__).with_name("no_vnni.c")], check=True)
     return os.environ | {"LD_PRELOAD": str(library)}
-
-
-def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    print(f"\n{title}\n\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}", flush=True)
-    for row in rows:
-        print(f"| {' | '.join(map(str, row))} |", flush=True)

@@ -4,14 +4,13 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import onnx
 
 from benchmarks import judge
-from benchmarks.common import FIVE, arguments, feeds, ort_quantised, table, without_vnni
+from benchmarks.common import FIVE, feeds, main, ort_quantised, without_vnni
 from benchmarks.half import per_sample
 from lowcast.commands.shared import emulator_for
 from lowcast.graph.load import load
@@ -52,8 +51,4 @@ TABLES = {
 }
 
 if __name__ == "__main__":
-    asked = arguments(__doc__, list(TABLES), FIVE)
-    with tempfile.TemporaryDirectory() as folder:
-        for title in asked.tables:
-            rows, columns = TABLES[title]
-            table(title, columns, rows(asked.zoo, asked.models, Path(folder)))
+    main(__doc__, TABLES, FIVE)

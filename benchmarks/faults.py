@@ -6,7 +6,6 @@ import shlex
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,7 +16,7 @@ import onnx
 
 import lowcast
 from benchmarks import faulty_backend, judge
-from benchmarks.common import FIVE, SEVEN, arguments, feeds, ort_quantised, table, without_vnni
+from benchmarks.common import FIVE, SEVEN, feeds, main, ort_quantised, without_vnni
 
 Fault = dict[str, Any]
 KINDS = ("tail", "channel", "rounding", "swap", "some samples", "fused", "two at once", "crash")
@@ -154,8 +153,4 @@ TABLES = {
 }
 
 if __name__ == "__main__":
-    asked = arguments(__doc__, list(TABLES), SEVEN)
-    with tempfile.TemporaryDirectory() as folder:
-        for title in asked.tables:
-            rows, columns = TABLES[title]
-            table(title, columns, rows(asked.zoo, asked.models, Path(folder)))
+    main(__doc__, TABLES, SEVEN)

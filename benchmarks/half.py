@@ -1,6 +1,5 @@
 """float16 and bfloat16 on the zoo: accuracy by the judge, and time beside NVIDIA's AutoCast."""
 
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 import onnx
 
 from benchmarks import judge
-from benchmarks.common import FIVE, SEVEN, arguments, feeds, lowering, table, timed
+from benchmarks.common import FIVE, SEVEN, feeds, lowering, main, timed
 
 
 def autocast(folder: Path, output: Path) -> Callable[[], None]:
@@ -28,7 +27,8 @@ def cells(folder: Path, output: Path) -> list[str]:
     return [f"{verdict['sqnr_db']} / {verdict['ort_sqnr_db']}", share, f"{verdict['size']:.2f}"]
 
 
-def float16(zoo: Path, models: Sequence[str], output: Path) -> Iterator[list[str]]:
+def float16(zoo: Path, models: Sequence[str], scratch: Path) -> Iterator[list[str]]:
+    output = scratch / "lowered.onnx"
     for name in models:
         ours = timed(lowering, zoo / name, output, precision="fp16", min_sqnr=40)
         row = [name, *cells(zoo / name, output), f"{ours.seconds:.1f} s"]
@@ -39,9 +39,10 @@ def float16(zoo: Path, models: Sequence[str], output: Path) -> Iterator[list[str
             yield [*row, "-", "-", "-", "-"]
 
 
-def bfloat16(zoo: Path, models: Sequence[str], output: Path) -> Iterator[list[str]]:
+def bfloat16(zoo: Path, models: Sequence[str], scratch: Path) -> Iterator[list[str]]:
     import lowcast
 
+    output = scratch / "lowered.onnx"
     for name in models:
         result = lowcast.lower(zoo / name / "model.onnx", output, precision="bf16", data=zoo / name / "calib")
         onnx.checker.check_model(output, full_check=True)
@@ -49,12 +50,13 @@ def bfloat16(zoo: Path, models: Sequence[str], output: Path) -> Iterator[list[st
         yield [name, f"{unseen.sqnr_db:.1f}", f"{result.macs.get('bfloat16', 0):.1%}", f"{result.size:.2f}"]
 
 
-def emulation(zoo: Path, models: Sequence[str], output: Path) -> Iterator[list[str]]:
+def emulation(zoo: Path, models: Sequence[str], scratch: Path) -> Iterator[list[str]]:
     import lowcast
     from lowcast.backends.emulator import Emulator
     from lowcast.graph.load import load
     from lowcast.targets import load_target
 
+    output = scratch / "lowered.onnx"
     for name in models:
         source, data = zoo / name / "model.onnx", feeds(zoo / name / "test")
         lowcast.lower(source, output, precision="fp16", data=zoo / name / "calib", widen=False)
@@ -83,8 +85,4 @@ TABLES = {
 }
 
 if __name__ == "__main__":
-    asked = arguments(__doc__, list(TABLES), SEVEN)
-    with tempfile.TemporaryDirectory() as scratch:
-        for title in asked.tables:
-            rows, columns = TABLES[title]
-            table(title, columns, rows(asked.zoo, asked.models, Path(scratch) / "lowered.onnx"))
+    main(__doc__, TABLES, SEVEN)

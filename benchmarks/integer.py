@@ -2,7 +2,6 @@
 
 import itertools
 import multiprocessing
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 import onnx
 
 from benchmarks import judge
-from benchmarks.common import FIVE, arguments, feeds, lowering, ort_quantised, table, timed
+from benchmarks.common import FIVE, feeds, lowering, main, ort_quantised, timed
 from benchmarks.half import per_sample
 
 Rows = Iterator[list[object]]
@@ -38,6 +37,7 @@ def nncf_plain(folder: Path, output: Path) -> Callable[[], None]:
 def nncf_search(folder: Path, output: Path, decibels: float, started: Any) -> None:
     import nncf
 
+    nncf.disable_logging()
     started.set()
     model, data = nncf_source(folder)
     golden = {id(feed): results for feed, results in zip(data, judge.run(model, data), strict=True)}
@@ -54,7 +54,8 @@ def share(verdict: dict[str, Any], kind: str = "int8") -> str:
     return f"{verdict['macs'].get(kind, 0):.1%}"
 
 
-def all_int8(zoo: Path, models: Sequence[str], output: Path) -> Rows:
+def all_int8(zoo: Path, models: Sequence[str], scratch: Path) -> Rows:
+    output = scratch / "lowered.onnx"
     for name in models:
         ours = timed(lowering, zoo / name, output, precision="int8", widen=False)
         verdict = judge.judge(zoo / name, output)
@@ -63,15 +64,17 @@ def all_int8(zoo: Path, models: Sequence[str], output: Path) -> Rows:
         yield [*row, judge.judge(zoo / name, output)["sqnr_db"], f"{theirs.seconds:.1f} s"]
 
 
-def searched(zoo: Path, models: Sequence[str], output: Path) -> Rows:
+def searched(zoo: Path, models: Sequence[str], scratch: Path) -> Rows:
+    output = scratch / "lowered.onnx"
     for name in models:
         ours = timed(lowering, zoo / name, output, precision="int8", min_cosine=0.99)
         verdict = judge.judge(zoo / name, output)
         yield [name, verdict["cosine"], share(verdict), f"{ours.seconds:.1f} s"]
 
 
-def methods(zoo: Path, models: Sequence[str], output: Path) -> Rows:
+def methods(zoo: Path, models: Sequence[str], scratch: Path) -> Rows:
     """Each column adds one method to those before it."""
+    output = scratch / "lowered.onnx"
     recipes: list[dict[str, Any]] = [{"calibration": "minmax", "skip": _STEPS}]
     recipes += [{"skip": _STEPS[count:]} for count in range(len(_STEPS) + 1)]
     for name in models:
@@ -82,7 +85,8 @@ def methods(zoo: Path, models: Sequence[str], output: Path) -> Rows:
         yield row
 
 
-def ort_cpu(zoo: Path, models: Sequence[str], output: Path) -> Rows:
+def ort_cpu(zoo: Path, models: Sequence[str], scratch: Path) -> Rows:
+    output = scratch / "lowered.onnx"
     for name in (each for each in models if each in ("vits_encoder", "minilm", "resnet50")):
         timed(lowering, zoo / name, output, precision="int8", target="ort-cpu")
         verdict, data = judge.judge(zoo / name, output), feeds(zoo / name / "test")
@@ -94,16 +98,18 @@ def ort_cpu(zoo: Path, models: Sequence[str], output: Path) -> Rows:
         yield [name, verdict["sqnr_db"], verdict["ort_sqnr_db"], share(verdict), *times]
 
 
-def npu(zoo: Path, models: Sequence[str], output: Path) -> Rows:
+def npu(zoo: Path, models: Sequence[str], scratch: Path) -> Rows:
     import lowcast
 
-    for name in models:
+    output = scratch / "lowered.onnx"
+    for name in (each for each in models if each in ("vits_encoder", "minilm", "resnet50")):
         timed(lowering, zoo / name, output, precision="int8", target="npu")
         verdict, found = judge.judge(zoo / name, output), lowcast.inspect(output, target="npu")
         yield [name, verdict["cosine"], share(verdict), found.snapshot.ops.get("float", 0), len(found.violations)]
 
 
-def to_25_db(zoo: Path, models: Sequence[str], output: Path) -> Rows:
+def to_25_db(zoo: Path, models: Sequence[str], scratch: Path) -> Rows:
+    output = scratch / "lowered.onnx"
     ours = timed(lowering, zoo / "minilm", output, precision="int8", min_sqnr=25)
     verdict = judge.judge(zoo / "minilm", output)
     yield ["lowcast", f"{ours.seconds:.0f} s", verdict["sqnr_db"], share(verdict)]
@@ -120,7 +126,8 @@ def to_25_db(zoo: Path, models: Sequence[str], output: Path) -> Rows:
         yield ["NNCF", f"under {limit:.0f} s, exit code {process.exitcode}", verdict["sqnr_db"], share(verdict)]
 
 
-def memory(zoo: Path, models: Sequence[str], output: Path) -> Rows:
+def memory(zoo: Path, models: Sequence[str], scratch: Path) -> Rows:
+    output = scratch / "lowered.onnx"
     for name in (each for each in models if each in ("minilm", "ppocr_rec")):
         files = sorted((zoo / name / "calib").glob("*.npz"))
         repeated = (list(itertools.islice(itertools.cycle(files), count)) for count in (32, 320))
@@ -142,8 +149,4 @@ TABLES = {
 }
 
 if __name__ == "__main__":
-    asked = arguments(__doc__, list(TABLES), FIVE)
-    with tempfile.TemporaryDirectory() as scratch:
-        for title in asked.tables:
-            rows, columns = TABLES[title]
-            table(title, columns, rows(asked.zoo, asked.models, Path(scratch) / "lowered.onnx"))
+    main(__doc__, TABLES, FIVE)

@@ -1,6 +1,7 @@
 """Run one parsed command."""
 
 import gc
+import io
 import shutil
 import sys
 import traceback
@@ -25,6 +26,8 @@ _FILE_OPTIONS = ("model", "reference", "candidate", "data", "plan", "target", "o
 
 
 def execute(command: str, options: dict[str, Any]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # names may hold what the locale cannot show
+        sys.stdout.reconfigure(errors="backslashreplace")
     width = None if sys.stdout.isatty() else shutil.get_terminal_size((160, 0)).columns
     out, err = Console(highlight=False, width=width), Console(stderr=True, highlight=False)
     gc.set_threshold(200_000)  # graphs are many small objects, which the default would scan again and again

@@ -69,6 +69,8 @@ def load_plan(path: Path) -> Plan:
                 )
             arrays = read_tensors(arrays_path(path))
         return _parse(document, arrays)
+    except json.JSONDecodeError as error:
+        raise InputError(f"The plan {path} is not valid JSON: {error}.") from error
     except (ValueError, RecursionError) as error:
         raise InputError(f"Cannot use the plan {path}: {error}") from error
 
@@ -81,7 +83,7 @@ def _digest(path: Path) -> str:
 def _parse(document: Any, arrays: Tensors) -> Plan:
     if not isinstance(document, dict) or "version" not in document:
         raise ValueError("it has no 'version'. Give a plan that `lowcast lower` wrote.")
-    if (version := document.pop("version")) != VERSION:
+    if (version := _expect(document.pop("version"), int, "version")) != VERSION:
         raise ValueError(f"it has version {version!r}, and this lowcast reads version {VERSION}. Upgrade lowcast.")
     if (precision := document.get("precision")) not in PRECISIONS:
         raise ValueError(f"'precision' is {json.dumps(precision)}, and must be one of {', '.join(PRECISIONS)}.")
@@ -106,8 +108,8 @@ def _check(plan: Plan) -> None:
         if max(abs(rescale.first), abs(rescale.second), abs(rescale.first + rescale.second)) > 126:
             raise ValueError(f"the exponents of '{name}' are beyond float32's range.")
     for name, mask in plan.masks.items():
-        if not mask.magnitude > 0:
-            raise ValueError(f"the magnitude of the mask '{name}' must be above 0.")
+        if not 0 < mask.magnitude < math.inf:
+            raise ValueError(f"the magnitude of the mask '{name}' must be a finite number above 0.")
     for name, each in plan.ranges.items():
         if not (-math.inf < each.low <= each.high < math.inf and -math.inf < each.least <= each.most < math.inf):
             raise ValueError(f"the range of '{name}' must run from a finite number to a higher one.")
