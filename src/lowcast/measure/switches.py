@@ -14,7 +14,7 @@ from lowcast.graph import edit, walk
 from lowcast.graph.layers import Layer, is_table
 from lowcast.graph.ops import BILINEAR, op
 from lowcast.graph.opset import at_opset
-from lowcast.graph.qdq import passes_values
+from lowcast.graph.qdq import data_inputs, passes_values
 from lowcast.graph.walk import array_of, name_of
 from lowcast.numerics.arrays import Array, Tensors
 from lowcast.numerics.grids import Grid
@@ -43,9 +43,16 @@ class Switches:
         precisions = precisions_of(model, plan)
         placement = place(model.graph, precisions, plan.scheme, plan.precision)
         grids = Grids(model, plan, placement)
+        # An integer node needs its inputs rounded too, even if the nodes that write them are widened to float.
+        reads = placement.operands | {
+            (node, index): placement.results[read]
+            for node in precisions
+            for index in data_inputs(node)
+            if op(node) not in BILINEAR and (read := node.inputs[index]) is not None and read in placement.results
+        }
         operands = [
             (node, index, name_of(value), grids.of(value, precision))
-            for (node, index), precision in placement.operands.items()
+            for (node, index), precision in reads.items()
             if not passes_values(node) and not is_quantised_already(value := walk.inputs_of(node)[index])
         ]
         made = {node: (node.outputs[0], clamp_after(node.outputs[0])) for node in precisions}
