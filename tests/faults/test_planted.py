@@ -112,3 +112,12 @@ def test_a_mask_hides_no_fault(faulty, lowest):
     data = {"x": normal(6, 8), "hidden": np.float32([[1, 0, 0, 0, 0, 0, 0, 0]] * 6)}
     result = lowcast.diagnose(graph(text, low=lowest), data, backend=faulty({"node": "s_Add", "kind": "tail"}))
     assert result.nodes == ("s_Add",)
+
+
+def test_a_fused_fault_behind_an_attention_mask(faulty):
+    text = """(float[n,8] x, int64[n,8] keep) => (float[n,8] y) {
+        flags = Cast<to=1>(keep)  hidden = Sub(one, flags)  mask = Mul(hidden, low)  s = Add(x, mask)  p = Softmax(s)
+        m = MatMul(p, w)  y = Tanh(m) }"""
+    model, data = graph(text, one=1.0, low=-3.4e38, w=normal(8, 8)), {"x": normal(4, 8), "keep": np.tri(4, 8, 3, int)}
+    backend = faulty({"node": "y_Tanh", "kind": "tail", "fused_with": "m_MatMul"})
+    assert lowcast.diagnose(model, data, backend=backend).nodes == ("m_MatMul", "y_Tanh")

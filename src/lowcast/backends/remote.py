@@ -31,6 +31,7 @@ class Remote(ABC):
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
         self.launches = 0
+        self.has_worked = False
 
     @property
     @abstractmethod
@@ -71,6 +72,7 @@ class _Staged:
             results = dict(zip(names, results.values(), strict=True))
         for name in set(names) - results.keys():
             raise LaunchError("crash", f"{self._backend.name} did not write '{name}'. It must write every output.")
+        self._backend.has_worked = True
         return {name: results[name] for name in names}
 
 

@@ -21,6 +21,8 @@ from lowcast.graph import walk
 from lowcast.graph.cut import ancestors, fixed_values
 from lowcast.graph.ops import INTEGER_MATRIX, QUANTISERS, is_heavy, only_moves, op
 from lowcast.graph.walk import name_of
+from lowcast.measure.score import Score, agreements_of
+from lowcast.measure.tolerance import FLOAT32_TOLERANCE, narrowest_precision
 from lowcast.numerics.arrays import Array, Tensors, is_numeric
 from lowcast.oracle.estimate import Estimate, distance
 
@@ -82,6 +84,10 @@ class Locator:
 
     def _differs(self, got: Tensors, seen: Tensors) -> bool:
         """Whether exposing changed the outputs by more than rounding."""
+        # One index near a tie can make the oracle's bounds wide. A needless look costs only launches.
+        changes = Score({0: agreements_of(got, seen)})
+        if narrowest_precision(self.case.model) is None and not FLOAT32_TOLERANCE.met_by(changes):
+            return True
         for name, expected in self.case.expected.items():
             if expected.draws is None or not isinstance(expected.exact, np.ndarray) or not is_numeric(got[name]):
                 continue
@@ -164,7 +170,7 @@ class Locator:
 
 
 def _checkpoints(case: Case) -> Iterator[tuple[set[str], bool]]:
-    """Every tensor; then those that fusions seldom swallow; then two sparse sets. Each with whether it is the first.
+    """Every tensor; then those that fusions seldom swallow; then other sparse sets. Each with whether it is the first.
 
     A quantised model starts at the second: ties blur its outputs, so only its fused kernels can clear it.
     """
@@ -173,7 +179,7 @@ def _checkpoints(case: Case) -> Iterator[tuple[set[str], bool]]:
         yield set(tensors), True
     fixed, position = fixed_values(case.model.graph, given_shapes=True), {n: i for i, n in enumerate(case.nodes)}
     heavy_before = list(itertools.accumulate(map(is_heavy, case.nodes)))
-    natural = []
+    natural, opposite = [], []
     for name, value in tensors.items():
         writer, readers = value.producer(), [use.node for use in value.uses() if use.node in position]
         if value in fixed or writer is None or op(writer) == "DequantizeLinear" or not readers:
@@ -183,7 +189,11 @@ def _checkpoints(case: Case) -> Iterator[tuple[set[str], bool]]:
         skips = len(readers) > 1 and max(heavy_before[position[n]] for n in readers) > heavy_before[position[writer]]
         if feeds_heavy or skips or op(writer) == "QuantizeLinear":
             natural.append(name)
+        if is_heavy(writer) or (skips and not feeds_heavy):
+            opposite.append(name)
     yield set(natural), False
+    if opposite and not is_quantised(case.model):  # for a fusion that ends in a heavy op
+        yield set(opposite), False
     if len(natural) > 8:
         yield from ((set(natural[start::7]), False) for start in (0, 3))
 

@@ -34,7 +34,15 @@ class Reducer:
         """Bisect for the last node needed, then widen from it. None if the suspects do not fail alone after all."""
         members = {node for node in suspects if not self._case.unpacks_weight(node)} or set(suspects)
         nodes = [node for node in self._case.nodes if node in members]
-        nodes = nodes[: self._shortest(nodes, guess=None)]
+        # Arithmetic on shapes makes up most of some graphs, so the first search steps over it.
+        ends = [at + 1 for at, node in enumerate(nodes[:-1]) if not self._case.is_fixed(node)] + [len(nodes)]
+        first = min(self._fewest, len(ends)) - 1
+        step = first_true(lambda index: bool(self.fails(nodes[: ends[index]])), first, len(ends) - 1)
+        start, nodes = ends[step - 1] if step else 0, nodes[: ends[step]]
+        if len(nodes) - start > 1 and self._fewest == 1 and not self.fails(nodes[-1:]):
+            nodes = nodes[
+                : first_true(lambda count: bool(self.fails(nodes[:count])), start + 1, len(nodes), len(nodes) - 1)
+            ]
         members = set(nodes)
         near = [node for node in ancestors(nodes[-1].outputs) if node in members]
         near = list(dict.fromkeys([*near, *reversed(nodes)]))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +10,7 @@ import onnx.parser
 import onnx_ir as ir
 
 from lowcast import progress
-from lowcast.backends.base import Backend, Runner
+from lowcast.backends.base import Runner
 from lowcast.backends.hosted import HostedOrt
 from lowcast.backends.remote import Remote
 from lowcast.data.samples import Samples
@@ -36,7 +35,7 @@ _TRIVIAL = '<ir_version: 8, opset_import: ["": 13]> g (float[1,4,4,4] x) => (flo
 
 
 def find_faults(
-    model: ir.Model, samples: Samples, backend: Backend, run: Runner, notes: list[str]
+    model: ir.Model, samples: Samples, backend: Remote, run: Runner, notes: list[str]
 ) -> tuple[list[Located], str]:
     """The faults on the first sample that shows any, and that sample's label.
 
@@ -52,9 +51,11 @@ def find_faults(
                 got = run(sample)
             except LaunchError as error:
                 _check_sample(locator.case, label, error)
-                if not index and isinstance(backend, Remote):
-                    _check_backend(backend, locator.case, error)
-                return locator.failed_launch(error), label
+                if error.cause == "hang":  # before a search in which every launch might wait
+                    _check_backend(backend, error)
+                found = locator.failed_launch(error)
+                _check_backend(backend, error)
+                return found, label
             errors = {name: _error(want.exact, got[name]) for name, want in locator.case.ideal.items()}
             if not usual or any(error > usual[name] * _USUAL for name, error in errors.items()):
                 if found := locator.examine(got):
@@ -120,11 +121,9 @@ def _check_sample(case: Case, label: str, failure: LaunchError) -> None:
         raise kind(f"Neither the oracle nor the backend runs the model on {label}. {error} {failure}") from error
 
 
-def _check_backend(backend: Remote, case: Case, failure: LaunchError) -> None:
-    """A backend that runs nothing at all is no fault of any node. Its first node serves as a test, then a Relu."""
-    with suppress(LaunchError):
-        first = case.part(case.nodes[:1])
-        backend.open(first.model)(first.sample)
+def _check_backend(backend: Remote, failure: LaunchError) -> None:
+    """A backend that runs nothing at all is no fault of any node."""
+    if backend.has_worked:
         return
     trivial: Tensors = {"x": np.ones((1, 4, 4, 4), np.float32)}
     try:

@@ -129,8 +129,11 @@ class Case:
         """The nodes' names, without those that only unpack a weight."""
         return [name_of(node) for node in [each for each in self.nodes if not self.unpacks_weight(each)] or self.nodes]
 
+    def is_fixed(self, node: ir.Node) -> bool:
+        return node.outputs[0] in self._fixed
+
     def unpacks_weight(self, node: ir.Node) -> bool:
-        return node.op_type == "DequantizeLinear" and node.outputs[0] in self._fixed
+        return node.op_type == "DequantizeLinear" and self.is_fixed(node)
 
     def part(self, chosen: Collection[ir.Node]) -> "Case":
         """Those nodes alone. What depends on shapes and weights only is frozen, as a compiler would fold it."""

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from lowcast.errors import LowcastError, RunError, one_line
 from lowcast.graph import walk
+from lowcast.graph.cut import fixed_values
 from lowcast.graph.ops import op
 from lowcast.graph.opset import at_opset
 from lowcast.graph.walk import name_of
@@ -37,6 +38,7 @@ class Oracle:
             self._model = model
         self._evaluators: dict[ir.Node, Evaluator] = {}
         self._constants: dict[int, dict[ir.Value, Estimate]] = {}
+        self._fixed = fixed_values(self._model.graph, given_shapes=True)
         self._reads = {node: walk.outer_reads(node) for node in self._model.graph}
 
     @property
@@ -59,6 +61,7 @@ class Oracle:
             outputs = {name_of(value): live[value] for value in graph.outputs if value in live}
             for node in graph:
                 for value, found in zip(node.outputs, self._node(node, scope, rounding), strict=False):
+                    found = _as_stored(found) if value in self._fixed else found
                     if value.is_graph_output():
                         outputs[name_of(value)] = found
                     instead = observe(name_of(value), found) if observe and value.name else None
@@ -81,6 +84,13 @@ class Oracle:
             raise
         except Exception as error:  # NumPy's and the reference's, of any class
             raise OracleError(f"The oracle cannot compute {op(node)} '{node.name}': {one_line(error)}") from error
+
+
+def _as_stored(found: Estimate) -> Estimate:
+    """Arithmetic on shapes is written for its own type: log(16) / 2.7725887 is meant to give a whole number."""
+    if found.number_format is None or not isinstance(found.exact, np.ndarray) or found.number_format.dtype.itemsize < 4:
+        return found
+    return replace(found, exact=np.asarray(found.number_format.store(found.exact), np.float64))
 
 
 class OracleError(RunError):

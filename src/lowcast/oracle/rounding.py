@@ -127,8 +127,8 @@ class Rounding:
         if not isinstance(draw, np.ndarray):
             return draw
         size = np.abs(draw)
-        # Noise must not be what tips a mask's lowest value into infinity.
-        size = np.where(size < limits.largest / 2, size * jitter_of(limits) + floor, 0)
+        # Noise must not tip a mask's lowest value into infinity, nor turn a flag of 1 into one that leaks the mask.
+        size = np.where((size < limits.largest / 2) & (size != 1), size * jitter_of(limits), 0) + floor
         noisy = np.asarray(draw + size * self._noise(draw.shape), draw.dtype)
         return limits.store(noisy).astype(draw.dtype, copy=False)
 
