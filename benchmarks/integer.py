@@ -128,7 +128,7 @@ def to_25_db(zoo: Path, models: Sequence[str], scratch: Path) -> Rows:
 
 def memory(zoo: Path, models: Sequence[str], scratch: Path) -> Rows:
     output = scratch / "lowered.onnx"
-    for name in (each for each in models if each in ("minilm", "ppocr_rec")):
+    for name in (each for each in models if each == "minilm"):
         files = sorted((zoo / name / "calib").glob("*.npz"))
         repeated = (list(itertools.islice(itertools.cycle(files), count)) for count in (32, 320))
         runs = [timed(lowering, zoo / name, output, precision="int8", widen=False, data=data) for data in repeated]
