@@ -31,6 +31,8 @@ class Point:
     tensor: str
     scale_port: str
     zero_port: str
+    own: bool
+    """False where the node only reads what was rounded before it."""
 
 
 class Switches:
@@ -66,11 +68,12 @@ class Switches:
         ]
         for node, value, name, grid in results:
             if grid is not None:
-                self._editor.follow_with(value, "float", partial(self._rounding, node, value, name, grid))
+                self._editor.follow_with(value, "float", partial(self._rounding, node, value, name, grid, True))
         for node, index, name, grid in operands:
             if grid is not None:
                 value = walk.inputs_of(node)[index]
-                node.replace_input_with(index, self._rounding(node, value, name, grid, self._editor.before(node)))
+                own, add = (node, index) in placement.operands, self._editor.before(node)
+                node.replace_input_with(index, self._rounding(node, value, name, grid, own, add))
         for node in precisions:
             self._weights(node)
         edit.prune(model.graph)
@@ -93,9 +96,9 @@ class Switches:
         self._on[name_of(node)] |= {} if on is None else {name: np.require(on, requirements="C")}
         return port
 
-    def _rounding(self, node: ir.Node, value: ir.Value, name: str, grid: Grid, add: edit.Cursor) -> ir.Value:
+    def _rounding(self, node: ir.Node, value: ir.Value, name: str, grid: Grid, own: bool, add: edit.Cursor) -> ir.Value:
         scale, zero = self._port(node, grid.scale), self._port(node, grid.zero)
-        self.points[name_of(node)].append(Point(name, name_of(scale), name_of(zero)))
+        self.points[name_of(node)].append(Point(name, name_of(scale), name_of(zero), own))
         on, off = (ir.Graph([], [], nodes=[], name=branch) for branch in ("on", "off"))
         inside = self._editor.at_end(on, name)
         stored = inside("QuantizeLinear", value, scale, zero, type=zero.dtype)

@@ -58,12 +58,16 @@ class Scanner:
 
     def _best_range(self, tensor: str, start: Range, plan: Plan) -> tuple[Range, float]:
         points = {p: name for name, each in self._switches.points.items() for p in each if p.tensor == tensor}
+        # A node that only reads the tensor adds a rounding of its own, whose luck would pass for a gain.
+        owners = {name for point, name in points.items() if point.own}
+        if not owners:
+            return start, 1.0
 
         def grid(stretch: float) -> Grid:
             return plan.scheme.grid(plan.precision, start.low * stretch, start.high * stretch)
 
         def noise(stretch: float) -> float:
-            return self.noise(set(points.values()), _REFINE_SAMPLES, dict.fromkeys(points, grid(stretch)))
+            return self.noise(owners, _REFINE_SAMPLES, dict.fromkeys(points, grid(stretch)))
 
         best, first = 1.0, noise(1.0)
         least = first
