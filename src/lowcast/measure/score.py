@@ -24,9 +24,6 @@ class Score:
     """By sample, then by output."""
     metrics: Mapping[int, float] = field(default_factory=dict)
 
-    def __or__(self, other: "Score") -> "Score":
-        return Score({**self.samples, **other.samples}, {**self.metrics, **other.metrics})
-
     def only(self, indices: Iterable[int]) -> "Score":
         samples = {index: self.samples[index] for index in indices}
         return Score(samples, {index: value for index, value in self.metrics.items() if index in samples})
