@@ -103,9 +103,8 @@ class IntegerPlanner:
             choices = {name_of(node): Choice("int16", reason) for node, reason in risks if node in light}
         for node in nodes:
             if node.name in pinned.kept or node.name in pinned.forced:
-                choices[name_of(node)] = Choice(
-                    FULL if node.name in pinned.kept else base.precision, "pinned by the user"
-                )
+                precision = FULL if node.name in pinned.kept else "int16" if node.name in pinned.in_int16 else None
+                choices[name_of(node)] = Choice(precision or base.precision, "pinned by the user")
             if node.op_type in emulator.target.float32_ops:
                 choices[name_of(node)] = Choice(FULL, f"the target has only a float32 {node.op_type}")
         return choices

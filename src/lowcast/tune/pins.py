@@ -47,6 +47,8 @@ class Pinned:
     forced: frozenset[str] = frozenset()
     forced_by_name: frozenset[str] = frozenset()
     notes: tuple[str, ...] = ()
+    in_int16: frozenset[str] = frozenset()
+    """Those of the forced nodes that take 16-bit activations in an int8 plan."""
 
 
 def _matching(patterns: Collection[str], names: Collection[str]) -> set[str]:
