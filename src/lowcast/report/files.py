@@ -5,8 +5,8 @@ from pathlib import Path
 
 from lowcast.errors import InputError
 from lowcast.files import PathLike, check_writable, write_text
-from lowcast.report.describe import describe
 from lowcast.report.html import as_html
+from lowcast.report.pages import describe
 from lowcast.serialise import write_json
 
 

@@ -1,0 +1,28 @@
+"""Each command's result as a page."""
+
+from functools import singledispatch
+
+from lowcast.errors import InputError
+from lowcast.report.page import Page
+from lowcast.report.pages.compare import compare_page
+from lowcast.report.pages.diagnose import diagnose_page
+from lowcast.report.pages.inspect import inspect_page
+from lowcast.report.pages.lower import lower_page
+from lowcast.report.pages.probe import probe_page
+from lowcast.report.pages.short import demo_page, error_page, extract_page, run_page
+
+
+@singledispatch
+def describe(result: object) -> Page:
+    raise InputError(f"Expected the result of a lowcast command, not {type(result)}.")
+
+
+describe.register(compare_page)
+describe.register(demo_page)
+describe.register(diagnose_page)
+describe.register(error_page)
+describe.register(extract_page)
+describe.register(inspect_page)
+describe.register(lower_page)
+describe.register(probe_page)
+describe.register(run_page)

@@ -1,0 +1,39 @@
+"""The pages that take a few lines."""
+
+from lowcast.commands.demo import DemoResult
+from lowcast.commands.extract import ExtractResult
+from lowcast.commands.run import RunResult
+from lowcast.errors import LowcastError
+from lowcast.report.page import Block, Page, count
+from lowcast.report.pages.compare import compare_page
+from lowcast.report.pages.lower import lower_page
+
+
+def error_page(error: LowcastError) -> Page:
+    return Page("error", str(error))
+
+
+def extract_page(result: ExtractResult) -> Page:
+    written = ", ".join(str(path) for path in (result.output, result.inputs_folder, result.outputs_folder) if path)
+    ports = f"Inputs: {', '.join(result.inputs) or 'none'}. Outputs: {', '.join(result.outputs)}."
+    return Page(
+        "done", f"Cut out {count(len(result.nodes), 'node')}.", [ports, *result.notes, written and f"Wrote {written}."]
+    )
+
+
+def run_page(result: RunResult) -> Page:
+    written = f"Wrote {count(len(result.files), 'file')} to {result.files[0].parent}." if result.files else ""
+    return Page(
+        "done", f"Ran {count(result.samples, 'sample')} on the {result.backend} backend.", [*result.notes, written]
+    )
+
+
+def demo_page(result: DemoResult) -> Page:
+    plain = compare_page(result.plain)
+    blocks: list[Block] = [
+        "1. With every node in float16, as a plain converter writes it:",
+        Page(plain.verdict, plain.headline, plain.blocks[:1]),
+        "2. Lowered by lowcast:",
+        lower_page(result.lowered),
+    ]
+    return Page("done", f"Built a small Transformer and samples for it in {result.folder}.", blocks)
