@@ -1,6 +1,7 @@
 """Read users' text files, and write outputs whole or not at all."""
 
 import codecs
+import errno
 import os
 import shutil
 import tempfile
@@ -79,3 +80,10 @@ def scratch_folder(owner: object) -> Path:
     folder = tempfile.mkdtemp(prefix="lowcast-")
     weakref.finalize(owner, shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)
+
+
+def disk_full(error: BaseException, doing: str) -> RunError | None:
+    """The error to raise if `error` says that the folder for temporary files has no room."""
+    if not isinstance(error, OSError) or error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return None
+    return RunError(f"Cannot {doing} in {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR to a folder with room.")
