@@ -85,3 +85,15 @@ def narrow_int64():
     """OpenVINO holds int64 in 32 bits. Right: stage `kernel`, the Cast."""
     text = "(float[4] x) => (int64[4] y) { size = Abs(x)  y = Cast<to=7>(size) }"
     return graph(text, 18), lambda: {"x": normal(4, scale=2e10)}
+
+
+# Changing the batch size
+
+
+def baked_batch():
+    """Batch 1 is baked into a Reshape and a stale annotation, and moves to axis 1 on the way."""
+    text = """(float[1,4,6] x, int64[1,8,1] at) => (float[1,8,3] y) <float[8,1,3] time_major> {
+        rows = Reshape(x, shape)  time_major = Transpose<perm=[1,0,2]>(rows)  t = Tanh(time_major)
+        back = Transpose<perm=[1,0,2]>(t)  peak = ReduceMax<axes=[2]>(rows)
+        y = ScatterElements<axis=2>(back, at, peak) }"""
+    return graph(text, shape=[1, 8, 3]), lambda: {"x": normal(1, 4, 6), "at": rng.integers(0, 3, (1, 8, 1))}

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from lowcast.commands.inspect import InspectResult, inspect
     from lowcast.commands.lower import LowerResult, lower
     from lowcast.commands.probe import ProbeResult, probe
+    from lowcast.commands.rebatch import RebatchResult, rebatch
     from lowcast.commands.run import RunResult, run
     from lowcast.data.checkpoints import Checkpoints
     from lowcast.errors import InputError, LowcastError, RunError
@@ -40,6 +41,7 @@ __all__ = [
     "LowerResult",
     "Plan",
     "ProbeResult",
+    "RebatchResult",
     "RunError",
     "RunResult",
     "assert_close",
@@ -53,6 +55,7 @@ __all__ = [
     "lower",
     "matmul",
     "probe",
+    "rebatch",
     "run",
     "write_report",
 ]
@@ -67,6 +70,7 @@ _HOMES = {
     "commands.inspect": ("InspectResult", "inspect"),
     "commands.lower": ("LowerResult", "lower"),
     "commands.probe": ("ProbeResult", "probe"),
+    "commands.rebatch": ("RebatchResult", "rebatch"),
     "commands.run": ("RunResult", "run"),
     "data.checkpoints": ("Checkpoints",),
     "errors": ("InputError", "LowcastError", "RunError"),

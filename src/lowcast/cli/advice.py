@@ -11,6 +11,7 @@ from lowcast.commands.extract import ExtractResult
 from lowcast.commands.inspect import InspectResult
 from lowcast.commands.lower import LowerResult
 from lowcast.commands.probe import ProbeResult
+from lowcast.commands.rebatch import RebatchResult
 
 
 def next_command(result: object, options: dict[str, Any]) -> str:
@@ -38,6 +39,10 @@ def _words(result: object, options: dict[str, Any]) -> list[object]:
         further = ["--backend", "emulator", "--reference", "SOURCE.onnx"] if "graph" not in result.checked else []
         further = further or ["--report", "diagnosis.html", *again("backend", "reference", "golden", "passes")]
         return ["diagnose", options["model"], *data, "-o", options["output"], *further]
+    if isinstance(result, RebatchResult):
+        if result.node is not None:
+            return ["extract", options["model"], "--node", result.node, "-o", "node.onnx"]
+        return ["inspect", result.output or options["model"]]
     if isinstance(result, ExtractResult):
         return ["diagnose", result.output, "--data", result.inputs_folder or "SAMPLES", "-o", "diagnosis"]
     if isinstance(result, CompareResult):

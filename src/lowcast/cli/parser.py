@@ -4,6 +4,7 @@ This imports nothing heavy, so that `--help` is quick.
 """
 
 import argparse
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from lowcast import __version__
@@ -105,6 +106,16 @@ def _extract(parser: argparse.ArgumentParser) -> None:
     _data(parser, "; the values at the cut go to OUT.inputs/ and OUT.outputs/")
 
 
+def _rebatch(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("-o", "--output", metavar="OUT.onnx", required=True)
+    parser.add_argument("--batch", metavar="N|dynamic", type=_number_or_word, help="the new batch size")
+    _pairs(parser, "--dim", "dims", "NAME=SIZE", "fix a named dimension", _number_or_word)
+    where = "where an input has its batch, if not first; 'none' if all rows share it"
+    _pairs(parser, "--batch-axis", "batch_axes", "INPUT=AXIS", where, _number_or_word)
+    _data(parser, "; without it inputs are made up")
+
+
 def _run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL")
     _data(parser, required=True)
@@ -144,14 +155,16 @@ def _target(parser: argparse.ArgumentParser) -> None:
 def _compute_types(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("compute types", "How matrix ops compute in the emulator, such as tf32 or int16.")
     group.add_argument("--compute-type", metavar="TYPE", help="or INPUT=TYPE,... by the type of the inputs")
-    group.add_argument(
-        "--node-compute-type",
-        dest="node_compute_types",
-        metavar="NAME=TYPE",
-        nargs="+",
-        action=_Pairs,
-        help="names may be globs",
-    )
+    _pairs(group, "--node-compute-type", "node_compute_types", "NAME=TYPE", "names may be globs")
+
+
+def _number_or_word(text: str) -> int | str | None:
+    """The command's function says what is wrong with any other word."""
+    return int(text) if text.isdecimal() else None if text.lower() == "none" else text.lower()
+
+
+def _pairs(parser: Any, flag: str, dest: str, metavar: str, effect: str, read: Callable[[str], Any] = str) -> None:
+    parser.add_argument(flag, dest=dest, metavar=metavar, nargs="+", action=_Pairs, const=read, help=effect)
 
 
 class _Pairs(argparse.Action):
@@ -161,8 +174,8 @@ class _Pairs(argparse.Action):
         for text in values:
             name, _, setting = text.rpartition("=")
             if not name or not setting:
-                parser.error(f"argument {flag} takes NAME=TYPE, not '{text}'")
-            vars(namespace).setdefault(self.dest, {})[name] = setting
+                parser.error(f"argument {flag} takes {self.metavar}, not '{text}'")
+            vars(namespace).setdefault(self.dest, {})[name] = self.const(setting)
 
 
 def _backend(parser: argparse.ArgumentParser, default: str | None) -> None:
@@ -188,6 +201,7 @@ _COMMANDS = {
     "compare": ("measure a model against its reference, and say where the damage starts", _compare),
     "diagnose": ("name the op, pass or kernel behind wrong numbers, and write a reproducer", _diagnose),
     "extract": ("cut part of a model out, with the real values at the cut", _extract),
+    "rebatch": ("change a model's batch size, and check the result row by row", _rebatch),
     "run": ("run a model on samples under true rounding, and save its outputs", _run),
     "inspect": ("show a model's types, ops, multiply-adds and risky constants", _inspect),
     "probe": ("learn how a backend computes, and write it as a target", _probe),

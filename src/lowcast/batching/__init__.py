@@ -1,0 +1,1 @@
+"""Follow the batch axis through a model, and rewrite what has its size baked in."""

@@ -1,0 +1,173 @@
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import lowcast
+from benchmarks import judge
+from tests import cases
+from tests.models import graph, normal, on_disk, op_types
+
+
+def drawing(model, length=7):
+    def draw():
+        ports = {port.name: port.type.tensor_type for port in model.graph.input}
+        return {name: normal(*(d.dim_value or length for d in port.shape.dim)) for name, port in ports.items()}
+
+    return draw
+
+
+def assert_rows_kept(source, result, draw, count):
+    """`count` of the source's batches, run as one, by none of lowcast's code."""
+    data = [draw() for _ in range(count)]
+    joined = {name: np.concatenate([each[name] for each in data]) for name in data[0]}
+    onnx.checker.check_model(result, full_check=True)
+    got, want = judge.run(result, [joined])[0], judge.run(source, data)
+    for index, array in enumerate(got):
+        np.testing.assert_allclose(array, np.concatenate([each[index] for each in want]), atol=1e-5)
+
+
+def baked():
+    w, heads = normal(8, 8), {"split": [5, 2, 4], "join": [5, 8], "back": [5, 1, 8]}
+    return {
+        "flatten": graph("(float[1,3,4] x) => (float[1,12] y) { y = Reshape(x, s) }", s=[1, -1]),
+        "merged with heads, then with time": graph(
+            """(float[1,5,8] x) => (float[1,5,8] y) { t = Transpose<perm=[1,0,2]>(x)  s = Reshape(t, split)
+            h = Transpose<perm=[1,0,2]>(s)  k = Transpose<perm=[1,2,0]>(s)  a = MatMul(h, k)  p = Softmax(a)
+            m = MatMul(p, h)  r = Transpose<perm=[1,0,2]>(m)  j = Reshape(r, join)  g = Gemm(j, w)
+            b = Reshape(g, back)  y = Transpose<perm=[1,0,2]>(b) }""",
+            w=w,
+            **heads,
+        ),
+        "a class token": graph(
+            "(float[1,3,4] x) => (float[1,4,4] y) { y = Concat<axis=1>(token, x) }", token=normal(1, 1, 4)
+        ),
+        "sizes of a Resize": graph(
+            "(float[1,2,3,3] x) => (float[1,2,6,6] y) { y = Resize(x, , , sizes) }", sizes=[1, 2, 6, 6]
+        ),
+        "the end of a Slice": graph(
+            "(float[1,6] x) => (float[1,3] y) { y = Slice(x, starts, ends) }", starts=[0, 1], ends=[1, 4]
+        ),
+        "a recurrent state": graph(
+            """(float[1,5,8] x) => (float[1,2] y) { t = Transpose<perm=[1,0,2]>(x)
+            all, last = RNN<hidden_size=2>(t, w, r, , , start)  y = Squeeze(last, zero) }""",
+            w=normal(1, 2, 8),
+            r=normal(1, 2, 2),
+            start=normal(1, 1, 2),
+            zero=[0],
+        ),
+        "indices of row 0": graph("(float[1,6] x) => (float[1,2] y) { y = GatherND(x, at) }", at=[[[0, 4], [0, 1]]]),
+        "flat indices": graph(
+            "(float[1,6] x) => (float[1,2] y) { f = Reshape(x, flat)  y = Gather(f, at) }", flat=[-1], at=[[4, 1]]
+        ),
+        "a computed shape with an open length": graph(
+            """(float[1,t,8] x) => (float[1,t,2,4] y) { s = Shape<start=1, end=2>(x)
+            c = Concat<axis=0>(one, s, rest)  y = Reshape(x, c) }""",
+            one=[1],
+            rest=[2, 4],
+        ),
+        "a wildcard for an open length": graph(
+            """(float[1,t,8] x) => (float[1,t,8] y) { f = Reshape(x, rows)  m = MatMul(f, w)  y = Reshape(m, back) }""",
+            rows=[-1, 8],
+            w=w,
+            back=[1, -1, 8],
+        ),
+        "a doubt that a later node settles": graph(
+            """(float[1,4] x) => (float[1,4] y) { r = Reshape(x, s)  m = ReduceSum(r, zero)  y = Reshape(m, t) }""",
+            s=[1, 1, 4],
+            zero=[0],
+            t=[1, 4],
+        ),
+        "a sequence": graph(
+            """(float[1,6] x) => (float[1,1] y) { s = SplitToSequence<axis=1>(x)  a = SequenceAt(s, two)
+            y = Reshape(a, t) }""",
+            two=2,
+            t=[1, 1],
+        ),
+        "a batch of four": graph(
+            """(float[4,6] x) => (float[4,3,3] y) { r = Reshape(x, s)  y = Concat<axis=2>(r, zeros) }""",
+            s=[4, 3, 2],
+            zeros=np.zeros((4, 3, 1), np.float32),
+        ),
+    }
+
+
+@pytest.mark.parametrize("batch", [5, "dynamic"])
+def test_the_batch_is_followed_where_it_moves(cli, batch):
+    model, draw = cases.baked_batch()
+    path, data = on_disk(model, [draw()])
+    code, printed = cli("rebatch", path, "-o", "out.onnx", "--batch", batch, "--data", data)
+    assert code == 0, printed
+    result = onnx.load("out.onnx")
+    assert not result.graph.value_info
+    for port in (*result.graph.input, *result.graph.output):
+        first = port.type.tensor_type.shape.dim[0]
+        assert (first.dim_value or first.dim_param) == (5 if batch == 5 else "batch")
+    assert_rows_kept(model, result, draw, 5)
+
+
+@pytest.mark.parametrize("fixed", [True, False])
+@pytest.mark.parametrize("name", baked())
+def test_each_way_of_baking_a_batch_is_undone(name, fixed):
+    model = baked()[name]
+    old = model.graph.input[0].type.tensor_type.shape.dim[0].dim_value
+    result = lowcast.rebatch(model, batch=6 * old if fixed else "dynamic")
+    assert result.verdict == "pass", result.cause
+    assert len(result.checked) == 2
+    for length in (7, 3):
+        assert_rows_kept(model, result.model, drawing(model, length), 6)
+
+
+def test_a_fixed_size_adds_no_shape_arithmetic():
+    model = baked()["merged with heads, then with time"]
+    assert op_types(lowcast.rebatch(model, batch=3).model) == op_types(model)
+
+
+@pytest.mark.parametrize(
+    ("body", "node"),
+    [
+        ("m = ReduceMean<axes=[0]>(x)  y = Sub(x, m)", "m_ReduceMean"),
+        ("r = Relu(x)  y = Softmax<axis=0>(r)", "y_Softmax"),
+        ("y = CumSum(x, zero)", "y_CumSum"),
+        ("t = Transpose(x)  g = MatMul(t, x)  y = MatMul(x, g)", "g_MatMul"),
+        ("first = Gather(x, zero)  y = Add(x, first)", "first_Gather"),
+        ("m = ReduceMax<keepdims=0>(x)  y = Div(x, m)", "m_ReduceMax"),
+    ],
+)
+@pytest.mark.parametrize("old", [1, 4])
+def test_a_node_that_mixes_rows_is_named(cli, body, node, old):
+    path, _ = on_disk(graph(f"(float[{old},6] x) => (float[{old},6] y) {{ {body} }}", zero=0))
+    code, printed = cli("rebatch", path, "-o", "out.onnx", "--batch", 5)
+    assert code == 1 and f"'{node}' mixes the rows" in printed
+    assert not Path("out.onnx").exists()
+
+
+def test_a_squeezed_batch_comes_back():
+    model = graph("(float[1,4] x) => (float[4] y) { s = Squeeze(x, zero)  y = Relu(s) }", zero=[0])
+    result = lowcast.rebatch(model, batch=3)
+    assert result.outputs == {"y": "[3, 4]"} and "gains the batch" in result.notes[-1]
+
+
+def test_inputs_may_have_the_batch_elsewhere_or_not_at_all():
+    text = """(float[1,4] x, float[2,1,4] state, float[1,4] gain) => (float[2,1,4] y) {
+        g = Mul(x, gain)  y = Add(state, g) }"""
+    result = lowcast.rebatch(graph(text), batch=3, batch_axes={"gain": None})
+    assert result.inputs == {"x": "[3, 4]", "state": "[2, 3, 4]", "gain": "[1, 4]"}
+    assert result.outputs == {"y": "[2, 3, 4]"}
+
+
+def test_named_dimensions_are_fixed(cli):
+    path, _ = on_disk(graph("(float[n,t,4] x) => (float[n,t,4] y) { y = Relu(x) }"))
+    assert lowcast.rebatch(path, dims={"t": 9}).outputs == {"y": "[n, 9, 4]"}
+    assert lowcast.rebatch(path, batch=2).outputs == {"y": "[2, t, 4]"}
+    assert lowcast.rebatch(path, batch=2, dims={"t": 9}).inputs == {"x": "[2, 9, 4]"}
+    for words, remedy in [
+        (["--dim", "tt=3"], "Did you mean 't'"),
+        (["--batch", "0"], "whole number"),
+        (["--batch", "many"], "'dynamic'"),
+        (["--batch", "2", "--batch-axis", "x=7"], "no axis 7"),
+        ([], "Give --batch"),
+    ]:
+        code, printed = cli("rebatch", path, "-o", "out.onnx", *words)
+        assert code == 2 and remedy in printed
