@@ -14,6 +14,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from lowcast.commands.arrays import assert_close, conv, matmul
+    from lowcast.commands.build import BuildResult, build
     from lowcast.commands.compare import CompareResult, compare
     from lowcast.commands.demo import DemoResult, demo
     from lowcast.commands.diagnose import DiagnoseResult, diagnose
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from lowcast.targets.choice import compute_type
 
 __all__ = [
+    "BuildResult",
     "Checkpoints",
     "CompareResult",
     "DemoResult",
@@ -45,6 +47,7 @@ __all__ = [
     "RunError",
     "RunResult",
     "assert_close",
+    "build",
     "compare",
     "compute_type",
     "conv",
@@ -63,6 +66,7 @@ __all__ = [
 # Imported on first use: ONNX takes over a second to load, and `lowcast --help` should not wait for it.
 _HOMES = {
     "commands.arrays": ("assert_close", "conv", "matmul"),
+    "commands.build": ("BuildResult", "build"),
     "commands.compare": ("CompareResult", "compare"),
     "commands.demo": ("DemoResult", "demo"),
     "commands.diagnose": ("DiagnoseResult", "diagnose"),

@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from lowcast.commands.build import BuildResult
 from lowcast.commands.compare import CompareResult
 from lowcast.commands.demo import DemoResult
 from lowcast.commands.diagnose import DiagnoseResult
@@ -39,6 +40,8 @@ def _words(result: object, options: dict[str, Any]) -> list[object]:
         further = ["--backend", "emulator", "--reference", "SOURCE.onnx"] if "graph" not in result.checked else []
         further = further or ["--report", "diagnosis.html", *again("backend", "reference", "golden", "passes")]
         return ["diagnose", options["model"], *data, "-o", options["output"], *further]
+    if isinstance(result, BuildResult):
+        return ["run", result.output, "--data", "SAMPLES", "--target", "npu", "-o", "outputs"]
     if isinstance(result, RebatchResult):
         if result.node is not None:
             return ["extract", options["model"], "--node", result.node, "-o", "node.onnx"]

@@ -22,7 +22,7 @@ from lowcast.report.files import check_report_path, write_report
 from lowcast.report.terminal import plain, show
 
 _EXIT_CODES = {"pass": 0, "unverified": 0, "fail": 1, "error": 3}
-_FILE_OPTIONS = ("model", "reference", "candidate", "data", "plan", "target", "output", "golden", "passes")
+_FILE_OPTIONS = ("model", "reference", "candidate", "data", "plan", "target", "output", "golden", "passes", "config")
 
 
 def execute(command: str, options: dict[str, Any]) -> int:
@@ -62,7 +62,7 @@ def _call(command: str, options: dict[str, Any], console: Console) -> Any:
     if ":" in options.get("passes", "") and not Path(options["passes"]).exists():
         arguments["passes"] = import_object(options["passes"], "--passes")
     try:
-        with showing_progress(console):
+        with showing_progress(console, every_step=command == "build"):
             return getattr(lowcast, command)(**arguments)
     except LowcastError:
         raise

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from lowcast.cli.parser import build_parser
+from lowcast.cli.parser import build_parser, parse
 from lowcast.errors import InputError
 
 
@@ -15,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.print_help(sys.stderr)
         return 2
     try:
-        options = vars(parser.parse_args(arguments))
+        options = parse(parser, arguments)
     except InputError as error:
         print(f"ERROR  {error}", file=sys.stderr)
         return 2

@@ -4,7 +4,7 @@ This imports nothing heavy, so that `--help` is quick.
 """
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from lowcast import __version__
@@ -40,6 +40,20 @@ def build_parser() -> argparse.ArgumentParser:
         define(command)
         command.add_argument("--report", metavar="FILE", help="write the whole result as FILE.json or FILE.html")
     return parser
+
+
+def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> dict[str, Any]:
+    known, rest = parser.parse_known_args(words)
+    if known.command != "build" or (rest and not rest[0].startswith("--")):
+        return vars(parser.parse_args(words))
+    overrides: dict[str, list[str]] = {}
+    for word in rest:
+        if word.startswith("--"):
+            name, *values = word[2:].split("=", 1)
+            overrides[name] = values
+        else:
+            values.append(word)
+    return vars(known) | {"overrides": {name: v if v[1:] else v[0] if v else True for name, v in overrides.items()}}
 
 
 def _lower(parser: argparse.ArgumentParser) -> None:
@@ -114,6 +128,14 @@ def _rebatch(parser: argparse.ArgumentParser) -> None:
     where = "where an input has its batch, if not first; 'none' if all rows share it"
     _pairs(parser, "--batch-axis", "batch_axes", "INPUT=AXIS", where, _number_or_word)
     _data(parser, "; without it inputs are made up")
+
+
+def _build(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE", required=True, help="JSON with comments, YAML or TOML")
+    parser.usage = "%(prog)s --config FILE [--input MODEL] [--output_dir DIR] [--FIELD VALUE ...]"
+    fields = "Any field can be given by its dotted name, and beats the file: --input model.onnx --output_dir out "
+    parser.add_argument_group("fields", fields + "--quant.calibration_method MSE --compiler.static_batch_sizes 1 4")
+    _tolerance(parser, "With one, layers are widened to meet it. Without, cosine 0.98 is only checked.", metric=False)
 
 
 def _run(parser: argparse.ArgumentParser) -> None:
@@ -204,6 +226,7 @@ _COMMANDS = {
     "rebatch": ("change a model's batch size, and check the result row by row", _rebatch),
     "run": ("run a model on samples under true rounding, and save its outputs", _run),
     "inspect": ("show a model's types, ops, multiply-adds and risky constants", _inspect),
+    "build": ("quantise a model as a Pulsar2 config describes", _build),
     "probe": ("learn how a backend computes, and write it as a target", _probe),
     "demo": ("break a small Transformer by plain conversion, then lower it properly", _demo),
 }

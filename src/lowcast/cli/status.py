@@ -14,8 +14,8 @@ _LOG_EVERY = 10.0  # seconds
 
 
 @contextmanager
-def showing_progress(console: Console) -> Iterator[None]:
-    with _bar(console) if console.is_terminal else _log(console):
+def showing_progress(console: Console, *, every_step: bool = False) -> Iterator[None]:
+    with _bar(console) if console.is_terminal and not every_step else _log(console, every_step):
         yield
 
 
@@ -33,14 +33,15 @@ def _bar(console: Console) -> Iterator[None]:
 
 
 @contextmanager
-def _log(console: Console) -> Iterator[None]:
-    last = time.monotonic()
+def _log(console: Console, every_step: bool) -> Iterator[None]:
+    last, shown = time.monotonic(), set[str]()
 
     def update(activity: str, done: int, total: int | None) -> None:
         nonlocal last
-        if time.monotonic() - last > _LOG_EVERY:
+        if time.monotonic() - last > _LOG_EVERY or (every_step and activity not in shown):
             last = time.monotonic()
-            console.print(plain(f"{activity}{f' ({done} of {total})' if total else ''}..."), soft_wrap=True)
+            shown.add(activity)
+            console.print(plain(f"{activity}{f' ({done} of {total})' if done and total else ''}..."), soft_wrap=True)
 
     with progress.listening(update):
         yield

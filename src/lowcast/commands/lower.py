@@ -151,7 +151,7 @@ def lower(
         outcome = job.quantise(source.model, precision, Recipe(calibration or "mse", skip))
         outcome = outcome if rest is None else job.lower_the_rest(outcome, rest, lower_io=lower_io)
     outcome = outcome if replayed is not None else job.choose_compute_types(outcome)
-    return _conclude(job, outcome, source, path, plan_file)
+    return conclude(job, outcome, source, path, plan_file)
 
 
 def _precision(asked: str | None, plan: Plan | None, emulator: Emulator) -> str:
@@ -190,7 +190,7 @@ def _check_recipe(
         raise InputError(f"--calibration chooses int8 ranges, and {precision} has no need to clip. Leave it out.")
 
 
-def _conclude(job: Job, outcome: Outcome, source: Loaded, path: Path | None, plan_file: Path | None) -> LowerResult:
+def conclude(job: Job, outcome: Outcome, source: Loaded, path: Path | None, plan_file: Path | None) -> LowerResult:
     model, score, notes = outcome.model, outcome.score, job.notes
     if (complaint := checker_complaint(model)) is not None:
         if checker_complaint(source.model) is None:

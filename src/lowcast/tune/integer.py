@@ -36,6 +36,8 @@ _UNSEEN = "no sample reaches it, or its input changes shape within a loop"
 class Recipe:
     calibration: str
     skipped: Collection[str]
+    folds: bool = True
+    """Whether BatchNormalization is folded."""
 
 
 def integer_outline(source: ir.Model, precision: str, scheme: Scheme, pinned: Pinned) -> Plan:

@@ -81,6 +81,7 @@ class Job:
     def quantise(self, source: ir.Model, precision: str, recipe: Recipe) -> Outcome:
         scheme = self.emulator.target.quantisation
         base = integer_outline(source, precision, scheme, self.pinned)
+        base = base if recipe.folds else replace(base, folds=())
         base = with_safe_masks(source, base, self.emulator.literal, self.bench, self.notes)
         planner_for = partial(IntegerPlanner, source, base, recipe, self.emulator.literal, self.pinned, self.bench)
         outcome = self._tune(source, planner_for, for_runtime=scheme.placement == "kernels")

@@ -4,6 +4,7 @@ from functools import singledispatch
 
 from lowcast.errors import InputError
 from lowcast.report.page import Page
+from lowcast.report.pages.build import build_page
 from lowcast.report.pages.compare import compare_page
 from lowcast.report.pages.diagnose import diagnose_page
 from lowcast.report.pages.inspect import inspect_page
@@ -18,6 +19,7 @@ def describe(result: object) -> Page:
     raise InputError(f"Expected the result of a lowcast command, not {type(result)}.")
 
 
+describe.register(build_page)
 describe.register(compare_page)
 describe.register(demo_page)
 describe.register(diagnose_page)

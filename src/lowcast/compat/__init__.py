@@ -1,0 +1,1 @@
+"""Other tools' files, translated: Paddle models and Pulsar2 configs."""

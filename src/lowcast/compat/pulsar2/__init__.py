@@ -1,0 +1,1 @@
+"""Configs written for AXERA's `pulsar2 build`."""

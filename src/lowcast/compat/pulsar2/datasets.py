@@ -1,0 +1,112 @@
+"""Calibration archives as samples for the float model. Files of one name in several archives make one sample."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from lowcast.compat.pulsar2.binding import Request, by_tensor
+from lowcast.compat.pulsar2.processors import Stage, per_channel
+from lowcast.compat.pulsar2.schema import InputConfig
+from lowcast.data.archives import files_in, unpacked
+from lowcast.data.images import IMAGE_SUFFIXES, read_pixels
+from lowcast.data.pickles import read_numpy_objects
+from lowcast.data.readers import read_tensors
+from lowcast.data.signature import Input
+from lowcast.errors import InputError
+from lowcast.numerics.arrays import Array, Tensors
+
+_SUFFIXES = {"Image": IMAGE_SUFFIXES, "Numpy": (".npy",), "NumpyObject": (".npy",), "Binary": (".bin", ".raw")}
+
+
+def calibration_samples(request: Request, stages: Mapping[str, Stage], notes: list[str]) -> Iterator[Tensors]:
+    entries = by_tensor(request.config.quant.input_configs, stages, "quant.input_configs", "input")
+    for name in (name for name in stages if name not in entries):
+        raise InputError(f"quant.input_configs has no entry for the input '{name}'. Add one, or one for DEFAULT.")
+    with ExitStack() as stack:
+        paths = {entry.calibration_dataset: request.locate(entry.calibration_dataset) for entry in entries.values()}
+        folders = {name: stack.enter_context(unpacked(path)) for name, path in paths.items()}
+        sets = [_Dataset(entry, stages[name], folders[entry.calibration_dataset]) for name, entry in entries.items()]
+        files = _matched(sets, notes)
+        limits = [entry.calibration_size for entry in entries.values() if entry.calibration_size > 0]
+        files = files[: min(limits, default=len(files))]
+        # A model with a fixed batch takes that many images at a time.
+        rows = max(each.stage.fixed_batch if each.entry.calibration_format == "Image" else 1 for each in sets)
+        for start in range(0, len(files), rows):
+            chosen = [files[(start + row) % len(files)] for row in range(rows)]
+            yield {each.stage.port.name: each.read([row[at] for row in chosen]) for at, each in enumerate(sets)}
+
+
+def folder_samples(folder: Path, ports: list[Input]) -> Iterator[Tensors]:
+    """From one file for each input, named after it, in the folder or in each of its subfolders."""
+    files = files_in(folder)
+    for parent in dict.fromkeys(file.parent for file in files):
+        here = {file.stem: file for file in files if file.parent == parent and file.suffix in (".bin", ".npy")}
+        found = {port: here.get(re.sub(r"[^A-Za-z0-9_-]", "_", port.name), here.get(port.name)) for port in ports}
+        for port in (port for port in ports if found[port] is None):
+            raise InputError(f"{parent} has no file for the input '{port.name}'. Name a .bin or .npy after it.")
+        yield {port.name: _read_array(file, port) for port, file in found.items() if file is not None}
+
+
+@dataclass(frozen=True)
+class _Dataset:
+    entry: InputConfig
+    stage: Stage
+    folder: Path
+
+    def files(self) -> list[Path]:
+        kind, everything = self.entry.calibration_format, files_in(self.folder)
+        if not (files := [file for file in everything if file.suffix.lower() in _SUFFIXES[kind]]):
+            fitting = [key for key, ends in _SUFFIXES.items() if any(f.suffix.lower() in ends for f in everything)]
+            remedy = f"Set calibration_format to {fitting[0]}." if fitting else "Pack it again."
+            raise InputError(f"{self.entry.calibration_dataset} holds no file of the format {kind}. {remedy}")
+        return files
+
+    def read(self, files: list[Path]) -> Array:
+        try:
+            return self._read(files)
+        except InputError as error:  # it names a temporary folder
+            raise InputError(str(error).replace(str(self.folder), self.entry.calibration_dataset)) from error
+
+    def _read(self, files: list[Path]) -> Array:
+        entry, stage, port = self.entry, self.stage, self.stage.port
+        if entry.calibration_format == "NumpyObject":
+            if port.name not in (held := read_numpy_objects(files[0])):
+                raise InputError(f"{files[0]} has no entry '{port.name}'; it holds {', '.join(held) or 'nothing'}.")
+            return held[port.name]
+        if entry.calibration_format != "Image":
+            return _read_array(files[0], port)
+        pixels = np.stack([read_pixels(file, stage.image_size(), stage.colours) for file in files])
+        mean = per_channel(entry.calibration_mean, 0, pixels.shape[3], "calibration_mean")
+        pixels = (pixels - mean) / per_channel(entry.calibration_std, 1, pixels.shape[3], "calibration_std")
+        return np.asarray(np.moveaxis(pixels, 3, stage.channel_axis), port.dtype)
+
+
+def _matched(sets: list[_Dataset], notes: list[str]) -> list[tuple[Path, ...]]:
+    if len(sets) == 1:
+        return [(file,) for file in sets[0].files()]
+    by_stem = [{file.stem: file for file in each.files()} for each in sets]
+    for each, files in zip(sets, by_stem, strict=True):
+        if len(files) < len(each.files()):
+            raise InputError(f"{each.entry.calibration_dataset} has two files of one name, so samples are ambiguous.")
+    if not (stems := [stem for stem in by_stem[0] if all(stem in files for files in by_stem)]):
+        raise InputError("The calibration datasets share no file name. Give the files of one sample the same name.")
+    if lone := len({stem for files in by_stem for stem in files}) - len(stems):
+        notes.append(f"{lone} calibration file names are not in every input's dataset, and were left out.")
+    return [tuple(files[stem] for files in by_stem) for stem in stems]
+
+
+def _read_array(path: Path, port: Input) -> Array:
+    if path.suffix.lower() == ".npy":
+        return np.array(read_tensors(path)[""])
+    shape = [size if isinstance(size, int) else -1 for size in port.shape or ("?",)]
+    if shape.count(-1) > 1:
+        raise InputError(f"A raw file does not say its shape, and '{port.name}' is {port}. Set input_shapes.")
+    raw, unit = path.read_bytes(), abs(math.prod(shape)) * port.dtype.itemsize
+    if not raw or len(raw) % unit or (-1 not in shape and len(raw) != unit):
+        raise InputError(f"{path} has {len(raw):,} bytes, which is not '{port.name}' as {port}.")
+    return np.frombuffer(raw, port.dtype).reshape(shape)

@@ -1,0 +1,119 @@
+"""Read the arrays in a pickle without unpickling it.
+
+Its instructions are only parsed. Names in it stay strings, so nothing is imported and nothing is called.
+"""
+
+import pickletools
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lowcast.errors import InputError, one_line
+from lowcast.numerics.arrays import Array, Tensors
+
+# fmt: off
+_LITERALS = {
+    "BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINUNICODE", "BINBYTES", "SHORT_BINBYTES",
+}
+# fmt: on
+_MAKERS: dict[str, Callable[[], Any]] = {"NONE": lambda: None, "NEWTRUE": lambda: True, "NEWFALSE": bool}
+_MAKERS |= {"EMPTY_DICT": dict, "EMPTY_LIST": list, "EMPTY_TUPLE": tuple}
+DAMAGE = (IndexError, KeyError, TypeError, AttributeError, OverflowError)
+"""What parsing raises on a damaged pickle, beside ValueError."""
+
+
+@dataclass(frozen=True)
+class Name:
+    text: str
+
+
+@dataclass
+class Call:
+    """What unpickling would have called, and the state that it would have given the result."""
+
+    maker: Name
+    arguments: tuple[Any, ...]
+    state: Any = None
+
+
+def parse(
+    instructions: bytes,
+    construct: Callable[[Name, tuple[Any, ...]], Any] = Call,
+    stored: Callable[[Any], Any] | None = None,
+) -> Any:
+    """`construct` stands in for each call, and `stored` fetches what the pickle keeps outside itself."""
+    stack: list[Any] = []
+    marks: list[int] = []
+    memo: dict[Any, Any] = {}
+
+    def take(count: int | None = None) -> list[Any]:
+        start = marks.pop() if count is None else len(stack) - count
+        taken, stack[start:] = stack[start:], []
+        return taken
+
+    for opcode, argument, _ in pickletools.genops(instructions):
+        match opcode.name:
+            case "PROTO" | "FRAME" | "STOP":
+                pass
+            case "MARK":
+                marks.append(len(stack))
+            case name if name in _LITERALS:
+                stack.append(argument)
+            case name if name in _MAKERS:
+                stack.append(_MAKERS[name]())
+            case "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
+                memo[len(memo) if argument is None else argument] = stack[-1]
+            case "BINGET" | "LONG_BINGET":
+                stack.append(memo[argument])
+            case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
+                stack.append(tuple(take(int(opcode.name[5:]) if opcode.name[5:] else None)))
+            case "APPEND" | "APPENDS":
+                items = take(1 if opcode.name == "APPEND" else None)
+                stack[-1].extend(items)
+            case "SETITEM" | "SETITEMS":
+                items = take(2 if opcode.name == "SETITEM" else None)
+                if not all(isinstance(key, str | int | float) for key in items[::2]):
+                    raise ValueError("it holds Python objects")  # hashing a deep tuple could take for ever
+                stack[-1].update(zip(items[::2], items[1::2], strict=True))
+            case "GLOBAL":
+                stack.append(Name(str(argument).replace(" ", ".")))
+            case "STACK_GLOBAL":
+                stack.append(Name(".".join(take(2))))
+            case "BINPERSID" if stored is not None:
+                stack.append(stored(stack.pop()))
+            case "REDUCE":
+                stack.append(construct(*take(2)))
+            case "BUILD":
+                if isinstance(stack[-2], Call):
+                    stack[-2].state = stack[-1]
+                stack.pop()
+            case _:
+                raise ValueError("it holds Python objects")
+    return stack[-1]
+
+
+def read_numpy_objects(path: Path) -> Tensors:
+    """What `numpy.save` writes for a dict of arrays."""
+    try:
+        with path.open("rb") as file:
+            first = np.lib.format.read_magic(file) == (1, 0)
+            header = (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(file)
+            if not header[2].hasobject:
+                raise ValueError("it holds one plain array")
+            (table,) = parse(file.read()).state[4]
+        return {str(name): _array(item) for name, item in table.items()}
+    except (OSError, ValueError, *DAMAGE) as error:
+        cause = one_line(error) if isinstance(error, OSError | ValueError) else "it holds other objects"
+        raise InputError(f"Cannot read {path} as a dict of arrays: {cause}.") from error
+
+
+def _array(item: Any) -> Array:
+    if not isinstance(item, Call) or not item.maker.text.endswith("multiarray._reconstruct"):
+        raise ValueError("an entry is not a NumPy array")
+    _, shape, kind, by_columns, raw = item.state
+    if not isinstance(kind.arguments[0], str) or (dtype := np.dtype(kind.arguments[0])).kind not in "biuf":
+        raise ValueError("an entry is not an array of numbers")
+    return np.frombuffer(raw, dtype.newbyteorder(kind.state[1])).reshape(shape, order="F" if by_columns else "C")
