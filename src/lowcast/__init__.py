@@ -13,6 +13,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from lowcast.backends.libraries import custom_ops
     from lowcast.commands.arrays import assert_close, conv, matmul
     from lowcast.commands.build import BuildResult, build
     from lowcast.commands.compare import CompareResult, compare
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from lowcast.commands.extract import ExtractResult, extract
     from lowcast.commands.inspect import InspectResult, inspect
     from lowcast.commands.lower import LowerResult, lower
+    from lowcast.commands.plugin import PluginResult, plugin
     from lowcast.commands.probe import ProbeResult, probe
     from lowcast.commands.rebatch import RebatchResult, rebatch
     from lowcast.commands.run import RunResult, run
@@ -42,6 +44,7 @@ __all__ = [
     "LowcastError",
     "LowerResult",
     "Plan",
+    "PluginResult",
     "ProbeResult",
     "RebatchResult",
     "RunError",
@@ -51,12 +54,14 @@ __all__ = [
     "compare",
     "compute_type",
     "conv",
+    "custom_ops",
     "demo",
     "diagnose",
     "extract",
     "inspect",
     "lower",
     "matmul",
+    "plugin",
     "probe",
     "rebatch",
     "run",
@@ -65,6 +70,7 @@ __all__ = [
 
 # Imported on first use: ONNX takes over a second to load, and `lowcast --help` should not wait for it.
 _HOMES = {
+    "backends.libraries": ("custom_ops",),
     "commands.arrays": ("assert_close", "conv", "matmul"),
     "commands.build": ("BuildResult", "build"),
     "commands.compare": ("CompareResult", "compare"),
@@ -73,6 +79,7 @@ _HOMES = {
     "commands.extract": ("ExtractResult", "extract"),
     "commands.inspect": ("InspectResult", "inspect"),
     "commands.lower": ("LowerResult", "lower"),
+    "commands.plugin": ("PluginResult", "plugin"),
     "commands.probe": ("ProbeResult", "probe"),
     "commands.rebatch": ("RebatchResult", "rebatch"),
     "commands.run": ("RunResult", "run"),

@@ -12,6 +12,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from lowcast.backends.libraries import libraries_in_use
 from lowcast.backends.ort import CPU
 from lowcast.backends.remote import Remote, how_it_ended, last_words, stop
 from lowcast.errors import LaunchError, RunError, one_line
@@ -120,7 +121,8 @@ class HostedOrt(_Hosted):
     _runtime, title = "ort", "ONNX Runtime"
 
     def __init__(self, timeout: float, provider: str = CPU) -> None:
-        super().__init__(timeout, {"provider": provider, "optimise": True, "disabled": [], "config": {}, "dump": ""})
+        settings = {"provider": provider, "optimise": True, "disabled": [], "config": {}, "dump": ""}
+        super().__init__(timeout, settings | {"libraries": libraries_in_use()})
 
     @property
     def name(self) -> str:
@@ -155,6 +157,7 @@ class HostedOrt(_Hosted):
         if not settings["optimise"]:
             lines.append("options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL")
         lines += [f"options.add_session_config_entry{entry!r}" for entry in settings["config"].items()]
+        lines += [f"options.register_custom_ops_library({path!r})" for path in settings["libraries"]]
         disabled = f", disabled_optimizers={settings['disabled']!r}" if settings["disabled"] else ""
         return [*lines, f"session = ort.InferenceSession(model, options, [{settings['provider']!r}]{disabled})"]
 

@@ -10,6 +10,7 @@ import onnx_ir as ir
 import onnxruntime
 
 from lowcast.backends.base import Runner
+from lowcast.backends.libraries import libraries_in_use
 from lowcast.backends.portable import feeder, with_portable_io
 from lowcast.errors import InputError, RunError, did_you_mean, one_line
 from lowcast.graph.skeleton import proto_graphs, skeleton
@@ -70,6 +71,8 @@ class Session:
         if configure is not None:
             configure(options)
         try:
+            for library in libraries_in_use():
+                options.register_custom_ops_library(library)
             self._weights = [_ort_value(tensor) for tensor in weights.values()]
             options.add_external_initializers(list(weights), self._weights)
             self._session = onnxruntime.InferenceSession(

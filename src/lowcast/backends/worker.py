@@ -23,6 +23,8 @@ def open_ort(model: str, settings: dict[str, Any]) -> Run:
     options.add_session_config_entry("session.force_spinning_stop", "1")
     for entry in settings["config"].items():
         options.add_session_config_entry(*entry)
+    for library in settings["libraries"]:
+        options.register_custom_ops_library(library)
     if not settings["optimise"]:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.optimized_model_filepath = settings["dump"]

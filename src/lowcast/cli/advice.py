@@ -11,6 +11,7 @@ from lowcast.commands.diagnose import DiagnoseResult
 from lowcast.commands.extract import ExtractResult
 from lowcast.commands.inspect import InspectResult
 from lowcast.commands.lower import LowerResult
+from lowcast.commands.plugin import PluginResult
 from lowcast.commands.probe import ProbeResult
 from lowcast.commands.rebatch import RebatchResult
 
@@ -18,7 +19,8 @@ from lowcast.commands.rebatch import RebatchResult
 def next_command(result: object, options: dict[str, Any]) -> str:
     if isinstance(result, DiagnoseResult) and result.reproducers:
         return shlex.join(["python", str(result.reproducers[0] / "repro.py")])
-    return shlex.join(["lowcast", *map(str, _words(result, options))])
+    libraries = [word for library in options.get("libraries", ()) for word in ("--library", library)]
+    return shlex.join(["lowcast", *map(str, _words(result, options)), *libraries])
 
 
 def _words(result: object, options: dict[str, Any]) -> list[object]:
@@ -42,6 +44,17 @@ def _words(result: object, options: dict[str, Any]) -> list[object]:
         return ["diagnose", options["model"], *data, "-o", options["output"], *further]
     if isinstance(result, BuildResult):
         return ["run", result.output, "--data", "SAMPLES", "--target", "npu", "-o", "outputs"]
+    if isinstance(result, PluginResult):
+        if result.onnxruntime_library is None:
+            return [
+                "extract",
+                options["model"],
+                "--node",
+                *(result.refused or result.plugins)[0].nodes[:1],
+                "-o",
+                "node.onnx",
+            ]
+        return ["compare", options["model"], result.model, *data, "--library", result.onnxruntime_library]
     if isinstance(result, RebatchResult):
         if result.node is not None:
             return ["extract", options["model"], "--node", result.node, "-o", "node.onnx"]

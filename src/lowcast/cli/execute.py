@@ -62,7 +62,10 @@ def _call(command: str, options: dict[str, Any], console: Console) -> Any:
     if ":" in options.get("passes", "") and not Path(options["passes"]).exists():
         arguments["passes"] = import_object(options["passes"], "--passes")
     try:
-        with showing_progress(console, every_step=command == "build"):
+        with (
+            lowcast.custom_ops(*arguments.pop("libraries", ())),
+            showing_progress(console, every_step=command == "build"),
+        ):
             return getattr(lowcast, command)(**arguments)
     except LowcastError:
         raise

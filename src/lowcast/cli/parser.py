@@ -38,6 +38,9 @@ def build_parser() -> argparse.ArgumentParser:
             allow_abbrev=False,
         )
         define(command)
+        if name not in ("demo", "probe"):
+            custom = "ONNX Runtime custom ops that the model uses, as `plugin` builds them"
+            command.add_argument("--library", dest="libraries", metavar="FILE.so", action="append", help=custom)
         command.add_argument("--report", metavar="FILE", help="write the whole result as FILE.json or FILE.html")
     return parser
 
@@ -138,6 +141,20 @@ def _build(parser: argparse.ArgumentParser) -> None:
     _tolerance(parser, "With one, layers are widened to meet it. Without, cosine 0.98 is only checked.", metric=False)
 
 
+def _plugin(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("-o", "--output", metavar="DIR", required=True, help="gets the projects and the swapped model")
+    for flag, dest, metavar, effect in (
+        ("--node", "nodes", "NAME", "nodes that touch become one plugin"),
+        ("--op", "ops", "TYPE", "each node of this type becomes one; identical ones share it"),
+    ):
+        parser.add_argument(flag, dest=dest, metavar=metavar, nargs="+", action="extend", help=effect)
+    _pairs(parser, "--name", "names", "NODE=PLUGIN", "the plugin's name, for a node or an op type")
+    _data(parser, ", to learn shapes and values from")
+    for runtime in ("onnxruntime", "tensorrt"):
+        parser.add_argument(f"--{runtime}-root", metavar="DIR", help=f"its headers (default: {runtime.upper()}_ROOT)")
+
+
 def _run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL")
     _data(parser, required=True)
@@ -228,5 +245,6 @@ _COMMANDS = {
     "inspect": ("show a model's types, ops, multiply-adds and risky constants", _inspect),
     "build": ("quantise a model as a Pulsar2 config describes", _build),
     "probe": ("learn how a backend computes, and write it as a target", _probe),
+    "plugin": ("generate verified kernels for some nodes, for TensorRT and ONNX Runtime", _plugin),
     "demo": ("break a small Transformer by plain conversion, then lower it properly", _demo),
 }

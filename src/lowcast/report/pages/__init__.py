@@ -9,6 +9,7 @@ from lowcast.report.pages.compare import compare_page
 from lowcast.report.pages.diagnose import diagnose_page
 from lowcast.report.pages.inspect import inspect_page
 from lowcast.report.pages.lower import lower_page
+from lowcast.report.pages.plugin import plugin_page
 from lowcast.report.pages.probe import probe_page
 from lowcast.report.pages.rebatch import rebatch_page
 from lowcast.report.pages.short import demo_page, error_page, extract_page, run_page
@@ -27,6 +28,7 @@ describe.register(error_page)
 describe.register(extract_page)
 describe.register(inspect_page)
 describe.register(lower_page)
+describe.register(plugin_page)
 describe.register(probe_page)
 describe.register(rebatch_page)
 describe.register(run_page)

@@ -1,0 +1,1 @@
+"""Files that go into generated projects as they are."""
