@@ -134,7 +134,7 @@ def test_int8_from_a_mixed_pdmodel_and_the_advice_after_it(saved, cli):
     assert code == 0 and "against Paddle's own float32 output" in printed
     assert end_types("out.onnx") == [[FLOAT], [FLOAT]]
     assert against_eager_paddle("out.source.onnx", folder) >= 100
-    assert cli(*shlex.split(printed.rpartition("Next: lowcast ")[2]))[0] == 0
+    assert cli(*shlex.split(printed.partition("Next: lowcast ")[2].splitlines()[0]))[0] == 0
     assert cli("lower", "out.source.onnx", "-o", "again.onnx", "--plan", "out.plan.json")[0] == 0
     assert Path("again.onnx").read_bytes() == Path("out.onnx").read_bytes()
     assert {file: file.read_bytes() for file in folder.glob("inference.*")} == before

@@ -54,6 +54,8 @@ def trace(layer: Any, input_spec: object, prefix: Path) -> Traced:
     paddle = sys.modules["paddle"]
     if isinstance(layer, paddle.jit.TranslatedLayer):
         raise InputError("This layer was loaded from a saved model. Give lowcast the path that paddle.jit.load took.")
+    if not paddle.in_dynamic_mode():
+        raise InputError("Paddle is in static mode, where a layer cannot be saved. Call paddle.disable_static() first.")
     if input_spec is None:  # paddle.jit.to_static may have been given it
         input_spec = getattr(getattr(layer.forward, "_function_spec", None), "input_spec", None)
     if input_spec is None:
