@@ -8,13 +8,17 @@ export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 export NNCF_CI := 1
 
-.PHONY: demo test lint bench-half bench-faults bench-integer bench-compute
+.PHONY: demo test test-paddle lint bench-half bench-faults bench-integer bench-compute
 
 demo: $(VENV)/.core
 	$(BIN)/lowcast demo
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest
+
+test-paddle: $(VENV)/.dev $(VENV)-paddle3/.ready $(VENV)-paddle2/.ready
+	LOWCAST_TEST_PADDLE3_PYTHON=$(VENV)-paddle3/bin/python LOWCAST_TEST_PADDLE2_PYTHON=$(VENV)-paddle2/bin/python \
+		$(BIN)/python -m pytest tests/compat/test_paddle.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -33,6 +37,14 @@ $(VENV)/.core: pyproject.toml
 $(VENV)/.dev: $(VENV)/.core
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
+	touch $@
+
+# Paddle 3 exports. Paddle 2 only saves test models: it is the last that can write float16 on a CPU.
+$(VENV)-paddle3/.ready: PACKAGES := paddlepaddle==3.3.1 paddle2onnx==2.1.0 packaging
+$(VENV)-paddle2/.ready: PACKAGES := paddlepaddle==2.6.2 'numpy<2'
+$(VENV)-paddle3/.ready $(VENV)-paddle2/.ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(PACKAGES) setuptools
 	touch $@
 
 # The two packages installed without their dependencies only supply a model each.

@@ -36,8 +36,10 @@ def _words(result: object, options: dict[str, Any]) -> list[object]:
         return ["compare", *files, "--data", result.folder / "samples", "--report", result.folder / "report.html"]
     if isinstance(result, LowerResult):
         if result.verdict == "unverified":
-            return ["lower", options["model"], "-o", result.output, "--precision", result.precision, *data]
-        return ["compare", options["model"], result.output, *data, *tolerance, "--report", "compare.html"]
+            same = ["--precision", result.precision, *again("paddle_python")]
+            return ["lower", options["model"], "-o", result.output, *same, *data]
+        source = result.export_file or options["model"]
+        return ["compare", source, result.output, *data, *tolerance, "--report", "compare.html"]
     if isinstance(result, DiagnoseResult):
         further = ["--backend", "emulator", "--reference", "SOURCE.onnx"] if "graph" not in result.checked else []
         further = further or ["--report", "diagnosis.html", *again("backend", "reference", "golden", "passes")]

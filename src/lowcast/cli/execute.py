@@ -15,6 +15,7 @@ import lowcast
 from lowcast.cli.advice import next_command
 from lowcast.cli.imports import import_object
 from lowcast.cli.status import showing_progress
+from lowcast.compat.paddle.saved import paddle_files, refuse_paddle
 from lowcast.errors import InputError, LowcastError, RunError
 from lowcast.files import paths_among
 from lowcast.report.describe import describe
@@ -34,7 +35,7 @@ def execute(command: str, options: dict[str, Any]) -> int:
     asked, report = options.pop("report", None), None
     try:
         if asked is not None:
-            files = paths_among(*(options.get(name) for name in _FILE_OPTIONS))
+            files = paths_among(*(options.get(name) for name in _FILE_OPTIONS)) + paddle_files(options.get("model"))
             check_report_path(Path(asked), [*files, *(file.with_suffix(".plan.json") for file in files if file.name)])
             report = Path(asked)
         result = _call(command, options, err)
@@ -67,7 +68,9 @@ def _call(command: str, options: dict[str, Any], console: Console) -> Any:
             showing_progress(console, every_step=command == "build"),
         ):
             return getattr(lowcast, command)(**arguments)
-    except LowcastError:
+    except LowcastError as error:
+        if isinstance(error, InputError) and command != "lower":
+            refuse_paddle(*(options.get(name) for name in ("model", "reference", "candidate")))
         raise
     except MemoryError as error:
         raise RunError("Out of memory. Try smaller samples, or a larger machine.") from error

@@ -60,7 +60,7 @@ def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> dict[str, An
 
 
 def _lower(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a float32 ONNX model")
+    parser.add_argument("model", metavar="MODEL", help="a float32 ONNX model, or a saved Paddle model")
     parser.add_argument("-o", "--output", metavar="OUT.onnx", required=True, help="its plan goes to OUT.plan.json")
     parser.add_argument("--precision", metavar="P", help="fp16, bf16, int8, int16, fp8 or int4")
     _data(parser, "; without it the result is unverified")
@@ -80,6 +80,13 @@ def _lower(parser: argparse.ArgumentParser) -> None:
         for kind, metavar in (("node", "NAME"), ("op", "TYPE")):
             flag, dest = f"--{verb}-{kind}", f"{verb}_{kind}s"
             pins.add_argument(flag, dest=dest, metavar=metavar, nargs="+", action="extend", help=effect)
+    paddle = parser.add_argument_group("Paddle models", "MODEL is a .json or .pdmodel file, its folder or its prefix.")
+    python = "one that has paddle2onnx (default: $LOWCAST_PADDLE_PYTHON, else this one)"
+    paddle.add_argument("--paddle-python", metavar="PYTHON", help=python)
+    for colour, effect in (("black", "Paddle ops to leave in float32"), ("white", "Paddle ops to lower at any risk")):
+        paddle.add_argument(f"--{colour}-list", metavar="OP", nargs="+", action="extend", help=effect)
+    kept = "inputs and outputs keep their saved types (the default), or follow the precision"
+    paddle.add_argument("--keep-io-types", action=argparse.BooleanOptionalAction, help=kept)
 
 
 def _compare(parser: argparse.ArgumentParser) -> None:

@@ -1,8 +1,9 @@
 """`lower`: take a model to low precision, within a tolerance."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import onnx
@@ -18,6 +19,10 @@ from lowcast.commands.shared import (
     tolerance_of,
     verdict_of,
 )
+from lowcast.compat.paddle.export import export_if_paddle
+from lowcast.compat.paddle.layer import PaddleLayer
+from lowcast.compat.paddle.options import PaddleOptions
+from lowcast.compat.paddle.reference import reference_for
 from lowcast.data.samples import DataSource, Samples
 from lowcast.errors import InputError, RunError, did_you_mean
 from lowcast.files import PathLike, paths_among
@@ -72,6 +77,8 @@ class LowerResult:
     notes: tuple[str, ...]
     output: Path | None
     plan_file: Path | None
+    export_file: Path | None
+    """Of a Paddle model: the float32 ONNX that was lowered."""
     _model: ir.Model = field(repr=False, compare=False)
 
     @property
@@ -80,7 +87,7 @@ class LowerResult:
 
 
 def lower(
-    model: ModelSource,
+    model: ModelSource | PaddleLayer,
     output: PathLike | None = None,
     *,
     precision: str | None = None,
@@ -102,29 +109,42 @@ def lower(
     skip: Collection[str] = (),
     compute_type: Setting | None = None,
     node_compute_types: Mapping[str, str] | None = None,
+    input_spec: object = None,
+    paddle_python: PathLike | None = None,
+    black_list: Collection[str] = (),
+    white_list: Collection[str] = (),
+    keep_io_types: bool | None = None,
 ) -> LowerResult:
     """Lower a float32 model, widening as little of it as the tolerance allows.
 
     With `output`, the model is written there and its plan beside it, whatever the verdict. With `plan`, that plan is
     applied and measured, and nothing is searched. Without `data` the verdict is "unverified".
+
+    The last five arguments are for a Paddle model: a saved one, or a live layer with its `input_spec`.
     """
+    paddle = PaddleOptions(input_spec, paddle_python, black_list, white_list, keep_io_types)
     pins = Pins(*([each] if isinstance(each, str) else each for each in (keep_nodes, keep_ops, force_nodes, force_ops)))
     replayed = plan if plan is None or isinstance(plan, Plan) else Plan.load(plan)
     # A search starts from the most exact compute types, and writes the ones that it picks into the nodes.
     emulator = emulator_for(target, compute_type, most_exact=plan is None and data is not None and widen)
     precision = _precision(precision, replayed, emulator)
     skip = [skip] if isinstance(skip, str) else list(skip)
-    if replayed is not None and (pins or lower_io or node_compute_types or rest or calibration or skip):
+    lower_io = paddle.lowers_io(lower_io, has_halves=precision in HALF_FORMATS or rest is not None)
+    shaping = (pins, lower_io, node_compute_types, rest, calibration, skip, black_list, white_list)
+    if replayed is not None and any(shaping):
         raise InputError("A plan is replayed as it stands, so no option that shapes one can go with it. Edit the plan.")
     _check_recipe(precision, emulator.target, rest, calibration, skip, lower_io=lower_io)
     tolerance = tolerance_of(min_sqnr, min_cosine, metric, min_metric) or USUAL[precision]
-    source = load(model)
+    export = export_if_paddle(model, paddle, lower_io=lower_io, plan=replayed)
+    source = export.source if export else load(cast(ModelSource, model))
     path = None if output is None else Path(output)
     plan_file = path.with_suffix(".plan.json") if path is not None and path.name and not paths_among(plan) else None
+    export_file = path.with_suffix(".source.onnx") if export and path is not None and path.name else None
     inputs = [*source.files, *paths_among(data, plan, target)]
     check_outputs(
         [
             path,
+            export_file,
             plan_file,
             plan_file and arrays_path(plan_file),
             data_path(path) if path is not None and path.name else None,
@@ -140,8 +160,16 @@ def lower(
     if data is None and needs_data and not any(map(is_dequantiser, walk.nodes(source.model.graph))):
         raise InputError(f"{precision} needs samples to calibrate on. Give --data; 32 real ones are enough.")
     samples = None if data is None else Samples(data, source.model)
-    bench = None if samples is None else Bench.of(emulator.literal.open(source.model), source.label, samples, metric)
     notes = [*source.notes, *pinned.notes, *(samples.notes if samples else ())]
+    if export is None:
+        bench = Bench.of(emulator.literal.open(source.model), source.label, samples, metric) if samples else None
+    else:
+        if export_file is not None:
+            save(source.model, export_file)
+        reference = reference_for(export, samples, emulator.literal, tolerance, metric)
+        bench, widen = reference.bench, widen and reference.reachable
+        pinned = pinned.over(export.listed.kept, export.listed.forced)
+        notes.append(reference.note)
     job = Job(emulator, bench, tolerance, pinned, widen, notes)
     if replayed is not None:
         outcome = job.replay(source.model, replayed)
@@ -151,7 +179,7 @@ def lower(
         outcome = job.quantise(source.model, precision, Recipe(calibration or "mse", skip))
         outcome = outcome if rest is None else job.lower_the_rest(outcome, rest, lower_io=lower_io)
     outcome = outcome if replayed is not None else job.choose_compute_types(outcome)
-    return conclude(job, outcome, source, path, plan_file)
+    return replace(conclude(job, outcome, source, path, plan_file), export_file=export_file)
 
 
 def _precision(asked: str | None, plan: Plan | None, emulator: Emulator) -> str:
@@ -231,6 +259,7 @@ def conclude(job: Job, outcome: Outcome, source: Loaded, path: Path | None, plan
         notes=tuple(dict.fromkeys([*notes, *arithmetic_notes(job.emulator)])),
         output=path,
         plan_file=plan_file,
+        export_file=None,
         _model=model,
     )
 

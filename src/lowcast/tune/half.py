@@ -30,7 +30,7 @@ from lowcast.tune.structure import Structure
 from lowcast.tune.widen import Group
 
 _NEWEST_OPSET = 22  # the last that added a 16-bit type to a matrix op
-_UNCHANGED_DB = 80.0
+_UNCHANGED_DB, _SAME_DB = 80.0, 0.5
 _MASK_VALUES = {"fp16": 1e4, "bf16": 1e37}  # exp(-x) is 0, and a score can still be added
 
 
@@ -151,7 +151,9 @@ def with_safe_masks(source: ir.Model, base: Plan, emulator: Emulator, bench: Ben
     """Without its masks, if softening them changes an output in float32."""
     if bench is None or not base.masks:
         return base
-    if bench.score(emulator.open(prepare(source, base)), activity="Checking the masks").sqnr_db >= _UNCHANGED_DB:
+    softened = bench.score(emulator.open(prepare(source, base)), activity="Checking the masks").sqnr_db
+    # The source itself may fall short of a reference that another framework computed.
+    if softened >= _UNCHANGED_DB or softened >= bench.score(emulator.open(source)).sqnr_db - _SAME_DB:
         return base
     notes.append("Masks keep their values, since smaller ones change the output, as where a whole row is masked.")
     return replace(base, masks={})

@@ -1,7 +1,7 @@
 """The nodes whose precision the user has decided."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 import onnx_ir as ir
@@ -49,6 +49,10 @@ class Pinned:
     notes: tuple[str, ...] = ()
     in_int16: frozenset[str] = frozenset()
     """Those of the forced nodes that take 16-bit activations in an int8 plan."""
+
+    def over(self, kept: frozenset[str], forced: frozenset[str]) -> "Pinned":
+        """With weaker pins added, for the nodes that have none yet."""
+        return replace(self, kept=self.kept | (kept - self.forced), forced=self.forced | (forced - self.kept))
 
 
 def _matching(patterns: Collection[str], names: Collection[str]) -> set[str]:

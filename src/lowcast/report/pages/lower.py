@@ -31,6 +31,7 @@ def lower_page(result: LowerResult) -> Page:
     ]
     curve = [(percent(point.macs), str(point.nodes), db(point.sqnr_db)) for point in result.curve]
     written = " and ".join(str(path) for path in (result.output, result.plan_file) if path)
+    written += f", and the float32 export as {result.export_file}" if result.export_file else ""
     blocks: list[Block] = [
         f"{macs}Size: {result.size:.2f} of the source.",
         output_table(result.outputs, brief=8 if len(result.outputs) > 1 or result.verdict == "fail" else 0),
