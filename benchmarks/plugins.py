@@ -39,7 +39,12 @@ def outcome(name: str, scratch: Path) -> str:
     tools = Toolchain(("c++",), None, None, None)
     Toolchain.find = lambda *_: tools
     try:
-        result = lowcast.plugin(model, folder, ops=node.op_type, data=[inputs])
+        result = lowcast.plugin(
+            model,
+            folder,
+            ops=node.op_type,
+            data=[{name: np.where(x == x, x, x.dtype.type(0)) for name, x in inputs.items()}],
+        )
     except lowcast.InputError as error:
         return f"refused: {error}"
     if result.refused:

@@ -146,6 +146,23 @@ def _reverse_sequence(attributes: Attributes, data: Tensor, lengths: Tensor) -> 
     return te.compute(data.shape, element)
 
 
+@_defines("LpNormalization")
+def _lp_normalization(attributes: Attributes, x: Tensor) -> Tensor:
+    axis, squares = _axis(attributes, x.ndim, -1), attributes.get("p", 2) == 2
+    along = te.reduce_axis((0, x.shape[axis]))
+
+    def total(*at: Expr) -> Expr:
+        each = x(*at[:axis], along, *at[axis:])
+        return te.sum(each * each if squares else tirx.abs(each), along)
+
+    def element(*at: Expr) -> Expr:
+        norm = totals(*at[:axis], *at[axis + 1 :])
+        return tirx.Select(tirx.EQ(norm, tirx.const(0, x.dtype)), norm, x(*at) / (tirx.sqrt(norm) if squares else norm))
+
+    totals = te.compute([*x.shape[:axis], *x.shape[axis + 1 :]], total)
+    return te.compute(x.shape, element)
+
+
 @_defines("IsInf")
 def _is_inf(attributes: Attributes, x: Tensor) -> Tensor:
     signs = [sign for sign, name in ((1, "detect_positive"), (-1, "detect_negative")) if attributes.get(name, 1)]
@@ -185,8 +202,7 @@ def _guarded(index: Expr) -> Expr:
 
 
 def _wrapped(index: Expr, size: Expr) -> Expr:
-    index = index.astype("int64")
-    return tirx.Select(index < 0, index + size, index)
+    return tirx.call_pure_extern("int64", "wrapped", index.astype("int64"), size)
 
 
 def _load(source: Tensor, at: Any) -> Expr:

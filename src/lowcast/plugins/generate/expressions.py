@@ -2,9 +2,9 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import reduce
 
 import numpy as np
 import tvm
@@ -33,8 +33,8 @@ _SHAPE_OPS = {
 _INTEGER = {"Div": "quotient", "Mod": "rest", "FloorDiv": "floor_quotient", "FloorMod": "floor_rest"}
 _FLOAT = {"Mod": "fmod({0}, {1})", "FloorDiv": "floor({0} / {1})", "FloorMod": "({0} - floor({0} / {1}) * {1})"}
 _FORMULAS = {"rsqrt": "(1 / sqrt({0}))", "sigmoid": "(1 / (1 + exp(-{0})))", "round": "nearbyint({0})"}
-_FORMULAS |= {"isnan": "({0} != {0})", "if_then_else": "({0} ? {1} : {2})", "likely": "{0}", "guarded": "{0}"}
-_FORMULAS |= {"keep_largest": "keep_largest({0}, {1})"}
+_FORMULAS |= {"isnan": "({0} != {0})", "likely": "{0}", "guarded": "{0}"}
+_FORMULAS |= {name: f"{name}({{0}}, {{1}})" for name in ("keep_largest", "wrapped")}
 
 
 class FromData(str):
@@ -57,6 +57,10 @@ class Printer:
     """Those that may hold float16."""
     guarded: list[tuple[Expr, Scope]] = field(default_factory=list)
     """The sizes that indices from data are checked against."""
+    hoisted: dict[str, str] = field(default_factory=dict)
+    """Checked indices that are the same for every `column`, with their names. Compilers leave them in the loop."""
+    column: str = ""
+    _conditions: int = 0
 
     def text(self, item: Expr, scope: Scope) -> str:
         if isinstance(item, tirx.Var):
@@ -72,8 +76,7 @@ class Printer:
         if kind == "Cast":
             return f"{result}({self.text(item.value, scope)})"
         if kind == "Select":
-            parts = (self.text(each, scope) for each in (item.condition, item.true_value, item.false_value))
-            return _FORMULAS["if_then_else"].format(*parts)
+            return self._choice(item.condition, item.true_value, item.false_value, scope)
         if kind in ("Not", "BitwiseNot"):
             return f"{result}({'!' if result == 'bool' else '~'}{self.text(item.a, scope)})"
         if kind not in (*_INFIX, *_INTEGER, "Min", "Max"):
@@ -84,7 +87,15 @@ class Printer:
         """As it is stored."""
         if isinstance(storage := scope[buffer], str):  # a running total
             return storage
-        return f"{storage.name}[{flat(self._indices(buffer, indices, scope), self.texts(buffer.ty.shape, scope))}]"
+        sizes = self.texts(buffer.ty.shape, scope)
+        return f"{storage.name}[LOWCAST_AT({flat(self._indices(buffer, indices, scope), sizes)}, {product(sizes)})]"
+
+    @contextmanager
+    def conditionally(self) -> Iterator[None]:
+        """What is printed within may never be run, so none of it can be hoisted."""
+        self._conditions += 1
+        yield
+        self._conditions -= 1
 
     def texts(self, items: Sequence[Expr], scope: Scope) -> list[str]:
         return [self.text(each, scope) for each in items]
@@ -100,15 +111,21 @@ class Printer:
             at, limit = self.text(index, scope), self.text(size, scope)
             if _is_from_data(index, scope):
                 self.guarded.append((size, scope))
-                found.append(f"checked({at}, {limit}, fault)")
-            else:
-                found.append(at if at == "0" and limit.isdecimal() else f"LOWCAST_AT({at}, {limit})")
+                at = f"checked({at}, {limit}, fault)"
+                if not self._conditions and not re.search(rf"\b({self.column}|(k|v|total)\d+)\b", at):
+                    self.hoisted.setdefault(at, f"at{len(self.hoisted)}")
+            found.append(self.hoisted.get(at, at))
         return found
+
+    def _choice(self, condition: Expr, yes: Expr, no: Expr, scope: Scope) -> str:
+        test = self.text(condition, scope)
+        with self.conditionally():
+            return f"({test} ? {self.text(yes, scope)} : {self.text(no, scope)})"
 
     def _load(self, load: Expr, scope: Scope) -> str:
         storage = scope[load.source]
         if isinstance(storage, Storage) and (inlined := self.inlined.get(storage)) is not None:
-            at = [f"({each})" for each in self._indices(load.source, load.indices, scope)]
+            at = self._indices(load.source, load.indices, scope)
             return self.text(inlined.value, inlined.scope | dict(zip(inlined.counters, at, strict=True)))
         if isinstance(storage, Storage) and storage.table is not None and storage.table.size == 1:
             return literal(storage.table.item(), storage.dtype)
@@ -118,6 +135,8 @@ class Printer:
     def _call(self, call: Expr, scope: Scope) -> str:
         name, arguments = call.op.name.rpartition(".")[2], list(call.args)
         name = arguments.pop(0).value if name.endswith("_extern") else name
+        if name == "if_then_else":
+            return self._choice(arguments[0], arguments[1], arguments[2], scope)
         if name not in _LIBM and name not in _FORMULAS:
             raise UnsupportedError(f"TVM calls {name}, which lowcast cannot write as C++")
         texts = self.texts(arguments, scope)
@@ -144,8 +163,8 @@ def literal(value: float, dtype: str) -> str:
 
 def flat(indices: Sequence[str], sizes: Sequence[str]) -> str:
     """The position of an element in a dense array."""
-    steps = list(zip(indices, sizes, strict=True))
-    return reduce(lambda at, step: f"({at} * Index({step[1]}) + {step[0]})", steps[1:], indices[0]) if steps else "0"
+    terms = (product([at, *sizes[axis + 1 :]]) for axis, at in enumerate(indices) if at != "0")
+    return " + ".join(terms) or "0"
 
 
 def product(sizes: Sequence[str]) -> str:

@@ -77,7 +77,12 @@ class _Importer:
         given = [each for each in operands if each is not None]
         arrays = [each for each in given if isinstance(each, np.ndarray)]
         results: Sequence[Any]
-        if op(node) in SHAPE_ONLY:
+        if op(node) == "If" and arrays and arrays[0].dtype != object:  # as in some of ONNX's definitions
+            branch = node.attributes["then_branch" if arrays[0].all() else "else_branch"].as_graph()
+            for inner in branch:
+                self.add(inner)
+            results = list(map(self._held, branch.outputs))
+        elif op(node) in SHAPE_ONLY:
             results = [sizes.of_shape(node, list(arrays[0].shape if arrays else given[0].ty.shape))]
         elif len(arrays) == len(given) and not any(each.dtype == object for each in arrays):
             exact = Evaluator(node, self.model.opset_imports)(operands)

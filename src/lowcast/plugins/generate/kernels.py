@@ -155,7 +155,10 @@ class _Writer:
             turn = f"row / ({product(outer[axis + 1 :])})" if outer[axis + 1 :] else "row"
             lines.append(f"const Index i{axis} = {turn}{f' % {outer[axis]}' if axis else ''};")
         column, cost = f"i{len(outer)}", rough_count([loop.extent for loop in found_in(stage.body, tirx.For)])
-        lines += _braced(f"for (Index {column} = begin; {column} < end; ++{column})", self._lines(stage.body, scope))
+        self.printer.column, self.printer.hoisted = column, {}
+        body = self._lines(stage.body, scope)
+        lines += [f"const Index {name} = {text};" for text, name in self.printer.hoisted.items()]
+        lines += _braced(f"for (Index {column} = begin; {column} < end; ++{column})", body)
         return self._launch(product(outer), columns, cost, lines)
 
     def _launch(self, rows: str, columns: str, cost: int, lines: list[str], *, counts: bool = True) -> list[str]:
@@ -181,8 +184,10 @@ class _Writer:
             case "BufferStore":
                 return [self._store(statement.buffer, statement.indices, text(statement.value, scope), scope)]
             case "IfThenElse":
-                lines = _braced(f"if ({text(statement.condition, scope)})", self._lines(statement.then_case, scope))
-                return lines + (_braced("else", self._lines(statement.else_case, scope)) if statement.else_case else [])
+                head = f"if ({text(statement.condition, scope)})"
+                with self.printer.conditionally():
+                    otherwise = _braced("else", self._lines(statement.else_case, scope)) if statement.else_case else []
+                    return _braced(head, self._lines(statement.then_case, scope)) + otherwise
             case "For":
                 return self._reduction(statement, scope) if reduces_over(statement) else self._loop(statement, scope)
             case "SBlockRealize":

@@ -107,6 +107,8 @@ class Program:
             self.stages.append(stage := _stage(nest, scope))
             written = [store.buffer for store in found_in(nest, tirx.BufferStore)]
             totals = {buffer for block in blocks_in(nest) if block.block.init for buffer in stored_by(block.block)}
+            if not scope.keys() >= set(written):
+                raise UnsupportedError("TVM leaves part of it to its own runtime, as where data decides a shape")
             for buffer in dict.fromkeys(written):
                 scope[buffer].writers.append(stage)
             for load in (each for each in found_in(nest, tvm.ir.TensorLoad) if each.source not in totals):

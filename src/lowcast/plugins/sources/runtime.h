@@ -89,6 +89,8 @@ template <class T> LOWCAST_INLINE bool rounds_up(T a, T b) { return rest(a, b) !
 template <class T> LOWCAST_INLINE T floor_quotient(T a, T b) { return quotient(a, b) - rounds_up(a, b); }
 template <class T> LOWCAST_INLINE T floor_rest(T a, T b) { return rest(a, b) + (rounds_up(a, b) ? b : 0); }
 
+LOWCAST_INLINE Index wrapped(Index index, Index size) { return index < 0 ? index + size : index; }
+
 // For an index that comes from data. One out of range touches no other memory, and raises the fault.
 LOWCAST_INLINE Index checked(Index index, Index size, int* fault) {
   if (index >= 0 && index < size) return index;
