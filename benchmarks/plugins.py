@@ -22,6 +22,7 @@ from lowcast.plugins.toolchain import Toolchain
 from tests import conformance
 from tests.models import graph, normal, rng
 
+_HAS_GPU = shutil.which("nvidia-smi") is not None
 _CASES = 3  # of each op, evenly spread among those in plain types
 
 
@@ -36,7 +37,7 @@ def outcome(name: str, scratch: Path) -> str:
     ]:
         model.graph.initializer.append(onnx.numpy_helper.from_array(inputs.pop(port.name), port.name))
         model.graph.input.remove(port)
-    tools = Toolchain(("c++",), None, None, None)
+    tools = Toolchain(("c++",), shutil.which("nvcc") if _HAS_GPU else None, None, None)
     Toolchain.find = lambda *_: tools
     try:
         result = lowcast.plugin(
@@ -47,6 +48,7 @@ def outcome(name: str, scratch: Path) -> str:
         )
     except lowcast.InputError as error:
         return f"refused: {error}"
+    assert result.refused or result.cuda == "verified" or not _HAS_GPU, result.cuda
     if result.refused:
         return f"refused: {result.refused[0].why}"
     projects.CPU_CHECK.build(folder / "check", tools)
@@ -111,6 +113,18 @@ def speed(zoo: Path, models: Sequence[str], scratch: Path) -> Iterator[list[obje
         yield [title, "x".join(map(str, next(iter(inputs.values())).shape)), f"{ours:.2f}", f"{theirs:.2f}"]
 
 
+def gpu_speed(zoo: Path, models: Sequence[str], scratch: Path) -> Iterator[list[object]]:
+    for title, (model, inputs) in timed_cases().items() if _HAS_GPU else ():
+        result = lowcast.plugin(model, scratch / title, nodes=[node.name for node in model.graph.node], data=inputs)
+        projects.GPU_CHECK.build(result.output / "check", Toolchain.find(None, None))
+        library, times = np.ctypeslib.load_library("cuda.so", result.output / "check"), []
+        arrays = [*inputs.values(), *onnxruntime.InferenceSession(model.SerializeToString()).run(None, inputs)]
+        for half in (False, True) if arrays[0].dtype == np.float32 else (False,):
+            stored = [x.astype(np.float16) if half and x.dtype == np.float32 else x for x in arrays]
+            times.append(f"{check.run(library, result.plugins[0].name, half, stored, repeats=200) * 5:.1f}")
+        yield [title, result.cuda, result.plugins[0].launches, *times, "-"][:5]
+
+
 def _milliseconds(model: bytes | Path, options: onnxruntime.SessionOptions, inputs: dict[str, np.ndarray]) -> float:
     session, times = onnxruntime.InferenceSession(model, options), []
     for _ in range(40):
@@ -126,6 +140,7 @@ TABLES = {
         ("Ops", "Verified on a case", "On all its cases", "Cases", "Verified", "Refused", "Silently wrong"),
     ),
     "plugin-speed": (speed, ("Op", "First input", "Plugin ms", "ONNX Runtime ms")),
+    "plugin-gpu": (gpu_speed, ("Op", "CUDA", "Launches", "float32 µs", "float16 µs")),
 }
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -10,6 +11,8 @@ import onnxruntime
 import pytest
 
 import lowcast
+from lowcast.plugins import projects
+from lowcast.plugins.toolchain import NVCC_FLAGS
 from tests.plugins import ops
 
 
@@ -131,3 +134,13 @@ def test_tensorrt_creates_each_plugin_through_its_registry(made, tools):
             "a", trt.PluginFieldCollection(), trt.TensorRTPhase.BUILD
         )
         assert created.get_capability_interface(trt.PluginCapabilityType.CORE).plugin_name == each.name
+
+
+@pytest.mark.gpu
+def test_the_tensorrt_wrapper_enqueues_the_right_kernels(made, tools):
+    if made.cuda != "verified" or tools.tensorrt is None:
+        pytest.skip("there is no GPU, or TensorRT's headers were not found")
+    source, folder = Path(__file__).with_name("through_tensorrt.cu"), made.output / "check"
+    library = projects.Library("wrapped.so", str(source), (*NVCC_FLAGS, "-I../tensorrt"), for_gpu=True)
+    assert library.build(folder, tools, tools.tensorrt) is None
+    assert projects.failures(folder, library, sorted(folder.glob("trials/*.npz"))) == {}

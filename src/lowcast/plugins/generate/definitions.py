@@ -9,6 +9,7 @@ from tvm import te, tirx
 
 from lowcast.plugins.generate.program import Expr, Stmt
 from lowcast.plugins.generate.resize import resize
+from lowcast.plugins.spec import UnsupportedError
 
 Tensor = Any
 
@@ -218,7 +219,9 @@ def _addressed(sizes: Sequence[Expr], indices: Tensor, row: Sequence[Expr]) -> l
 
 
 def _update(attributes: Attributes, result: Tensor, at: Sequence[Expr], value: Expr) -> Stmt:
-    combine = _COMBINE.get(attributes.get("reduction", "none"))
+    if (reduction := attributes.get("reduction", "none")) not in ("none", *_COMBINE):
+        raise UnsupportedError(f"it scatters with the reduction '{reduction}'")
+    combine = _COMBINE.get(reduction)
     return tirx.BufferStore(result, value if combine is None else combine(_load(result, at), value), list(at))
 
 
