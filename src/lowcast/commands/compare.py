@@ -3,14 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
-
-import onnx_ir as ir
 
 from lowcast.arithmetic.choose import choices, set_compute_types
 from lowcast.backends.choose import choose_backend
-from lowcast.backends.emulator import Emulator
 from lowcast.backends.remote import DEFAULT_TIMEOUT
 from lowcast.commands.shared import (
     Verdict,
@@ -23,13 +20,14 @@ from lowcast.commands.shared import (
 )
 from lowcast.data.checkpoints import holds_tensors, read_checkpoints
 from lowcast.data.samples import DataSource, Samples, made_up_sample
-from lowcast.errors import InputError, RunError
+from lowcast.errors import InputError
 from lowcast.faults.checkpoints import CheckpointFigures, compare_checkpoints
-from lowcast.faults.damage import Damage, Origin, TensorFigures
+from lowcast.faults.damage import Origin, TensorFigures
+from lowcast.faults.survey import Survey, survey
 from lowcast.files import PathLike
 from lowcast.graph.load import ModelSource, load
 from lowcast.measure.figures import Figures, output_figures
-from lowcast.measure.score import Bench, Metric, Score
+from lowcast.measure.score import Bench, Metric
 from lowcast.measure.tolerance import FLOAT32_TOLERANCE, Tolerance, tolerance_of_arrays, usual_tolerance
 from lowcast.rewrite.draws import random_nodes, with_fixed_draws
 from lowcast.targets.choice import Setting
@@ -57,6 +55,8 @@ class CompareResult:
     """Only where two sets of checkpoints were compared."""
     last_good: str | None = None
     first_bad: str | None = None
+    _subject: str = field(default="", repr=False, compare=False)
+    _survey: Survey = field(default=Survey(), repr=False, compare=False)
 
 
 def compare(
@@ -123,9 +123,8 @@ def compare(
             f"In the emulator the candidate is within tolerance, so {runtime.name} is at fault, not the graph."
         )
         to_blame = False
-    tensors, origin = _trace(
-        trusted.model, tested.model, emulator, bench, score, tolerance if to_blame else None, notes
-    )
+    worst = [samples[index] for index in score.worst_samples()[:_TRACED_SAMPLES]]
+    found = survey(trusted.model, tested.model, emulator, worst, tolerance if to_blame else None)
     return CompareResult(
         verdict="unverified" if passed and data is None else verdict_of(score, tolerance, notes),
         backend=runtime.name,
@@ -135,9 +134,11 @@ def compare(
         metric=score.metric,
         samples=len(samples),
         outputs=output_figures(score),
-        tensors=tensors,
-        origin=origin,
-        notes=(*notes, *arithmetic_notes(emulator)),
+        tensors=found.tensors,
+        origin=found.origin,
+        notes=(*notes, *found.notes, *arithmetic_notes(emulator)),
+        _subject=f"{tested.label} against {trusted.label}",
+        _survey=found,
     )
 
 
@@ -178,21 +179,3 @@ def _compare_checkpoints(reference: Any, candidate: Any, asked: Tolerance) -> Co
         last_good=found[bad - 1].name if bad else None,
         first_bad=found[bad].name if bad < len(found) else None,
     )
-
-
-def _trace(
-    reference: ir.Model,
-    candidate: ir.Model,
-    emulator: Emulator,
-    bench: Bench,
-    score: Score,
-    tolerance: Tolerance | None,
-    notes: list[str],
-) -> tuple[tuple[TensorFigures, ...], Origin | None]:
-    try:
-        damage = Damage(reference, candidate, emulator)
-        tensors = damage.measure([bench.samples[index] for index in score.worst_samples()[:_TRACED_SAMPLES]])
-        return tensors, None if tolerance is None else damage.origin(tolerance)
-    except RunError as error:
-        notes.append(f"Inner tensors were not compared. {error}")
-        return (), None

@@ -1,7 +1,7 @@
 """`diagnose`: from wrong numbers to the op, pass or kernel, with a minimal reproducer."""
 
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from lowcast.backends.choose import choose_remote
@@ -18,6 +18,7 @@ from lowcast.faults.graph import GraphCheck, tolerance_between
 from lowcast.faults.pipeline import Pipeline, first_bad_pass
 from lowcast.faults.reproducer import FILES
 from lowcast.faults.runtime import runtime_faults
+from lowcast.faults.surroundings import surroundings
 from lowcast.files import PathLike, check_writable, paths_among
 from lowcast.graph.load import Loaded, ModelSource, load
 from lowcast.measure.score import Bench
@@ -46,6 +47,7 @@ class DiagnoseResult:
     launches: int
     reproducers: tuple[Path, ...]
     notes: tuple[str, ...]
+    _subject: str = field(default="", repr=False, compare=False)
 
 
 def diagnose(
@@ -103,13 +105,14 @@ def diagnose(
         passes=tuple(dict.fromkeys(name for fault in faults for name in fault.passes)),
         nodes=tuple(dict.fromkeys(name for fault in faults for name in fault.nodes)),
         cause=faults[0].cause if faults else None,
-        faults=tuple(faults),
+        faults=tuple(replace(fault, _surroundings=surroundings(source.model, fault.nodes)) for fault in faults),
         checked=tuple(dict.fromkeys(checked)),
         backend=runtime.name if runtime else backend,
         samples=len(samples),
         launches=runtime.launches if runtime else 0,
         reproducers=(),
         notes=tuple(dict.fromkeys(check.notes)),
+        _subject=source.label,
     )
     return result if folder is None else _written(result, folder)
 

@@ -25,14 +25,14 @@ from lowcast.measure.score import Score, agreements_of
 from lowcast.measure.taps import TAPPING_OPSET, Tapped, watchable
 from lowcast.measure.tolerance import Tolerance
 from lowcast.numerics.arrays import Array, Tensors, is_float
-from lowcast.numerics.formats import peak
 from lowcast.numerics.metrics import Agreement
 from lowcast.rewrite.masks import find_masks
 from lowcast.rewrite.tidy import tidy
 
 _SUSPECTS = 24  # of each kind, whose impact is measured
 _MASKED = 1e3  # beyond this, all values of a mask mean the same to a Softmax
-_COPIES = ("Cast", "Identity", "QuantizeLinear", "DequantizeLinear")
+COPIES = ("Cast", "Identity", "QuantizeLinear", "DequantizeLinear")
+"""The ops with which a converter hands a tensor on in another type."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,8 @@ class Damage:
     def __init__(self, reference: ir.Model, candidate: ir.Model, emulator: Emulator) -> None:
         # Before names are paired, since ONNX's converter changes some.
         reference, candidate = (at_opset(model, TAPPING_OPSET) for model in (reference, candidate))
+        self.models = reference, candidate
+        """The two whose names the figures use."""
         self._reference, self._candidate, self._emulator = reference, emulator.spelled_out(candidate), emulator.literal
         self._values = watchable(candidate)
         self._known = watchable(reference) | {name_of(value): value for value in reference.graph.inputs}
@@ -76,10 +78,12 @@ class Damage:
         """The reference's name for each of the candidate's tensors."""
         tidy(tidied := reference.clone())
         paths = find_masks(walk.Flow(tidied.graph), _MASKED).values()
-        self._masks = {name_of(value) for path in paths for node in path for value in node.outputs}
+        self.masks = {name_of(value) for path in paths for node in path for value in node.outputs}
+        """The reference's tensors through which a Softmax's mask passes."""
+        self.extents: dict[str, tuple[float, float]] = {}
+        """The least and the greatest finite value of the reference's tensors, with zero between them."""
         self._total: defaultdict[str, Agreement] = defaultdict(Agreement)
         self._own: defaultdict[str, Agreement] = defaultdict(Agreement)
-        self._peaks: defaultdict[str, float] = defaultdict(float)
         self._worst: tuple[Tensors, Tensors, Tensors] = ({}, {}, {})
 
     def measure(self, samples: Sequence[Tensors]) -> tuple[TensorFigures, ...]:
@@ -90,7 +94,7 @@ class Damage:
         for sample in progress.track(samples[::-1], "Comparing tensors"):
             truth = sample | run_reference(sample)
             usable = {name: truth[twin] for name, twin in self.pairs.items() if truth[twin].size}
-            usable |= {name: _softened(array) for name, array in usable.items() if self.pairs[name] in self._masks}
+            usable |= {name: _softened(array) for name, array in usable.items() if self.pairs[name] in self.masks}
             run_candidate = run_candidate or Tapped(self._candidate, self._emulator, self.pairs, usable)
             free = run_candidate(sample)
             # A twin of another size is either a mere namesake, or a changed shape that the outputs show too.
@@ -101,9 +105,10 @@ class Damage:
                 forced = run_candidate(sample, fitting)
             for name, want in usable.items():
                 self._total[name] += self._agreement(name, want, free[name])
-                self._peaks[name] = max(self._peaks[name], peak(want))
                 if name in run_candidate.replaceable:
                     self._own[name] += self._agreement(name, want, forced[name])
+            for twin in {self.pairs[name] for name in usable}:
+                self.extents[twin] = _extent(truth[twin], *self.extents.get(twin, (0.0, 0.0)))
             self._worst = sample, truth, {name: forced[name] for name in usable}
         return tuple(map(self._figures, self._total))
 
@@ -174,7 +179,7 @@ class Damage:
         return node
 
     def _agreement(self, name: str, want: Array, got: Array) -> Agreement:
-        if self.pairs[name] in self._masks and is_float(want.dtype):
+        if self.pairs[name] in self.masks and is_float(want.dtype):
             want, got = np.clip(want, -_MASKED, _MASKED), np.clip(got, -_MASKED, _MASKED)
         return Agreement.between(want, got)
 
@@ -182,7 +187,16 @@ class Damage:
         node = self._node(name)
         own = self._own[name].sqnr_db if name in self._own else None
         total = vars(Figures.of(name, self._total[name]))
-        return TensorFigures(**total, node=name_of(node), op=node.op_type, own_sqnr_db=own, peak=self._peaks[name])
+        peak = max(map(abs, self.extents[self.pairs[name]]))
+        return TensorFigures(**total, node=name_of(node), op=node.op_type, own_sqnr_db=own, peak=peak)
+
+
+def _extent(array: Array, low: float, high: float) -> tuple[float, float]:
+    with np.errstate(invalid="ignore"):
+        ends = float(array.min(initial=0)), float(array.max(initial=0))
+    if not np.isfinite(ends).all():
+        return _extent(array[np.isfinite(array)], low, high)
+    return min(low, ends[0]), max(high, ends[1])
 
 
 def _softened(mask: Array) -> Array:
@@ -203,7 +217,7 @@ def _pair_by_name(values: dict[str, ir.Value], known: dict[str, ir.Value]) -> di
         source: ir.Value | None = value
         while source is not None and name_of(source) not in known:
             node = source.producer()
-            source = node.inputs[0] if node is not None and op(node) in _COPIES else None
+            source = node.inputs[0] if node is not None and op(node) in COPIES else None
         if source is None:  # a converter gives an output's name to the Cast that it adds
             source = next((use.node.outputs[0] for use in value.uses() if op(use.node) == "Cast"), None)
         if source is not None and alike(value, known.get(name_of(source))):

@@ -7,6 +7,8 @@ from typing import Literal
 import onnx_ir as ir
 
 from lowcast.faults.reproducer import Reproducer
+from lowcast.faults.surroundings import Surroundings
+from lowcast.faults.survey import Survey
 
 Stage = Literal["graph", "pass", "kernel"]
 
@@ -31,6 +33,8 @@ class Fault:
     """Python source."""
     sample: str = ""
     _reproducer: Reproducer | None = field(default=None, repr=False, compare=False)
+    _survey: Survey | None = field(default=None, repr=False, compare=False)
+    _surroundings: Surroundings = field(default=(), repr=False, compare=False)
 
 
 def spell_nodes(nodes: Sequence[ir.Node]) -> tuple[str, ...]:

@@ -11,18 +11,20 @@ from lowcast.backends.emulator import Emulator, widened
 from lowcast.backends.hosted import HostedOrt
 from lowcast.backends.remote import DEFAULT_TIMEOUT
 from lowcast.data.samples import Samples
-from lowcast.errors import RunError
+from lowcast.errors import InputError, RunError
 from lowcast.faults.damage import Damage
 from lowcast.faults.finding import Fault, spell_nodes
 from lowcast.faults.reproducer import Bounds, Reproducer
+from lowcast.faults.survey import Survey
 from lowcast.graph import edit, walk
 from lowcast.graph.cut import ancestors, cut, needs
 from lowcast.graph.expose import Exposer
+from lowcast.graph.schemas import is_float32
 from lowcast.graph.walk import name_of
 from lowcast.measure.score import Bench, Score
 from lowcast.measure.tolerance import FLOAT32_TOLERANCE, Tolerance, narrowest_precision, usual_tolerance
 from lowcast.numerics.arrays import Tensors, is_numeric
-from lowcast.numerics.formats import peak
+from lowcast.numerics.formats import FLOAT32, peak
 from lowcast.numerics.metrics import Agreement
 from lowcast.oracle.estimate import distance
 from lowcast.oracle.interpreter import Oracle
@@ -67,8 +69,7 @@ class GraphCheck:
         if narrowest_precision(model) not in ("fp16", "bf16"):
             return None
         with suppress(RunError):
-            reference = widened(model)
-            bench = Bench.of(self.emulator.open(reference), "the model", self.samples)
+            reference, bench = self._in_float32(model)
             fault = self.against(reference, model, bench, usual_tolerance(model))
             if fault is not None and fault.cause not in ("overflow", "underflow") and _NOT_FINITE not in fault.detail:
                 self.notes.append(f"Against itself in float32: {fault.detail}")
@@ -76,19 +77,32 @@ class GraphCheck:
             return fault
         return None
 
+    def _in_float32(self, model: ir.Model) -> tuple[ir.Model, Bench]:
+        reference = widened(model)
+        try:
+            return reference, Bench.of(self.emulator.open(reference), "the model", self.samples)
+        except InputError:
+            # A constant that overflowed when the model was converted makes NaN in any type.
+            if not (names := _make_finite(reference)):
+                raise
+        bench = Bench.of(self.emulator.open(reference), "the model", self.samples)
+        self.notes.append(f"Infinite constants were taken to stand for float32's largest value: {', '.join(names)}.")
+        return reference, bench
+
     def trace(self, reference: ir.Model, model: ir.Model, score: Score, tolerance: Tolerance) -> Fault:
         worst = score.worst_samples()[0]
         damage, label = Damage(reference, model, self.emulator), self.samples.labels[worst]
         outcome = f"reach {score.sqnr_db:.1f} dB" if np.isfinite(score.sqnr_db) else _NOT_FINITE
         summary = f"The outputs {outcome} (needed: {tolerance})."
         try:
-            damage.measure([self.samples[worst]])
+            tensors = damage.measure([self.samples[worst]])
             origin = damage.origin(tolerance)
         except RunError as error:
             return Fault("graph", (), "different result", f"{summary} Inner tensors were not compared. {error}")
         if origin is None:
             return Fault("graph", (), "different result", f"{summary} No tensor of the same name shows why.")
-        fault = Fault("graph", (origin.node,), origin.cause, f"{origin} {summary}", sample=label)
+        found = Survey.of(damage, tensors, origin, samples=1)
+        fault = Fault("graph", (origin.node,), origin.cause, f"{origin} {summary}", sample=label, _survey=found)
         node = next(node for node in walk.nodes(model.graph) if node.name == origin.node)
         return self.with_reproducer(fault, model, node, damage.truth)
 
@@ -116,6 +130,16 @@ class GraphCheck:
         if not _shows(runtime, part, inputs, expected, bounds):
             self.notes.append("ONNX Runtime's CPU provider hides or refuses this, so run the reproducer on the device.")
         return replace(fault, _reproducer=Reproducer(part, inputs, expected, bounds, runtime.script()))
+
+
+def _make_finite(model: ir.Model) -> list[str]:
+    """Returns the constants that it changed."""
+    names = []
+    for value in walk.constants(model.graph):
+        if is_float32(value) and (array := walk.array_of(value)) is not None and np.isinf(array).any():
+            edit.set_contents(value, ir.Tensor(np.asarray(np.clip(array, -FLOAT32.largest, FLOAT32.largest))))
+            names.append(name_of(value))
+    return names
 
 
 def segment(model: ir.Model, outputs: Sequence[ir.Value], known: Tensors) -> list[ir.Node]:
