@@ -8,7 +8,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 export NNCF_CI := 1
 
-.PHONY: demo test test-paddle lint bench-half bench-faults bench-integer bench-compute
+.PHONY: demo test test-paddle lint picture bench-half bench-faults bench-integer bench-compute
 
 demo: $(VENV)/.core
 	$(BIN)/lowcast demo
@@ -28,6 +28,9 @@ lint: $(VENV)/.dev
 
 bench-half bench-faults bench-integer bench-compute: $(BENCH)/zoo/.built $(BENCH)/peers/.ready
 	$(BENCH)/peers/bin/python -m benchmarks.$(@:bench-%=%) $(BENCH)/zoo
+
+picture: $(BENCH)/zoo/.built $(VENV)/.dev
+	$(BIN)/python -m benchmarks.picture $(BENCH)/zoo
 
 $(VENV)/.core: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

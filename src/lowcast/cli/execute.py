@@ -18,8 +18,8 @@ from lowcast.cli.status import showing_progress
 from lowcast.compat.paddle.saved import paddle_files, refuse_paddle
 from lowcast.errors import InputError, LowcastError, RunError
 from lowcast.files import paths_among
-from lowcast.report.describe import describe
 from lowcast.report.files import check_report_path, write_report
+from lowcast.report.pages import describe
 from lowcast.report.terminal import plain, show
 
 _EXIT_CODES = {"pass": 0, "unverified": 0, "fail": 1, "error": 3}
@@ -40,7 +40,8 @@ def execute(command: str, options: dict[str, Any]) -> int:
             report = Path(asked)
         result = _call(command, options, err)
         if report is not None:
-            write_report(result, report)
+            with showing_progress(err):
+                write_report(result, report)
     except LowcastError as error:
         show(describe(error), err)
         # A diagnosis that could not run must not leave an earlier one's verdict standing.

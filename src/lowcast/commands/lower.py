@@ -1,6 +1,6 @@
 """`lower`: take a model to low precision, within a tolerance."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import cast
@@ -25,6 +25,7 @@ from lowcast.compat.paddle.options import PaddleOptions
 from lowcast.compat.paddle.reference import reference_for
 from lowcast.data.samples import DataSource, Samples
 from lowcast.errors import InputError, RunError, did_you_mean
+from lowcast.faults.survey import Survey, survey_later
 from lowcast.files import PathLike, paths_among
 from lowcast.graph import walk
 from lowcast.graph.load import Loaded, ModelSource, load, weight_bytes
@@ -80,6 +81,9 @@ class LowerResult:
     export_file: Path | None
     """Of a Paddle model: the float32 ONNX that was lowered."""
     _model: ir.Model = field(repr=False, compare=False)
+    _subject: str = field(repr=False, compare=False)
+    _survey: Callable[[], Survey] = field(repr=False, compare=False)
+    """Measures each node, which only a page needs."""
 
     @property
     def model(self) -> onnx.ModelProto:
@@ -261,6 +265,8 @@ def conclude(job: Job, outcome: Outcome, source: Loaded, path: Path | None, plan
         plan_file=plan_file,
         export_file=None,
         _model=model,
+        _subject=source.label,
+        _survey=survey_later(source.model, outcome.plan, model, job.emulator, job.bench, score, job.tolerance, macs),
     )
 
 

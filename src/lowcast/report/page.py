@@ -1,8 +1,15 @@
 """What a report says, apart from how it is shown."""
 
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
+
+Tone = Literal["plain", "first", "second", "good", "bad"]
+"""What a colour means. The style sheet picks it."""
+
+_UNSEEN = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -12,6 +19,12 @@ class Table:
     rows: Sequence[Sequence[str]]
     brief: int = 8
     """How many rows a terminal shows."""
+    caption: str = ""
+    keys: Sequence[str] = ()
+    """One for each row, by which points and boxes on the same page link to it."""
+    marked: Collection[int] = ()
+    """The rows that are at fault."""
+    folded: bool = False
 
 
 @dataclass(frozen=True)
@@ -23,13 +36,118 @@ class Code:
 
 
 @dataclass(frozen=True)
+class Notes:
+    lines: Sequence[str]
+    tone: Tone = "plain"
+
+
+@dataclass(frozen=True)
+class Fact:
+    label: str
+    value: str
+    remark: str = ""
+    tone: Tone = "plain"
+
+
+@dataclass(frozen=True)
+class Facts:
+    """The few figures that a reader sees first."""
+
+    items: Sequence[Fact]
+
+
+@dataclass(frozen=True)
+class Point:
+    x: float
+    y: float
+    """Infinities are drawn beyond the ends of the axis."""
+    tip: Sequence[str]
+    row: str = ""
+    """The key of the row that it links to."""
+    base: float | None = None
+    """Where a bar starts."""
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    mark: Literal["dots", "line", "bars", "rings"]
+    tone: Tone
+    points: Sequence[Point]
+
+
+@dataclass(frozen=True)
+class Axis:
+    title: str
+    scale: Literal["count", "share", "linear", "log"]
+    covers: Sequence[float] = ()
+    """Values that it must reach, besides those of the points."""
+    below: str = ""
+    above: str = ""
+    """What minus and plus infinity stand for."""
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    caption: str
+    x: Axis
+    y: Axis
+    series: Sequence[Series]
+    limits: Sequence[tuple[str, float]] = ()
+    """Labelled horizontal lines."""
+
+
+@dataclass(frozen=True)
+class Box:
+    title: str
+    name: str
+    remark: str
+    sources: Sequence[int]
+    """The earlier boxes that feed it."""
+    kind: Literal["node", "fault", "value"]
+    row: str = ""
+
+
+@dataclass(frozen=True)
+class Diagram:
+    title: str
+    caption: str
+    boxes: Sequence[Box]
+
+
+@dataclass(frozen=True)
+class Beside:
+    """Two columns, where there is room."""
+
+    main: Sequence["Block"]
+    aside: Sequence["Block"]
+
+
+@dataclass(frozen=True)
+class Views:
+    """One thing told twice: briefly for a terminal, and in full for HTML. The full view is made only if it is shown."""
+
+    brief: Sequence["Block"]
+    full: Callable[[], Iterable["Block"]]
+
+
+@dataclass(frozen=True)
 class Page:
     verdict: str
     headline: str
     blocks: Sequence["Block"] = ()
+    subject: str = ""
+    """The command and the model, for whoever is sent the page."""
 
 
-Block = str | Table | Code | Page
+Block = str | Table | Code | Notes | Facts | Chart | Diagram | Beside | Views | Page
+"""A terminal leaves out facts, charts and diagrams."""
+
+
+def visible(text: str) -> str:
+    """Names come from users' files: they must not start a line, turn text around or steer a terminal."""
+    return _UNSEEN.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def db(figure: float | None) -> str:

@@ -6,30 +6,71 @@ from collections.abc import Iterator, Sequence
 from lowcast.commands.compare import CompareResult
 from lowcast.faults.damage import TensorFigures
 from lowcast.numerics.formats import spell
-from lowcast.report.page import Block, Page, Table, count, db
-from lowcast.report.pages.parts import (
-    FIGURE_COLUMNS,
-    closeness,
-    figure_cells,
-    output_table,
+from lowcast.report.page import (
+    Axis,
+    Beside,
+    Block,
+    Chart,
+    Fact,
+    Facts,
+    Notes,
+    Page,
+    Point,
+    Series,
+    Table,
+    Views,
+    count,
+    db,
 )
+from lowcast.report.pages.parts import FIGURE_COLUMNS, accuracy_facts, closeness, figure_cells, output_table
+from lowcast.report.pages.survey import asked, depth_chart, fault_diagram, layer_table, range_charts
 
 
 def compare_page(result: CompareResult) -> Page:
     if result.checkpoints:
         return _checkpoints(result)
-    where = "the emulator" if result.backend == "emulator" else result.backend
+    where = _where(result)
     headline = f"{closeness(result)} on {count(result.samples, 'sample')} in {where} (asked: {result.tolerance})."
-    blocks: list[Block] = [
+    brief: list[Block] = [
         str(result.origin or ""),
         output_table(result.outputs),
-        *tensor_tables(result.tensors, brief=5 if result.verdict == "fail" else 0),
+        _largest_errors(result.tensors if result.verdict == "fail" else ()),
         *result.notes,
     ]
-    return Page(result.verdict, headline[0].upper() + headline[1:], blocks)
+    blocks = [Views(brief, lambda: _in_full(result))]
+    return Page(result.verdict, headline[0].upper() + headline[1:], blocks, f"compare {result._subject}")
+
+
+def _where(result: CompareResult) -> str:
+    return "the emulator" if result.backend == "emulator" else result.backend
+
+
+def _in_full(result: CompareResult) -> Iterator[Block]:
+    survey, origin = result._survey, result.origin
+    yield Notes([str(origin or "")], "bad")
+    facts = [*accuracy_facts(result), Fact("Samples", f"{result.samples:,}", f"run in {_where(result)}")]
+    if origin is not None and origin.decisive:
+        facts.append(Fact("Cause", origin.cause, f"in {origin.op}", "bad"))
+    yield Facts(facts)
+    elsewhere = f"The figures of inner nodes come from the emulator, not from {result.backend}."
+    yield Notes([*result.notes, elsewhere if result.backend != "emulator" and survey.tensors else ""], "second")
+    charts = [depth_chart(survey, result.tolerance), *range_charts(survey)]
+    yield Beside(charts, [fault_diagram(survey.surroundings, survey)])
+    yield layer_table(survey)
+    yield output_table(result.outputs)
+
+
+def _largest_errors(tensors: Sequence[TensorFigures]) -> Table:
+    def own(each: TensorFigures) -> float:
+        return math.inf if each.own_sqnr_db is None else each.own_sqnr_db
+
+    worst = sorted((each for each in tensors if own(each) < math.inf), key=own)[:5]
+    rows = [(each.node, each.op, db(each.own_sqnr_db), db(each.sqnr_db)) for each in worst]
+    return Table("Largest own errors", ("Node", "Op", "Own", "With inherited"), rows)
 
 
 def _checkpoints(result: CompareResult) -> Page:
+    found = result.checkpoints
     rows = [
         (
             each.name,
@@ -38,24 +79,32 @@ def _checkpoints(result: CompareResult) -> Page:
             *figure_cells(each),
             "" if each.passed else "bad",
         )
-        for each in result.checkpoints
+        for each in found
     ]
     columns = ("Reference", "Candidate", "Paired by", *FIGURE_COLUMNS, "")
     headline = f"{count(len(rows), 'checkpoint')} agree (asked: {result.tolerance})."
-    start = next((index for index, each in enumerate(result.checkpoints) if not each.passed), len(rows))
+    bad = [index for index, each in enumerate(found) if not each.passed]
+    start = min(bad, default=len(rows))
     if result.first_bad is not None:
         good = "none is good before it" if result.last_good is None else f"the last good one is '{result.last_good}'"
         headline = f"The first bad checkpoint is '{result.first_bad}'; {good} (asked: {result.tolerance})."
     near = Table("Checkpoints", columns, rows[max(start - 3, 0) : start + 3])
-    return Page(result.verdict, headline, [near, Table("All checkpoints", columns, rows, brief=0), *result.notes])
+    every = Table("Checkpoints", columns, rows, keys=[each.name for each in found], marked=set(bad))
+    views = Views([near, *result.notes], lambda: [Notes(result.notes, "second"), _checkpoint_chart(result), every])
+    return Page(result.verdict, headline, [views], "compare checkpoints")
 
 
-def tensor_tables(tensors: Sequence[TensorFigures], brief: int) -> Iterator[Table]:
-    def own(each: TensorFigures) -> float:
-        return math.inf if each.own_sqnr_db is None else each.own_sqnr_db
-
-    worst = sorted((each for each in tensors if own(each) < math.inf), key=own)[:brief]
-    columns = ("Node", "Op", "Own", "With inherited")
-    yield Table("Largest own errors", columns, [(t.node, t.op, db(t.own_sqnr_db), db(t.sqnr_db)) for t in worst])
-    rows = [(t.node, t.op, t.name, db(t.own_sqnr_db), *figure_cells(t), spell(t.peak)) for t in tensors]
-    yield Table("Tensors", ("Node", "Op", "Tensor", "Own", *FIGURE_COLUMNS, "Peak"), rows, brief=0)
+def _checkpoint_chart(result: CompareResult) -> Chart:
+    points = [
+        Point(
+            place, each.sqnr_db, (each.name, f"{db(each.sqnr_db)}, off by up to {spell(each.largest_error)}"), each.name
+        )
+        for place, each in enumerate(result.checkpoints, 1)
+    ]
+    series = [
+        Series("Checkpoint", "line", "first", points),
+        Series("First bad", "rings", "bad", [point for point in points if point.row == result.first_bad]),
+    ]
+    axis = Axis("SQNR in dB; lower is worse", "linear", below="NaN, inf", above="exact")
+    order = Axis("Checkpoint, in the order of saving", "count")
+    return Chart("Error along the depth", "", order, axis, series, asked(result.tolerance))

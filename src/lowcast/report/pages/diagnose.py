@@ -1,38 +1,78 @@
 """The page of `diagnose`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 from lowcast.commands.diagnose import DiagnoseResult
-from lowcast.faults.finding import Fault
-from lowcast.report.page import Block, Code, Page, count
+from lowcast.faults.finding import Fault, Stage
+from lowcast.report.page import Beside, Block, Code, Fact, Facts, Notes, Page, Views, count, visible
+from lowcast.report.pages.survey import depth_chart, fault_diagram, layer_table, range_charts
+
+_STAGES: dict[Stage, str] = {"graph": "Graph", "pass": "Passes", "kernel": "Kernels"}
+_BRIEF_NODES, _BRIEF_LINES = 6, 12
 
 
 def diagnose_page(result: DiagnoseResult) -> Page:
-    blocks: list[Block] = []
+    brief: list[Block] = []
     for fault in result.faults:
-        nodes = ", ".join(fault.nodes[:6]) + (f" and {len(fault.nodes) - 6} more" if fault.nodes[6:] else "")
-        blocks += [
-            f"Nodes: {nodes}" if nodes else "",
-            fault.detail + (f" Seen on {fault.sample}." if fault.sample else ""),
-            *(Code(title, "\n".join(lines[:12])) for title, lines in _listings(fault).items() if lines),
-        ]
+        brief += [_nodes(fault, _BRIEF_NODES), _detail(fault), *_listings(fault, _BRIEF_LINES)]
     written = ", ".join(map(str, result.reproducers))
     launches = f"The backend was launched {count(result.launches, 'time')}. " if result.launches else ""
-    blocks += [*result.notes, (launches + (f"Wrote {written}." if written else "")).strip()]
+    closing = (launches + (f"Wrote {written}." if written else "")).strip()
+    blocks: list[Block] = [Views([*brief, *result.notes], lambda: _in_full(result)), closing]
+    return Page(result.verdict, _headline(result), blocks, f"diagnose {result._subject}")
+
+
+def _headline(result: DiagnoseResult) -> str:
     if not result.faults:
-        stages = " or ".join(result.checked)
         where = f" with {result.backend}" if result.launches else ""
-        return Page("pass", f"No {stages} fault on {count(result.samples, 'sample')}{where}.", blocks)
-    first = result.faults[0]
-    what = {"graph": "The graph itself", "kernel": f"A kernel of {result.backend}", "pass": "An optimisation"}[
-        first.stage
-    ]
-    if first.passes:
-        what = " with ".join(first.passes) + (f", which brings in {', '.join(first.kernels)}," if first.kernels else "")
+        return f"No {' or '.join(result.checked)} fault on {count(result.samples, 'sample')}{where}."
     others = f" There are {len(result.faults)} separate faults." if result.faults[1:] else ""
-    return Page("fail", f"{what} is at fault: {first.cause}.{others}", blocks)
+    return _accusation(result.faults[0], result.backend) + others
 
 
-def _listings(fault: Fault) -> dict[str, Sequence[str]]:
+def _accusation(fault: Fault, backend: str) -> str:
+    what = {"graph": "The graph itself", "kernel": f"A kernel of {backend}", "pass": "An optimisation"}[fault.stage]
+    if fault.passes:
+        what = " with ".join(fault.passes) + (f", which brings in {', '.join(fault.kernels)}," if fault.kernels else "")
+    return f"{what} is at fault: {fault.cause}."
+
+
+def _in_full(result: DiagnoseResult) -> Iterator[Block]:
+    samples = Fact("Samples", f"{result.samples:,}", f"for {result.backend}" if result.launches else "")
+    yield Facts([*(_stage(result, stage) for stage in _STAGES), samples])
+    for fault in result.faults:
+        blocks = list(_fault(fault))
+        yield from [Page("fail", _accusation(fault, result.backend), blocks)] if result.faults[1:] else blocks
+    yield Notes(result.notes, "second")
+
+
+def _stage(result: DiagnoseResult, stage: Stage) -> Fact:
+    if causes := dict.fromkeys(fault.cause for fault in result.faults if fault.stage == stage):
+        return Fact(_STAGES[stage], "at fault", ", ".join(causes), "bad")
+    if stage in result.checked:
+        return Fact(_STAGES[stage], "no fault found", tone="good")
+    return Fact(_STAGES[stage], "not checked")
+
+
+def _fault(fault: Fault) -> Iterator[Block]:
+    survey = fault._survey
+    yield Notes([_detail(fault), _nodes(fault, len(fault.nodes))], "bad")
+    charts = [depth_chart(survey, None), *range_charts(survey)] if survey else []
+    yield Beside([*charts, *_listings(fault, None)], [fault_diagram(fault._surroundings, survey)])
+    if survey is not None:
+        yield layer_table(survey)
+
+
+def _nodes(fault: Fault, most: int) -> str:
+    others = f" and {len(fault.nodes) - most} more" if fault.nodes[most:] else ""
+    return f"Nodes: {', '.join(fault.nodes[:most])}{others}" if fault.nodes else ""
+
+
+def _detail(fault: Fault) -> str:
+    return fault.detail + (f" Seen on {fault.sample}." if fault.sample else "")
+
+
+def _listings(fault: Fault, most: int | None) -> list[Code]:
     before = "Before" if fault.after else "Smallest failing graph"
-    return {before: fault.before, "After": fault.after, "Workaround": fault.workaround.splitlines()}
+    listings = {before: fault.before, "After": fault.after, "Workaround": fault.workaround.splitlines()}
+    return [Code(title, "\n".join(map(visible, lines[:most]))) for title, lines in listings.items() if lines]

@@ -2,18 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 from lowcast.commands.lower import LowerResult
 from lowcast.numerics.formats import spell
 from lowcast.plan import Plan
-from lowcast.report.page import Block, Page, Table, count, db, percent, shares
+from lowcast.report.page import Beside, Block, Fact, Facts, Notes, Page, Table, Views, count, db, percent, shares
+from lowcast.report.pages.cost import cost_chart
 from lowcast.report.pages.parts import (
+    accuracy_facts,
     and_more,
     closeness,
     compute_type_tables,
     output_table,
     snapshot_blocks,
 )
+from lowcast.report.pages.survey import depth_chart, fault_diagram, layer_table, range_charts
 
 
 def lower_page(result: LowerResult) -> Page:
@@ -24,50 +28,116 @@ def lower_page(result: LowerResult) -> Page:
         headline = (
             f"{result.precision}: {closeness(result)} on {count(result.samples, which)} (asked: {result.tolerance})."
         )
+    written = " and ".join(str(path) for path in (result.output, result.plan_file) if path)
+    blocks: list[Block] = [lowering(result), written and f"Wrote {written}."]
+    return Page(result.verdict, headline, blocks, f"lower {result._subject}")
+
+
+def lowering(result: LowerResult) -> Views:
+    """All but the verdict and the files written, for any page that holds a lowering."""
     macs = f"Multiply-adds: {shares(result.macs)}. " if result.macs else ""
-    sensitivity = [
+    brief: list[Block] = [
+        f"{macs}Size: {result.size:.2f} of the source.",
+        output_table(result.outputs, brief=8 if len(result.outputs) > 1 or result.verdict == "fail" else 0),
+        _summary(result.plan),
+        _main_exceptions(result.plan),
+        *_search_tables(result),
+        *snapshot_blocks(result.snapshot),
+        *_compute_types(result.plan),
+        *result.notes,
+    ]
+    return Views(brief, lambda: _in_full(result))
+
+
+def _in_full(result: LowerResult) -> Iterator[Block]:
+    survey = result._survey()
+    yield Notes([str(survey.origin or "")], "bad")
+    yield Facts([*accuracy_facts(result), *_cost_facts(result)])
+    yield Notes([*result.notes, *survey.notes], "second")
+    charts = [depth_chart(survey, result.tolerance), *range_charts(survey)]
+    aside: list[Block] = [fault_diagram(survey.surroundings, survey)]
+    if result.sensitivity:
+        done = [(f"{noun[0].upper()}{noun[1:]}s {what}", f"{number:,}") for number, noun, what in _tally(result.plan)]
+        aside = [cost_chart(result, survey), *aside, Table("The plan", ("Decision", "Count"), done)]
+    yield Beside(charts, aside)
+    yield "" if result.sensitivity else _summary(result.plan)
+    yield _main_exceptions(result.plan)
+    yield layer_table(survey, _reasons(result.plan))
+    yield output_table(result.outputs)
+    details = [*snapshot_blocks(result.snapshot), *_compute_types(result.plan), _all_exceptions(result.plan)]
+    for block in (*details, *_search_tables(result)):
+        yield replace(block, folded=True) if isinstance(block, Table) else block
+
+
+def _cost_facts(result: LowerResult) -> Iterator[Fact]:
+    if result.macs:
+        (most, share), *others = result.macs.items()
+        yield Fact("Multiply-adds", percent(share), f"in {most}" + (f"; {shares(dict(others))}" if others else ""))
+    yield Fact("Size", f"{result.size:.2f}\N{MULTIPLICATION SIGN}", "the source's")
+
+
+def _search_tables(result: LowerResult) -> Iterator[Table]:
+    curve = [(percent(point.macs), str(point.nodes), db(point.sqnr_db)) for point in result.curve]
+    groups = [
         (group.nodes[0], str(len(group.nodes)), db(group.sqnr_db), "yes" if group.widened else "no")
         for group in sorted(result.sensitivity, key=lambda group: group.sqnr_db)
     ]
-    curve = [(percent(point.macs), str(point.nodes), db(point.sqnr_db)) for point in result.curve]
-    written = " and ".join(str(path) for path in (result.output, result.plan_file) if path)
-    written += f", and the float32 export as {result.export_file}" if result.export_file else ""
-    blocks: list[Block] = [
-        f"{macs}Size: {result.size:.2f} of the source.",
-        output_table(result.outputs, brief=8 if len(result.outputs) > 1 or result.verdict == "fail" else 0),
-        *_plan(result.plan),
-        Table("Most sensitive", ("From node", "Nodes", "Lowered alone", "Widened"), sensitivity, brief=3 * bool(curve)),
-        Table("Accuracy against cost, on the worst samples", ("Multiply-adds lowered", "Nodes", "SQNR"), curve),
-        *snapshot_blocks(result.snapshot),
-        *compute_type_tables([(name, each.type, each.reason) for name, each in result.plan.compute.items()]),
-        *result.notes,
-        f"Wrote {written}." if written else "",
-    ]
-    return Page(result.verdict, headline, blocks)
+    yield Table("Most sensitive", ("From node", "Nodes", "Lowered alone", "Widened"), groups, brief=3 * bool(curve))
+    yield Table("Accuracy against cost, on the worst samples", ("Multiply-adds lowered", "Nodes", "SQNR"), curve)
 
 
-def _plan(plan: Plan) -> Iterator[str | Table]:
+def _compute_types(plan: Plan) -> Iterator[Table]:
+    return compute_type_tables([(name, each.type, each.reason) for name, each in plan.compute.items()])
+
+
+def _tally(plan: Plan) -> list[tuple[int, str, str]]:
+    """How many of what had what done to them."""
     wide = [name for name, choice in plan.nodes.items() if choice.precision == "int16" != plan.precision]
-    done = {
-        f"{count(len(plan.kept), 'node')} kept in float32": plan.kept,
-        f"{count(len(wide), 'node')} with 16-bit activations": wide,
-        f"{count(len(plan.smoothing), 'operand')} smoothed": plan.smoothing,
-        f"{count(len(plan.rescales), 'matrix op')} rescaled": plan.rescales,
-        f"{count(len(plan.masks), 'mask')} given a safe value": plan.masks,
-        f"{count(len(plan.folds), 'BatchNormalization')} folded": plan.folds,
-    }
-    if any(done.values()):
-        yield f"Plan: {', '.join(what for what, any_ in done.items() if any_)}."
+    done = (
+        (plan.kept, "node", "kept in float32"),
+        (wide, "node", "with 16-bit activations"),
+        (plan.smoothing, "operand", "smoothed"),
+        (plan.rescales, "matrix op", "rescaled"),
+        (plan.masks, "mask", "given a safe value"),
+        (plan.folds, "BatchNormalization", "folded"),
+    )
+    return [(len(which), noun, what) for which, noun, what in done if which]
+
+
+def _summary(plan: Plan) -> str:
+    done = ", ".join(f"{count(number, noun)} {what}" for number, noun, what in _tally(plan))
+    return done and f"Plan: {done}."
+
+
+def _main_exceptions(plan: Plan) -> Table:
     by_reason = defaultdict(list)
     for name, choice in plan.nodes.items():
         by_reason[choice.precision, choice.reason].append(name)
     rows = [(name, "rescaled", entry.reason) for name, entry in plan.rescales.items()][:2]
     for (precision, reason), names in sorted(by_reason.items(), key=lambda item: -len(item[1]))[:4]:
         rows.append((and_more(names), precision, reason))
-    yield Table("Main exceptions", ("Node", "Precision", "Why"), rows)
-    everything = [(name, choice.precision, choice.reason) for name, choice in plan.nodes.items()]
-    everything += [(name, f"x 2^{e.first + e.second}", e.reason) for name, e in plan.rescales.items()]
-    everything += [(name, f"cut to {spell(e.magnitude)}", e.reason) for name, e in plan.masks.items()]
-    everything += [(name, "smoothed", entry.reason) for name, entry in plan.smoothing.items()]
-    everything += [(name, "weights", entry.reason) for name, entry in plan.weights.items()]
-    yield Table("All exceptions", ("Name", "Decision", "Why"), everything, brief=0)
+    return Table("Main exceptions", ("Node", "Precision", "Why"), rows)
+
+
+def _all_exceptions(plan: Plan) -> Table:
+    rows = [(name, choice.precision, choice.reason) for name, choice in plan.nodes.items()]
+    rows += [(name, f"x 2^{e.first + e.second}", e.reason) for name, e in plan.rescales.items()]
+    rows += [(name, f"cut to {spell(e.magnitude)}", e.reason) for name, e in plan.masks.items()]
+    rows += [(name, "smoothed", entry.reason) for name, entry in plan.smoothing.items()]
+    rows += [(name, "weights", entry.reason) for name, entry in plan.weights.items()]
+    return Table("Every decision of the plan", ("Name", "Decision", "Why"), rows, brief=0)
+
+
+def _reasons(plan: Plan) -> dict[str, str]:
+    said = defaultdict(list)
+    for part in filter(None, (plan, plan.rest)):
+        for name, choice in part.nodes.items():
+            said[name].append(choice.reason)
+        for name, rescale in part.rescales.items():
+            said[name].append(f"rescaled by 2^{rescale.first + rescale.second}: {rescale.reason}")
+    for first, smoothing in plan.smoothing.items():
+        for name in (first, *smoothing.also):
+            said[name].append("smoothed")
+    for name, computed in plan.compute.items():
+        said[name].append(f"computes in {computed.type}: {computed.reason}")
+    return {name: "; ".join(filter(None, dict.fromkeys(reasons))) for name, reasons in said.items()}

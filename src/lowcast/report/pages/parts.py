@@ -9,7 +9,7 @@ from lowcast.commands.lower import LowerResult
 from lowcast.measure.figures import Figures
 from lowcast.measure.snapshot import Snapshot
 from lowcast.numerics.formats import spell
-from lowcast.report.page import Table, db, fixed, percent
+from lowcast.report.page import Fact, Table, Tone, db, fixed, percent
 
 FIGURE_COLUMNS = ("SQNR", "Cosine", "Largest error", "NaN", "Inf")
 
@@ -31,6 +31,25 @@ def closeness(result: LowerResult | CompareResult) -> str:
     return (
         "identical outputs" if result.sqnr_db == math.inf else f"{db(result.sqnr_db)}, cosine {fixed(result.cosine)}"
     ) + metric
+
+
+def accuracy_facts(result: LowerResult | CompareResult) -> Iterator[Fact]:
+    """The worst output's figures, each in the colour of how it meets its own bound."""
+    if result.sqnr_db is None:
+        return
+    bounds = result.tolerance
+    cosine = "broken" if result.cosine is None or math.isnan(result.cosine) else fixed(result.cosine)
+    yield _bounded("SQNR", db(result.sqnr_db), result.sqnr_db, bounds.min_sqnr, " dB")
+    yield _bounded("Cosine", cosine, result.cosine, bounds.min_cosine)
+    if result.metric is not None:
+        yield _bounded("Your metric", f"{result.metric:.6g}", result.metric, bounds.min_metric)
+
+
+def _bounded(label: str, text: str, figure: float | None, bound: float | None, unit: str = "") -> Fact:
+    if figure is None or bound is None:
+        return Fact(label, text, "of the worst output")
+    tone: Tone = "good" if figure >= bound else "bad"
+    return Fact(label, text, f"asked: {bound:g}{unit}", tone)
 
 
 def snapshot_blocks(snapshot: Snapshot | None) -> Iterator[str | Table]:

@@ -1,10 +1,12 @@
 """The pages that take a few lines."""
 
+from dataclasses import replace
+
 from lowcast.commands.demo import DemoResult
 from lowcast.commands.extract import ExtractResult
 from lowcast.commands.run import RunResult
 from lowcast.errors import LowcastError
-from lowcast.report.page import Block, Page, count
+from lowcast.report.page import Block, Page, Views, count
 from lowcast.report.pages.compare import compare_page
 from lowcast.report.pages.lower import lower_page
 
@@ -32,7 +34,7 @@ def demo_page(result: DemoResult) -> Page:
     plain = compare_page(result.plain)
     blocks: list[Block] = [
         "1. With every node in float16, as a plain converter writes it:",
-        Page(plain.verdict, plain.headline, plain.blocks[:1]),
+        replace(plain, blocks=[Views([str(result.plain.origin or "")], lambda: plain.blocks)]),
         "2. Lowered by lowcast:",
         lower_page(result.lowered),
     ]
