@@ -18,10 +18,9 @@ def plain(text: str, style: str = "") -> Text:
 
 def show(page: Page, console: Console) -> None:
     badge = f"{page.verdict.upper()}  " if page.verdict in _COLOURS else ""
-    # An error may quote the lines that another program printed.
-    first, *quoted = page.headline.split("\n") if page.verdict == "error" else [page.headline]
-    console.print(Text.assemble((badge, f"bold {_COLOURS.get(page.verdict, '')}"), plain(first)), soft_wrap=True)
-    _show_blocks([*(f"  {line}" for line in quoted), *page.blocks], console)
+    headline = Text.assemble((badge, f"bold {_COLOURS.get(page.verdict, '')}"), plain(page.headline))
+    console.print(headline, soft_wrap=True)
+    _show_blocks(page.blocks, console)
 
 
 def _show_blocks(blocks: Iterable[Block], console: Console) -> None:

@@ -54,7 +54,7 @@ def _page(page: Page, numbers: Iterator[int]) -> Markup:
     header = tag(
         "header",
         tag("p", tag("b", "lowcast"), " ", page.subject, class_="subject") if page.subject else "",
-        tag("h1", tag("span", page.verdict, class_="verdict"), " ", tag("span", lines(page.headline.split("\n")))),
+        tag("h1", tag("span", page.verdict, class_="verdict"), " ", page.headline),
         class_=page.verdict,
     )
     return tag("article", header, (_block(block, anchors, numbers) for block in blocks))
