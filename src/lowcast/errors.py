@@ -1,6 +1,7 @@
 """The errors that lowcast raises on purpose. Each message names the cause and, where there is one, the remedy."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -14,6 +15,10 @@ class InputError(LowcastError):
 
 class RunError(LowcastError):
     """A backend could not load or run a model, or a result could not be written. Exit code 3."""
+
+
+class UnknownOpError(RunError):
+    """A runtime refused a model for an op that nothing here implements."""
 
 
 class LaunchError(RunError):
@@ -36,3 +41,19 @@ def one_line(error: BaseException, limit: int = 400) -> str:
     """Another library's error, short enough to quote."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= limit else text[:limit] + "..."
+
+
+def some_of(names: Iterable[object], shown: int = 3) -> str:
+    """The first few, and how many more there are."""
+    every = list(map(str, names))
+    return ", ".join(every[:shown]) + (f" and {len(every) - shown:,} more" if every[shown:] else "")
+
+
+def as_known(word: str, known: Iterable[str]) -> str:
+    """The one known word that differs only in letter case, hyphens, underscores or spaces; else the word itself."""
+
+    def folded(text: str) -> str:
+        return re.sub(r"[-_\s]", "", text).casefold()
+
+    same = {each for each in known if folded(each) == folded(word)}
+    return same.pop() if len(same) == 1 else word

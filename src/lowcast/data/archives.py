@@ -6,7 +6,6 @@ import re
 import shutil
 import stat
 import tarfile
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -16,7 +15,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import IO, NamedTuple
 
 from lowcast.errors import InputError, one_line
-from lowcast.files import disk_full
+from lowcast.files import check_contents, is_full_disk, no_room, temporary_folder
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
 MOST_MEMBERS = 500_000
@@ -46,14 +45,18 @@ def unpacked(path: Path) -> Iterator[Path]:
         return
     if not path.exists():
         raise InputError(f"{path} does not exist. Give a folder, or a zip or tar archive.")
-    with tempfile.TemporaryDirectory(prefix="lowcast-") as folder:
+    check_contents(path)
+    with temporary_folder() as folder:
         try:
-            _unpack(path, Path(folder))
+            _unpack(path, folder)
         except (OSError, ValueError, OverflowError, MemoryError, *DAMAGE) as error:
-            if full := disk_full(error, f"unpack {path}"):
-                raise full from error
+            if is_full_disk(error):
+                raise no_room(error) from error
             raise InputError(f"Cannot unpack {path}: {one_line(error)}. Pack or download it again.") from error
-        yield Path(folder)
+        try:
+            yield folder
+        except InputError as error:  # the user knows the files by the archive's name
+            raise InputError(str(error).replace(str(folder), str(path))) from error
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -79,11 +82,11 @@ def natural_order(name: str) -> list[tuple[str, int]]:
     return [(text, int(digits or -1)) for text, digits in re.findall(r"([^0-9]*)([0-9]*)", name)]
 
 
-def check_expansion(path: Path, size: int) -> None:
+def check_expansion(label: object, packed: int, size: int) -> None:
     """Refuse a compressed file that would unpack to at least `size` bytes, if no honest one does."""
-    if size > (limit := max(ALWAYS_ALLOWED, MOST_EXPANSION * path.stat().st_size)):
+    if size > (limit := max(ALWAYS_ALLOWED, MOST_EXPANSION * packed)):
         raise InputError(
-            f"{path} unpacks to more than {limit:,} bytes, the limit for a file of its size. "
+            f"{label} unpacks to more than {limit:,} bytes, the limit for a file of its size. "
             "If you trust it, give its contents uncompressed."
         )
 
@@ -99,7 +102,7 @@ def _unpack(path: Path, folder: Path) -> None:
     for count, member in enumerate(members, 1):
         if count > MOST_MEMBERS:
             raise InputError(f"{path} has more than {MOST_MEMBERS:,} members, the limit. Give an unpacked folder.")
-        check_expansion(path, total := total + member.size)
+        check_expansion(path, path.stat().st_size, total := total + member.size)
         parts = _parts(path, member.name)
         if member.open is None or any(map(_is_clutter, parts)):
             continue
@@ -126,7 +129,7 @@ def _zip_members(path: Path) -> Iterator[_Member]:
     if not zipfile.is_zipfile(path):
         raise ValueError("it is not a zip or tar archive, or it is cut short")
     with zipfile.ZipFile(path) as archive:
-        check_expansion(path, sum(info.file_size for info in archive.infolist()))
+        check_expansion(path, path.stat().st_size, sum(info.file_size for info in archive.infolist()))
         for info in archive.infolist():
             link, name = stat.S_ISLNK(info.external_attr >> 16), _zip_name(info)
             opener = (lambda: None) if link else partial(archive.open, info)

@@ -1,6 +1,7 @@
 """Named tensors from the middle of a run: save them from NumPy or PyTorch code, and read anyone's."""
 
 import json
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -13,7 +14,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from lowcast.data.readers import READERS, read_tensors, tensor_files
+from lowcast.data.archives import files_in, is_archive, unpacked
+from lowcast.data.polygraphy import is_polygraphy
+from lowcast.data.readers import holds_arrays, numbered, read_runs, read_tensors, tensor_files
 from lowcast.data.writers import storable
 from lowcast.errors import InputError, RunError
 from lowcast.files import PathLike, atomic, check_writable, read_text, write_text
@@ -82,9 +85,10 @@ def _as_array(tensor: Any) -> Array:
 
 
 def holds_tensors(source: object) -> bool:
-    """Whether an argument is checkpoints rather than a model."""
+    """Whether an argument is checkpoints rather than a model, which may also end in .pb."""
     if isinstance(source, str | Path):
-        return Path(source).is_dir() or Path(source).suffix.lower() in READERS
+        path = Path(source)
+        return path.is_dir() or is_archive(path) or (holds_arrays(path) and path.suffix.lower() != ".pb")
     return isinstance(source, Mapping)
 
 
@@ -92,21 +96,49 @@ def read_checkpoints(source: PathLike | Mapping[str, Any]) -> Tensors:
     """In the order in which they were saved, as far as a manifest or the files' names tell."""
     if isinstance(source, Mapping):
         return {str(name): _as_array(tensor) for name, tensor in source.items()}
-    path = Path(source)
+    if is_archive(path := Path(source)):
+        with unpacked(path) as folder:
+            return _in_memory(_unwrapped(folder))
     if (path / MANIFEST).exists():
         return {entry["name"]: _restored(path, entry) for entry in _entries(path)}
-    files, found, counts = tensor_files(path), {}, Counter[str]()
+    files = tensor_files(path)
     stamps = [re.fullmatch(r"(.*)_(\d{10,})", file.stem) if file.suffix == ".data" else None for file in files]
     if all(stamps):  # PyPTO adds the time to each name
         files = sorted(files, key=lambda file: int(file.stem.rpartition("_")[2]))
-    for file in files:
-        stem = file.stem.rpartition("_")[0] if all(stamps) else file.stem
-        for key, array in read_tensors(file).items():
-            counts[name := stem if key in ("", "arr_0") else key] += 1
-            found[name if counts[name] == 1 else f"{name}#{counts[name]}"] = array
+    found = numbered(
+        (key if key not in ("", "arr_0") else file.stem.rpartition("_")[0] if all(stamps) else file.stem, array)
+        for file in files
+        for key, array in read_tensors(file).items()
+    )
     if not found:
         raise InputError(f"{path} holds no tensors.")
     return found
+
+
+def checkpoint_runs(path: Path, samples: int) -> list[Path | Tensors]:
+    """What `read_checkpoints` takes, for each of the samples that a file, a folder or an archive covers."""
+    if is_archive(path):
+        with unpacked(path) as folder:
+            return [_in_memory(run) for run in checkpoint_runs(_unwrapped(folder), samples)]
+    if (path / MANIFEST).exists():
+        return [path]
+    below = [file.relative_to(path).parts for file in files_in(path)] if path.is_dir() else []
+    if folders := dict.fromkeys(path / parts[0] for parts in below if parts[1:] and not parts[0].startswith("_")):
+        return list(folders)
+    files = tensor_files(path)
+    if all(map(is_polygraphy, files)):
+        return [run for file in files for run in read_runs(file)]
+    counted = len({file.stem.rstrip("0123456789") for file in files}) == 1
+    return list(files) if counted and (len(files) == samples or files[0].suffix == ".npz") else [path]
+
+
+def _unwrapped(folder: Path) -> Path:
+    """Archives often hold one folder, which holds the rest."""
+    return Path(os.path.commonpath([file.parent for file in files_in(folder) if holds_arrays(file)] or [folder]))
+
+
+def _in_memory(source: Path | Tensors) -> Tensors:
+    return {name: np.array(array) for name, array in read_checkpoints(source).items()}
 
 
 def _entries(folder: Path) -> list[dict[str, str]]:
@@ -122,7 +154,7 @@ def _entries(folder: Path) -> list[dict[str, str]]:
                 isinstance(entry[k], str) for k in ("name", "dtype")
             ):
                 raise ValueError(entry)
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(f"{path} is damaged. Save the checkpoints again, or remove it to go by file names.") from error
     return entries
 

@@ -1,13 +1,19 @@
-"""Image files as pixels, the way a viewer shows them."""
+"""Image files as pixels, the way a viewer shows them, and as a model's input."""
 
+import math
+import os
 import warnings
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from lowcast.data.signature import Input
 from lowcast.errors import InputError, one_line
-from lowcast.numerics.arrays import Array
+from lowcast.files import PathLike, check_contents
+from lowcast.numerics.arrays import Array, is_float
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -15,12 +21,169 @@ if TYPE_CHECKING:
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 COLOURS = ("RGB", "BGR", "GRAY")
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")  # Pillow hands some others to outside programs
+_LONGEST_SIDE = 16384
+
+
+@dataclass(frozen=True)
+class Images:
+    """Image files as `data`: one file, a folder or an archive. Each becomes (pixel - mean) / std.
+
+    What is left out follows from the model's input. A float input needs `mean`, `std` or `pixel_range`.
+    """
+
+    path: PathLike
+    _: KW_ONLY
+    resize: int | Sequence[int] | None = None
+    """(height, width) to stretch to. One number scales the shorter side to it, and the centre is cut out."""
+    mean: float | Sequence[float] | None = None
+    std: float | Sequence[float] | None = None
+    """One number, or one for each channel in the order of `colours`."""
+    pixel_range: int | None = None
+    """1 or 255: what white is before `mean` and `std` apply. Needed only where their sizes do not tell."""
+    colours: str | None = None
+    """RGB, BGR or GRAY."""
+    layout: str | None = None
+    """NCHW or NHWC."""
+
+    def __post_init__(self) -> None:
+        sides, mean, std = _numbers(self.resize, "resize"), _numbers(self.mean, "mean"), _numbers(self.std, "std")
+        if len(sides) > 2 or any(side % 1 or not 0 < side <= _LONGEST_SIDE for side in sides):
+            raise InputError(f"Give --resize as SIDE or HEIGHT WIDTH, whole numbers from 1 to {_LONGEST_SIDE:,}.")
+        if any(each <= 0 for each in std) or len(mean) not in (0, 1, 3) or len(std) not in (0, 1, 3):
+            raise InputError("Give --mean and --std as one number or three, with --std above 0.")
+        for flag, word, known in (
+            ("pixel-range", self.pixel_range, ("1", "255")),
+            ("colours", self.colours, COLOURS),
+            ("layout", self.layout, ("NCHW", "NHWC")),
+        ):
+            if word is not None and str(word).upper() not in known:
+                raise InputError(f"Give --{flag} as one of {', '.join(known)}, not {word!r}.")
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+
+def read_image(path: Path, wanted: Input, options: Images, notes: list[str]) -> Array:
+    """One image as the input takes it, with a note of all that was done to it."""
+    layout, sizes = _axes(wanted, options)
+    colours = (options.colours or ("GRAY" if sizes["C"] == 1 else "RGB")).upper()
+    if sizes["C"] not in (None, 1 if colours == "GRAY" else 3):
+        raise InputError(f"The input '{wanted.name}' is {wanted}, which {colours} images in {layout} do not fit.")
+    image, sized = _sized(_decode(path, colours), options, sizes["H"], sizes["W"])
+    pixels, scaled = _scaled(_pixels(image, colours), wanted, options)
+    notes.append(f"Images for '{wanted.name}' were read as {colours} in {layout}, {sized}, {scaled}.")
+    pixels = pixels.transpose(2, 0, 1) if layout == "NCHW" else pixels
+    if wanted.shape is not None and len(wanted.shape) == 3:
+        return pixels
+    if (batch := sizes.get("N") or 1) > 1:
+        notes.append(f"Each image was repeated to fill the model's batch of {batch}.")
+    return np.broadcast_to(pixels, (batch, *pixels.shape))
 
 
 def read_pixels(path: Path, size: tuple[int, int] | None, colours: str) -> Array:
     """uint8, height x width x channels. `size` is (height, width); the image is stretched to it, bilinearly."""
     if colours not in COLOURS:
         raise InputError(f"Unknown colours '{colours}'. Use one of {', '.join(COLOURS)}.")
+    image = _decode(path, colours)
+    return _pixels(image if size is None else _resized(image, *size), colours)
+
+
+def _numbers(given: object, flag: str) -> list[float]:
+    try:
+        numbers = [] if given is None else np.asarray(given, float).ravel().tolist()
+    except (TypeError, ValueError):
+        numbers = [math.nan]
+    if not all(map(math.isfinite, numbers)):
+        raise InputError(f"Give --{flag} as numbers, not {given!r}.")
+    return numbers
+
+
+def _axes(wanted: Input, options: Images) -> tuple[str, dict[str, int | None]]:
+    """The layout, and the size of each of its axes that the model fixes."""
+    shape = [size if isinstance(size, int) else None for size in (("?",) * 4 if wanted.shape is None else wanted.shape)]
+    if len(shape) not in (3, 4) or not (is_float(wanted.dtype) or wanted.dtype == np.uint8):
+        raise InputError(f"The input '{wanted.name}' is {wanted}, which takes no image. Give arrays instead.")
+    possible = [layout for layout, axis in (("NCHW", -3), ("NHWC", -1)) if shape[axis] in (1, 3)]
+    possible = possible or [layout for layout, axis in (("NCHW", -3), ("NHWC", -1)) if shape[axis] is None]
+    if options.layout is None and len(possible) != 1:
+        raise InputError(
+            f"The input '{wanted.name}' is {wanted}, which does not show an axis of 1 or 3 channels alone. "
+            "Give --layout NCHW or --layout NHWC."
+        )
+    layout = (options.layout or possible[0]).upper()
+    return layout, dict(zip(layout[-len(shape) :], shape, strict=True))
+
+
+def _sized(image: "Image", options: Images, height: int | None, width: int | None) -> tuple["Image", str]:
+    sides = [int(side) for side in _numbers(options.resize, "resize")]
+    if len(sides) == 1:
+        side, shorter, height, width = sides[0], min(image.size), height or sides[0], width or sides[0]
+        full_width, full_height = (side * length // shorter for length in image.size)
+        if max(height, width) > side or max(full_width, full_height) > 16 * _LONGEST_SIDE:
+            raise InputError(f"With --resize {side}, an image does not fit {height} x {width}. Give HEIGHT WIDTH.")
+        left, top = round((full_width - width) / 2), round((full_height - height) / 2)
+        image = _resized(image, full_height, full_width).crop((left, top, left + width, top + height))
+        return image, f"scaled to a shorter side of {side} and cut to the middle {height} x {width}"
+    if sides and any(fixed not in (None, side) for fixed, side in zip((height, width), sides, strict=True)):
+        raise InputError(
+            f"--resize {sides[0]} {sides[1]} is not the model's height and width, {height or 'any'} x "
+            f"{width or 'any'}. Leave it out, or give one number to scale and then cut out the middle."
+        )
+    height, width = sides or (height, width)
+    if height and width:
+        return _resized(image, height, width), f"stretched to {height} x {width}"
+    if not height and not width:
+        return image, "at their own sizes"
+    scale = height / image.height if height else (width or 0) / image.width
+    fixed = f"height of {height}" if height else f"width of {width}"
+    size = height or max(1, round(image.height * scale)), width or max(1, round(image.width * scale))
+    return _resized(image, *size), f"scaled to a {fixed}"
+
+
+def _scaled(pixels: Array, wanted: Input, options: Images) -> tuple[Array, str]:
+    mean, std = _numbers(options.mean, "mean"), _numbers(options.std, "std")
+    if wanted.dtype == np.uint8:
+        if mean or std or options.pixel_range not in (None, 255):
+            raise InputError(f"The input '{wanted.name}' takes uint8 pixels as they are. Leave out --mean and --std.")
+        return pixels, "with pixels from 0 to 255"
+    if max(len(mean), len(std)) > pixels.shape[2]:
+        raise InputError("Grey images have one channel. Give --mean and --std as one number each.")
+    white = int(options.pixel_range or _pixel_range(mean, std, wanted))
+    mean, std = mean or [0], std or [1]
+    values = (pixels / np.float32(255 / white) - np.asarray(mean, np.float32)) / np.asarray(std, np.float32)
+    less, over = (" ".join(f"{number:g}" for number in numbers) for numbers in (mean, std))
+    return values, f"with pixels from 0 to {white}, less {less}, over {over}"
+
+
+def _pixel_range(mean: list[float], std: list[float], wanted: Input) -> int:
+    """A mean of 0.485 is for pixels up to 1, and one of 123.7 for those up to 255. A 0 or a 1 suits both."""
+    ranges = {1 if abs(number) < 1 else 255 for number in (*mean, *std) if number not in (0, 1)}
+    if len(ranges) == 1:
+        return ranges.pop()
+    if not mean and not std:
+        raise InputError(
+            f"The input '{wanted.name}' takes floats, and nothing says how pixels are scaled for it. Give the --mean "
+            "and --std that it was trained with, or --pixel-range 1 or 255 for plain pixels."
+        )
+    raise InputError(
+        "--mean and --std do not show whether they are for pixels from 0 to 1 or from 0 to 255. Give --pixel-range 1 "
+        "or 255. Pixels are divided by --std, so a scale such as 0.017 must be inverted."
+    )
+
+
+def _resized(image: "Image", height: int, width: int) -> "Image":
+    from PIL import Image
+
+    return image.resize((width, height), Image.Resampling.BILINEAR)
+
+
+def _pixels(image: "Image", colours: str) -> Array:
+    pixels = np.atleast_3d(np.asarray(image))
+    return np.array(pixels[..., ::-1] if colours == "BGR" else pixels, order="C")
+
+
+def _decode(path: Path, colours: str) -> "Image":
+    check_contents(path)
     try:
         from PIL import Image, ImageOps, UnidentifiedImageError
     except ImportError as error:
@@ -29,15 +192,11 @@ def read_pixels(path: Path, size: tuple[int, int] | None, colours: str) -> Array
         with warnings.catch_warnings():
             warnings.simplefilter("error", Image.DecompressionBombWarning)
             with Image.open(path, formats=_FORMATS) as stored:
-                image = _opaque(ImageOps.exif_transpose(stored)).convert("L" if colours == "GRAY" else "RGB")
+                return _opaque(ImageOps.exif_transpose(stored)).convert("L" if colours == "GRAY" else "RGB")
     except UnidentifiedImageError as error:
         raise InputError(f"{path} is not an image, or it is damaged. Fix or remove it.") from error
     except Exception as error:  # a damaged file can trip a decoder in many ways
         raise InputError(f"Cannot read the image {path}: {one_line(error).rstrip('.')}. Fix or remove it.") from error
-    if size is not None:
-        image = image.resize(size[::-1], Image.Resampling.BILINEAR)
-    pixels = np.atleast_3d(np.asarray(image))
-    return np.array(pixels[..., ::-1] if colours == "BGR" else pixels, order="C")
 
 
 def _opaque(image: "Image") -> "Image":

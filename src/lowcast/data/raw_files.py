@@ -44,7 +44,10 @@ def read_safetensors(path: Path) -> Tensors:
 def read_pypto(path: Path) -> Tensors:
     description = path.with_suffix(".csv")
     rows = csv.reader(read_text(description, "description of a PyPTO tensor").splitlines())
-    fields = {row[0].strip().lower(): row[1].strip() for row in rows if len(row) > 1}
+    try:
+        fields = {row[0].strip().lower(): row[1].strip() for row in rows if len(row) > 1}
+    except csv.Error as error:
+        raise ValueError(f"{description.name} is damaged") from error
     if not {"dtype", "shape"} <= fields.keys():
         raise ValueError(f"{description.name} must have the rows dtype and shape")
     shape = [int(size) for size in fields["shape"].lower().split("x") if size]
@@ -52,6 +55,8 @@ def read_pypto(path: Path) -> Tensors:
 
 
 def _shaped(raw: Array, types: dict[Any, Any], code: object, shape: list[int]) -> Array:
+    if not all(type(size) is int and size >= 0 for size in shape):
+        raise ValueError(f"it has the shape {shape}")
     if code not in types:
         raise ValueError(f"it has the element type {code}, which lowcast cannot read")
     dtype = np.dtype(types[code])

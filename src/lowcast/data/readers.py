@@ -1,28 +1,60 @@
 """Read named arrays from files. Nothing here unpickles."""
 
 import re
+import tokenize
 import zipfile
-import zlib
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
 
+from lowcast.data.archives import DAMAGE, check_expansion, files_in
+from lowcast.data.archives import natural_order as natural_order
+from lowcast.data.polygraphy import is_polygraphy, read_iterations
 from lowcast.data.raw_files import read_pypto, read_safetensors
 from lowcast.data.torch_files import read_torch
 from lowcast.errors import InputError, one_line
-from lowcast.numerics.arrays import Tensors
+from lowcast.files import check_contents
+from lowcast.numerics.arrays import Array, Tensors
+
+# NumPy reads a header as a Python literal, and allocates what it says.
+_FAILURES = (OSError, ValueError, TypeError, OverflowError, MemoryError, SyntaxError, tokenize.TokenError, *DAMAGE)
 
 
 def _read_numpy(path: Path) -> Tensors:
     with path.open("rb") as file:
-        if not file.read(6).startswith((b"\x93NUMPY", b"PK")):
-            raise ValueError("it is not in NumPy's format")
-    contents = np.load(path, mmap_mode="r", allow_pickle=False)
-    if isinstance(contents, np.ndarray):
-        return {"": contents}
-    with contents:
-        return {name: np.asarray(array) for name, array in contents.items()}
+        magic = file.read(6)
+        if magic == b"\x93NUMPY":
+            return {"": np.load(path, mmap_mode="r", allow_pickle=False)}
+        if not magic.startswith(b"PK"):
+            raise ValueError("it holds Python objects" if magic.startswith(b"\x80") else "it is not in NumPy's format")
+        with zipfile.ZipFile(file) as archive:
+            check_expansion(path, path.stat().st_size, sum(info.file_size for info in archive.infolist()))
+            names = [name for name in archive.namelist() if not name.startswith("__MACOSX/")]
+            return {name.removesuffix(".npy"): _member(archive, name) for name in names if name.endswith(".npy")}
+
+
+def _member(archive: zipfile.ZipFile, name: str) -> Array:
+    with archive.open(name) as member:
+        array: Array = np.lib.format.read_array(member, allow_pickle=False)
+        if member.read(1):  # reading to the end is also what checks the CRC
+            raise ValueError(f"{name} is damaged")
+        return array
+
+
+def _read_tensor_proto(path: Path) -> Tensors:
+    try:
+        tensor = onnx.TensorProto.FromString(path.read_bytes())
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            raise ValueError("its values are in another file")
+        if not isinstance(tensor.name, str) or any(size < 0 for size in tensor.dims):
+            raise ValueError("it is damaged")
+        return {tensor.name: onnx.numpy_helper.to_array(tensor)}
+    except (DecodeError, KeyError, TypeError) as error:
+        raise ValueError("it is not an ONNX tensor, or it is cut short") from error
 
 
 READERS: dict[str, Callable[[Path], Tensors]] = {
@@ -31,7 +63,9 @@ READERS: dict[str, Callable[[Path], Tensors]] = {
     ".safetensors": read_safetensors,
     ".pt": read_torch,
     ".pth": read_torch,
+    ".pb": _read_tensor_proto,
     ".data": read_pypto,
+    ".json": lambda path: numbered(pair for each in read_iterations(path) for pair in each.items()),
 }
 """By suffix. A file that holds one array without a name gives it the name ''."""
 
@@ -40,25 +74,55 @@ def read_tensors(path: Path) -> Tensors:
     reader = READERS.get(path.suffix.lower())
     if reader is None:
         raise InputError(f"Cannot read {path}: expected a file ending in {', '.join(READERS)}, or a folder of them.")
+    return _read(path, lambda path: [reader(path)])[0]
+
+
+def read_runs(path: Path) -> list[Tensors]:
+    """A file's tensors, run by run: Polygraphy saves several in one file, and so does torch.save of a list of dicts."""
+    if path.suffix.lower() == ".json":
+        return _read(path, read_iterations)
+    tensors, runs = read_tensors(path), dict[str, Tensors]()
+    if READERS[path.suffix.lower()] is not read_torch or not all(re.match(r"\d+\.\D", name) for name in tensors):
+        return [tensors]
+    for name, array in tensors.items():
+        runs.setdefault(name.partition(".")[0], {})[name.partition(".")[2]] = array
+    return list(runs.values())
+
+
+def _read(path: Path, reader: Callable[[Path], list[Tensors]]) -> list[Tensors]:
+    check_contents(path)
     try:
         return reader(path)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        cause = "it holds Python objects" if "object" in str(error).lower() else one_line(error)
-        raise InputError(f"Cannot read {path}: {cause}. Save plain arrays with numpy.savez.") from error
+    except _FAILURES as error:
+        if re.search("object arrays|python objects", str(error), re.IGNORECASE):
+            advice = "it holds Python objects, and reading them could run code. Save plain arrays with numpy.savez"
+        else:
+            advice = f"{one_line(error).rstrip('.')}. Save or copy it again"
+        raise InputError(f"Cannot read {path}: {advice}.") from error
+
+
+def numbered(tensors: Iterable[tuple[str, Array]]) -> Tensors:
+    """A name that comes again gets #2, #3 and so on."""
+    found, counts = {}, Counter[str]()
+    for name, array in tensors:
+        counts[name] += 1
+        found[name if counts[name] == 1 else f"{name}#{counts[name]}"] = array
+    return found
+
+
+def holds_arrays(file: Path) -> bool:
+    """Whether a file in a folder is meant to be read, as opposed to a config or a model's weights."""
+    if file.suffix.lower() == ".json":
+        return is_polygraphy(file)
+    return file.suffix.lower() in READERS and not file.name.lower().endswith(".onnx.data")
 
 
 def tensor_files(path: Path) -> list[Path]:
-    """The file itself, or a folder's readable files with 2 before 10."""
+    """The file itself, or the readable files directly in a folder, with 2 before 10."""
     if not path.exists():
         raise InputError(f"{path} does not exist. Give an .npz or .npy file, or a folder of them.")
     if not path.is_dir():
         return [path]
-    files = [file for file in path.iterdir() if file.suffix.lower() in READERS and not file.name.startswith(".")]
-    files = [file for file in files if not file.name.endswith(".onnx.data")]  # a model's weights
-    if not files:
+    if not (files := [file for file in files_in(path) if file.parent == path and holds_arrays(file)]):
         raise InputError(f"The folder {path} has no file ending in {', '.join(READERS)}.")
-    return sorted(files, key=lambda file: natural_order(file.name))
-
-
-def natural_order(name: str) -> list[tuple[str, int]]:
-    return [(text, int(digits or -1)) for text, digits in re.findall(r"([^0-9]*)([0-9]*)", name)]
+    return files

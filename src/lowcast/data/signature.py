@@ -64,30 +64,51 @@ def fit(sample: Tensors, inputs: list[Input], label: str) -> Iterator[Tensors]:
         hint = did_you_mean(wanted.name, spare).replace("Did you mean", "Is it") or " Save it under that name."
         raise InputError(f"{label} has no input '{wanted.name}' ({wanted}); it holds {held}.{hint}")
     arrays = {wanted.name: _convert(sample[wanted.name], wanted, label) for wanted in inputs}
-    misfit = next((wanted for wanted in inputs if not wanted.takes(arrays[wanted.name].shape)), None)
-    if misfit is None:
+    misfits = [wanted for wanted in inputs if not wanted.takes(arrays[wanted.name].shape)]
+    if not misfits:
         yield arrays
     elif (rows := _unstack(arrays, inputs)) is not None:
         yield from rows
+    elif all(wanted.takes((1, *arrays[wanted.name].shape)) for wanted in misfits):  # saved without the batch axis
+        yield arrays | {wanted.name: arrays[wanted.name][None] for wanted in misfits}
     else:
-        shape = spell_shape(arrays[misfit.name].shape)
-        raise InputError(f"{label}: input '{misfit.name}' has shape {shape}, but the model expects {misfit}.")
+        misfit, shape = misfits[0], arrays[misfits[0].name].shape
+        raise InputError(
+            f"{label}: input '{misfit.name}' has shape {spell_shape(shape)}, but the model expects {misfit}."
+            + _layout_hint(shape, misfit)
+        )
 
 
 def _unstack(arrays: Tensors, inputs: list[Input]) -> Iterator[Tensors] | None:
-    counts = {array.shape[0] if array.ndim else 0 for array in arrays.values()}
-    if len(counts) != 1 or not (count := counts.pop()):
+    """Each array may have a new first axis, or be batches that were joined along their own."""
+    stacks = {}
+    for wanted in inputs:
+        array = arrays[wanted.name]
+        batch = wanted.shape[0] if wanted.shape and isinstance(wanted.shape[0], int) else 1
+        if array.ndim and wanted.takes(array.shape[1:]):
+            stacks[wanted.name] = array
+        elif array.ndim and batch and not len(array) % batch and wanted.takes((batch, *array.shape[1:])):
+            stacks[wanted.name] = array.reshape(len(array) // batch, batch, *array.shape[1:])
+        else:
+            return None
+    counts = set(map(len, stacks.values()))
+    if len(counts) != 1 or not any(stack.size for stack in stacks.values()):
         return None
-    if all(wanted.takes(arrays[wanted.name].shape[1:]) for wanted in inputs):
-        return ({name: np.asarray(array[row]) for name, array in arrays.items()} for row in range(count))
-    if all(wanted.takes((1, *arrays[wanted.name].shape[1:])) for wanted in inputs):
-        return ({name: array[row : row + 1] for name, array in arrays.items()} for row in range(count))
-    return None
+    return ({name: np.asarray(stack[row]) for name, stack in stacks.items()} for row in range(counts.pop()))
+
+
+def _layout_hint(shape: tuple[int, ...], wanted: Input) -> str:
+    if len(shape) in (3, 4):
+        batch, (a, b, c) = shape[:-3] or (1,), shape[-3:]
+        for moved, theirs, ours in (((c, a, b), "last", "first"), ((b, c, a), "first", "last")):
+            if wanted.takes((*batch, *moved)) or wanted.takes((1, *moved)):
+                return f" It seems to have its channels {theirs}, where the model has them {ours}. Transpose it."
+    return ""
 
 
 def _convert(array: Array, wanted: Input, label: str) -> Array:
     where = f"{label}: input '{wanted.name}'"
-    if _family(array.dtype) != _family(wanted.dtype) and (_family(array.dtype), wanted.dtype.kind) != ("integer", "b"):
+    if (families := {_family(array.dtype), _family(wanted.dtype)}) != {"integer", "b"} and len(families) > 1:
         raise InputError(f"{where} is {array.dtype.name}, but the model expects {wanted}. Convert it with astype.")
     if is_float(array.dtype):
         if np.isnan(array).any():

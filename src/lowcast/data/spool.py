@@ -4,11 +4,12 @@ import math
 import tempfile
 import weakref
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from lowcast.errors import RunError
+from lowcast.files import no_room
 from lowcast.numerics.arrays import Array, Tensors
 
 
@@ -18,10 +19,18 @@ class _Stored(NamedTuple):
     shape: tuple[int, ...]
 
 
+def _discard(file: IO[bytes]) -> None:
+    with suppress(OSError):  # on a full disk, closing tries the last write again
+        file.close()
+
+
 class Spool:
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (closed when the spool is collected)
-        weakref.finalize(self, self._file.close)
+        try:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115 (closed when the spool is collected)
+        except OSError as error:
+            raise no_room(error) from error
+        weakref.finalize(self, _discard, self._file)
         self._entries: list[dict[str, _Stored | Array]] = []
 
     def append(self, tensors: Tensors) -> None:
@@ -44,9 +53,7 @@ class Spool:
             self._file.write(array.tobytes())
             self._file.flush()
         except OSError as error:
-            raise RunError(
-                f"Cannot write to {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR to a folder with room."
-            ) from error
+            raise no_room(error) from error
         return _Stored(offset, array.dtype, array.shape)
 
     def _fetch(self, entry: _Stored | Array) -> Array:

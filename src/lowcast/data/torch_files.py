@@ -3,6 +3,7 @@
 The pickle's instructions are only parsed. Names in it stay strings, so nothing is imported and nothing is called.
 """
 
+import io
 import pickletools
 import zipfile
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from lowcast.data.archives import check_expansion
 from lowcast.numerics.arrays import Array, Tensors
 
 # fmt: off
@@ -31,23 +33,29 @@ class _Name:
     text: str
 
 
-def read_torch(path: Path) -> Tensors:
+def read_torch(path: Path | io.BytesIO) -> Tensors:
     """A lone tensor has the name ''. Those in dicts and lists get dotted names."""
     if not zipfile.is_zipfile(path):
         raise ValueError("it is not in the format of PyTorch 1.6 or later")
+    label, packed = (path, path.stat().st_size) if isinstance(path, Path) else ("A tensor", len(path.getvalue()))
     with zipfile.ZipFile(path) as archive:
+        check_expansion(label, packed, sum(info.file_size for info in archive.infolist()))
         record = next((name for name in archive.namelist() if name.endswith("/data.pkl")), None)
         if record is None:
             raise ValueError("it is an archive that torch.save did not write")
         try:
-            return _flatten(_Parser(archive, record.removesuffix("data.pkl")).parse(archive.read(record)), (), set())
+            found = _flatten(_Parser(archive, record.removesuffix("data.pkl")).parse(archive.read(record)), (), set())
         except (IndexError, KeyError, TypeError, AttributeError, OverflowError) as error:
             raise ValueError("it is damaged") from error
+    # A view can repeat one element without end.
+    check_expansion(label, packed, sum(array.nbytes for array in found.values()))
+    return found
 
 
 class _Parser:
     def __init__(self, archive: zipfile.ZipFile, folder: str) -> None:
         self._archive, self._folder = archive, folder
+        self._read: dict[str, bytes] = {}
 
     def parse(self, instructions: bytes) -> Any:
         stack: list[Any] = []
@@ -80,6 +88,8 @@ class _Parser:
                     stack[-1].extend(items)
                 case "SETITEM" | "SETITEMS":
                     items = take(2 if opcode.name == "SETITEM" else None)
+                    if not all(isinstance(key, str | int | float) for key in items[::2]):
+                        raise ValueError("it holds Python objects")  # hashing a deep tuple could take for ever
                     stack[-1].update(zip(items[::2], items[1::2], strict=True))
                 case "GLOBAL":
                     stack.append(_Name(str(argument).replace(" ", ".")))
@@ -99,7 +109,9 @@ class _Parser:
         dtype = _STORAGES.get(kind.text.removeprefix("torch.").removesuffix("Storage"))
         if dtype is None:
             raise ValueError(f"it has tensors of the kind {kind.text}")
-        return np.frombuffer(self._archive.read(f"{self._folder}data/{key}"), dtype)
+        if (name := f"{self._folder}data/" + key) not in self._read:  # many views may share one storage
+            self._read[name] = self._archive.read(name)
+        return np.frombuffer(self._read[name], dtype)
 
 
 def _construct(maker: _Name, arguments: tuple[Any, ...]) -> Any:
@@ -110,7 +122,11 @@ def _construct(maker: _Name, arguments: tuple[Any, ...]) -> Any:
     if maker.text != "torch._utils._rebuild_tensor_v2":
         raise ValueError(f"it holds Python objects ({maker.text})")
     storage, offset, shape, strides = arguments[:4]
-    # The constructor checks that the view stays within the buffer.
+    if not all(isinstance(number, int) and number >= 0 for number in (offset, *shape, *strides)):
+        raise ValueError("it is damaged")
+    reach = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    if all(shape) and reach >= storage.size:
+        raise ValueError("a tensor reaches beyond its storage")
     steps = [stride * storage.itemsize for stride in strides]
     return np.ndarray(shape, storage.dtype, storage.view(np.uint8), offset * storage.itemsize, steps)
 

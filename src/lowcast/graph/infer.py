@@ -26,7 +26,7 @@ def infer_types(model: ir.Model, label: str) -> None:
             for info in (*graph.input, *graph.value_info, *graph.output):
                 if info.name in by_name:
                     _annotate(by_name[info.name], info.type)
-        if not _type_vendor_ops(model):
+        if not _type_vendor_ops(model) and not _type_by_readers(model):
             break
     for value, was in declared.items():
         if isinstance(was, ir.TensorType) and was.dtype not in (value.dtype, ir.DataType.UNDEFINED):
@@ -79,7 +79,7 @@ def _type_vendor_ops(model: ir.Model) -> bool:
     learnt = False
     for node in walk.nodes(model.graph):
         untyped = [(index, value) for index, value in enumerate(node.outputs) if value.name and value.type is None]
-        if not untyped or is_standard(node) or not (schema := _vendor_schemas().get((node.domain, node.op_type))):
+        if not untyped or is_standard(node) or not (schema := vendor_schemas().get((node.domain, node.op_type))):
             continue
         bound = {
             constraint.type_param_str: _parse_type(constraint.allowed_type_strs[0])
@@ -94,12 +94,34 @@ def _type_vendor_ops(model: ir.Model) -> bool:
     return learnt
 
 
+def _type_by_readers(model: ir.Model) -> bool:
+    """Type what a custom op gives from the standard ops after it: what is added to a float32 is one."""
+    learnt, opset = False, model.opset_imports.get("", 0)
+    for node in reversed(walk.nodes(model.graph)):
+        if node.domain or all(value.type is not None for value in walk.inputs_of(node)):
+            continue
+        if not onnx.defs.has(node.op_type, opset):
+            continue
+        schema = onnx.defs.get_schema(node.op_type, opset)
+        ports = [
+            (formal.type_str, value)
+            for formals, values in ((schema.inputs, node.inputs), (schema.outputs, node.outputs))
+            for index, value in enumerate(values if formals else ())
+            if value is not None and value.name and (formal := formals[min(index, len(formals) - 1)]).is_homogeneous
+        ]
+        bound = {parameter: value.dtype for parameter, value in ports if isinstance(value.type, ir.TensorType)}
+        for parameter, value in ports:
+            if value.type is None and (dtype := bound.get(parameter) or _parse_type(parameter)):
+                value.type, learnt = ir.TensorType(dtype), True
+    return learnt
+
+
 def _parse_type(text: str) -> ir.DataType | None:
     return ir.DataType.__members__.get(text.removeprefix("tensor(").removesuffix(")").upper())
 
 
 @cache
-def _vendor_schemas() -> dict[tuple[str, str], Any]:
+def vendor_schemas() -> dict[tuple[str, str], Any]:
     from onnxruntime.capi import onnxruntime_pybind11_state as runtime
 
     # Not every build exports its schemas.

@@ -10,11 +10,14 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from lowcast import progress
-from lowcast.errors import InputError, LowcastError, one_line
-from lowcast.files import PathLike
+from lowcast.errors import InputError, LowcastError, one_line, some_of
+from lowcast.files import PathLike, check_contents
 from lowcast.graph import edit, walk
+from lowcast.graph.external import attach_weights
+from lowcast.graph.limits import check_size, too_deep
 from lowcast.graph.normalise import normalise
 from lowcast.graph.skeleton import is_standard, proto_graphs
+from lowcast.graph.unknown import unknown_op_notes
 
 ModelSource = PathLike | onnx.ModelProto | ir.Model
 
@@ -46,15 +49,16 @@ def load(source: ModelSource, role: str = "the model", *, trust_types: bool = Tr
         for node in () if trust_types else filter(is_standard, walk.nodes(model.graph)):
             for value in (each for each in node.outputs if not each.is_graph_output()):
                 value.type = None
+        external = attach_weights(model, path, label)
         normalise(model, label)
-        external = _read_constants(model, path.parent if path else None, label)
-    except LowcastError:
+        _read_constants(model, label)
+    except (LowcastError, MemoryError):
         raise
     except Exception as error:  # a damaged file can trip the libraries below in many ways
         raise InputError(f"{label} is not a valid model: {one_line(_root_cause(error))}") from error
     files = () if path is None else (path, *external)
-    names = ", ".join(optional[:3]) + (f" and {len(optional) - 3} more" if optional[3:] else "")
-    notes = (f"Inputs that have a default value are taken as constants: {names}.",) if optional else ()
+    defaults = [f"Inputs that have a default value are taken as constants: {some_of(optional)}."] if optional else []
+    notes = (*defaults, *unknown_op_notes(model))
     return Loaded(model, label, files, sum(file.stat().st_size for file in files) or weight_bytes(model), notes)
 
 
@@ -70,6 +74,7 @@ def _deserialise(source: PathLike | onnx.ModelProto, label: str) -> ir.Model:
         proto = _parse(Path(source))
     if not proto.graph.output or not proto.opset_import:
         raise InputError(f"{label} holds no ONNX graph with outputs. Is it a model, and is it complete?")
+    check_size(proto, label)
     if any(graph.sparse_initializer for graph in proto_graphs(proto.graph)):
         raise InputError(f"{label} has sparse initializers, which lowcast cannot read. Export it with dense weights.")
     for graph in (*proto_graphs(proto.graph), *proto.functions):
@@ -80,50 +85,33 @@ def _deserialise(source: PathLike | onnx.ModelProto, label: str) -> ir.Model:
 
 
 def _parse(path: Path) -> onnx.ModelProto:
-    try:
-        raw = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"Cannot read the model {path}: {error.strerror}. Give the path of an .onnx file.") from error
-    if not raw:
-        raise InputError(f"{path} is empty. Export or download the model again.")
-    if raw.startswith(b"version https://git-lfs"):
-        raise InputError(f"{path} is a Git LFS pointer, not the model. Run `git lfs pull` to fetch it.")
+    if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
+        cause = "it is not a file" if os.path.exists(path) else "it does not exist"  # noqa: PTH110
+        raise InputError(f"Cannot read the model {path}: {cause}. Give the path of an .onnx file.")
+    check_contents(path)
+    if path.stat().st_size >= 2**31:
+        raise InputError(f"{path} is over 2 GB, which no ONNX file can be. If it holds weights, give the model's file.")
+    raw = path.read_bytes()
+    if raw.startswith((b"PK\3\4", b"\x1f\x8b")):
+        raise InputError(f"{path} is an archive or a PyTorch file, not an ONNX model. Unpack it, or export it to ONNX.")
     proto = onnx.ModelProto()
     try:
         proto.ParseFromString(raw)
     except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise too_deep(path) from error
         raise InputError(f"{path} is not an ONNX model, or it is cut short. Export or download it again.") from error
     return proto
 
 
-def _read_constants(model: ir.Model, folder: Path | None, label: str) -> list[Path]:
-    """Turn every constant into an array, mapped from disk if it is external. Returns the external files."""
-    files: dict[Path, None] = {}
+def _read_constants(model: ir.Model, label: str) -> None:
+    """Turn every constant into an array."""
     for value in walk.constants(model.graph):
-        tensor = value.const_value
-        if tensor is None or tensor.dtype == ir.DataType.STRING:
-            continue
-        if isinstance(tensor, ir.ExternalTensor):
-            tensor = _locate(tensor, folder, label)
-            files[Path(tensor.path)] = None
-        try:
-            edit.set_contents(value, ir.Tensor(np.asarray(tensor.numpy()), tensor.dtype))
-        except ValueError as error:
-            raise InputError(f"{label}: the data of '{value.name}' is damaged or cut short: {error}") from error
-    return list(files)
-
-
-def _locate(tensor: ir.ExternalTensor, folder: Path | None, label: str) -> ir.ExternalTensor:
-    location = Path(tensor.location)
-    if location.is_absolute() or ".." in location.parts:
-        raise InputError(f"{label} keeps its weights at {location}, outside its own folder. Move them beside it.")
-    if folder is None and not tensor.base_dir and not location.is_file():
-        raise InputError(f"The weights of {label} are in {location}, and were not loaded. Pass the model's path.")
-    path = (folder or Path(tensor.base_dir)) / location
-    if not path.is_file():
-        raise InputError(f"{label} keeps its weights in {path}, which is missing. Copy that file with the model.")
-    tensor.base_dir = tensor.base_dir or folder or ""
-    return tensor
+        if (tensor := value.const_value) is not None and tensor.dtype != ir.DataType.STRING:
+            try:
+                edit.set_contents(value, ir.Tensor(np.asarray(tensor.numpy()), tensor.dtype))
+            except ValueError as error:
+                raise InputError(f"{label}: the data of '{value.name}' is damaged or cut short: {error}") from error
 
 
 def _root_cause(error: BaseException) -> BaseException:

@@ -11,8 +11,8 @@ import numpy as np
 
 from lowcast.data.readers import read_tensors
 from lowcast.data.writers import write_npz
-from lowcast.errors import InputError, did_you_mean
-from lowcast.files import read_text, write_text
+from lowcast.errors import InputError, as_known, did_you_mean
+from lowcast.files import as_written, read_json, together, write_text
 from lowcast.numerics.arrays import Array, Tensors
 from lowcast.numerics.formats import HALF_FORMATS
 from lowcast.plan import FULL, PRECISIONS, TABLES, Plan
@@ -22,6 +22,7 @@ VERSION = 1
 _KINDS: dict[Any, str] = {str: "a string", int: "a whole number", float: "a number", bool: "true or false"}
 _KINDS |= {list: "a list", dict: "an object"}
 _ONLY_HALF, _ONLY_QUANTISED = ("rescales",), ("scheme", "smoothing", "ranges", "weights", "rest")
+_WORDS = ("precision", "kind", "placement", "activations")
 _Entry = TypeVar("_Entry")
 
 
@@ -53,25 +54,24 @@ def save_plan(plan: Plan, path: Path) -> None:
         if isinstance(array, np.ndarray)
     }
     document = as_document(plan)
-    if arrays:
-        write_npz(arrays_path(path), arrays)
-        document["arrays_sha256"] = _digest(arrays_path(path))
-    write_text(path, json.dumps(document, indent=1, ensure_ascii=False) + "\n")
+    with together():
+        if arrays:
+            write_npz(arrays_path(path), arrays)
+            document["arrays_sha256"] = _digest(as_written(arrays_path(path)))
+        write_text(path, json.dumps(document, indent=1, ensure_ascii=False) + "\n")
 
 
 def load_plan(path: Path) -> Plan:
     try:
-        document, arrays = json.loads(read_text(path, "plan")), {}
+        document, arrays = _in_our_case(read_json(path, "plan"), Plan, "version", "arrays_sha256"), {}
         if isinstance(document, dict) and (digest := document.pop("arrays_sha256", None)):
-            if not arrays_path(path).is_file() or _digest(arrays_path(path)) != digest:
+            if not arrays_path(path).is_file() or _digest(arrays_path(path)) != str(digest).lower():
                 raise ValueError(
                     f"its arrays, {arrays_path(path)}, are missing or from another plan. Keep the two together."
                 )
             arrays = read_tensors(arrays_path(path))
         return _parse(document, arrays)
-    except json.JSONDecodeError as error:
-        raise InputError(f"The plan {path} is not valid JSON: {error}.") from error
-    except (ValueError, RecursionError) as error:
+    except (OSError, ValueError, OverflowError, RecursionError) as error:
         raise InputError(f"Cannot use the plan {path}: {error}") from error
 
 
@@ -80,7 +80,20 @@ def _digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _in_our_case(entry: Any, kind: Any, *also: str) -> Any:
+    """Keys and fixed words may be in any letter case. The names of nodes and tensors are the model's, and may not."""
+    if not isinstance(entry, dict):
+        return entry
+    known, spelled = [*(each.name for each in fields(kind)), *also], {}
+    for written, value in entry.items():
+        if (key := as_known(written, known)) in spelled:
+            raise ValueError(f"it gives '{key}' twice. Keep one.")
+        spelled[key] = value.strip().lower() if key in _WORDS and isinstance(value, str) else value
+    return spelled
+
+
 def _parse(document: Any, arrays: Tensors) -> Plan:
+    document = _in_our_case(document, Plan, "version")
     if not isinstance(document, dict) or "version" not in document:
         raise ValueError("it has no 'version'. Give a plan that `lowcast lower` wrote.")
     if (version := _expect(document.pop("version"), int, "version")) != VERSION:
@@ -119,13 +132,14 @@ def _check(plan: Plan) -> None:
 
 def _build(kind: type[_Entry], entry: Any, where: str, arrays: Tensors) -> _Entry:
     known = {each.name: each.type for each in fields(kind)}  # type: ignore[arg-type]
-    for key, value in _expect(entry, dict, where).items():
+    entry = _in_our_case(_expect(entry, dict, where), kind)
+    for key, value in entry.items():
         if key not in known or known[key] == Array:
             raise ValueError(f"{where} has an unknown key '{key}'.{did_you_mean(key, known)}")
         if known[key] == tuple[str, ...]:
             entry[key] = tuple(_expect(name, str, key) for name in _expect(value, list, key))
         elif known[key] in _KINDS:
-            _expect(value, known[key], key)
+            entry[key] = _expect(value, known[key], key)
     entry |= {key: arrays[f"{where}/{key}"] for key in known if f"{where}/{key}" in arrays}
     try:
         return kind(**entry)
@@ -134,6 +148,8 @@ def _build(kind: type[_Entry], entry: Any, where: str, arrays: Tensors) -> _Entr
 
 
 def _expect(value: Any, kind: Any, where: str) -> Any:
-    if type(value) is not kind and (kind, type(value)) != (float, int):
+    if (kind, type(value)) == (float, int) or (kind is int and type(value) is float and value.is_integer()):
+        return kind(value)
+    if type(value) is not kind:
         raise ValueError(f"'{where}' must be {_KINDS[kind]}, not {json.dumps(value)[:60]}.")
     return value

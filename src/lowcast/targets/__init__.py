@@ -1,12 +1,16 @@
 """Hardware, as data. Each built-in target is a TOML file in this folder."""
 
+import os
 import tomllib
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from lowcast.errors import InputError, did_you_mean
+import onnx
+
+from lowcast.errors import InputError, as_known, did_you_mean
 from lowcast.files import PathLike, read_text
 from lowcast.targets.compute import BUILT_IN, INPUT_TYPES, ComputeType, Support
 from lowcast.targets.scheme import QUANTISED, Scheme
@@ -36,26 +40,47 @@ def built_in_names() -> list[str]:
 
 def load_target(source: PathLike) -> Target:
     """A built-in target by name, or a TOML file."""
-    path = _FOLDER / f"{source}.toml" if source in built_in_names() else Path(source)
-    if not path.suffix and not path.exists():
-        names = built_in_names()
+    names, exists = built_in_names(), os.path.lexists(source)
+    name = str(source) if exists else as_known(str(source), names)
+    path = _FOLDER / f"{name}.toml" if isinstance(source, str) and name in names else Path(source)
+    if not path.suffix and not exists:
         raise InputError(
             f"There is no target '{source}'. Give one of {', '.join(names)}, or a TOML file."
             + did_you_mean(str(source), names)
         )
     try:
         table = tomllib.loads(read_text(path, "target"))
-    except tomllib.TOMLDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"The target {path} is not valid TOML: {error}.") from error
+    table = _keyed(table, ["version"], path)
     if table.pop("version", None) != VERSION:
         raise InputError(f"The target {path} must say `version = {VERSION}`, the format that this lowcast reads.")
     target: Target = _filled(Target(path.stem), table, path)
-    for precision in set(target.precisions) - set(known := Target("").precisions):
+    known = Target("").precisions
+    target = replace(target, precisions=tuple(as_known(precision, known) for precision in target.precisions))
+    for precision in sorted(set(target.precisions) - set(known)):
         raise InputError(f"The target {path} has an unknown precision '{precision}'.{did_you_mean(precision, known)}")
     known_types = BUILT_IN | dict(target.compute_types)
+    inputs = _keyed(target.inputs, INPUT_TYPES, path)
     return replace(
-        target, inputs={kind: _checked(kind, each, known_types, path) for kind, each in target.inputs.items()}
+        target,
+        float32_ops=_op_types(target.float32_ops),
+        inputs={kind: _checked(kind, each, known_types, path) for kind, each in inputs.items()},
     )
+
+
+def _op_types(names: tuple[str, ...]) -> tuple[str, ...]:
+    """In ONNX's letter case. Any other name may be a vendor's op."""
+    standard = {schema.name for schema in onnx.defs.get_all_schemas()}
+    return tuple(name if name in standard else as_known(name, standard) for name in names)
+
+
+def _keyed(table: Mapping[str, Any], known: Collection[str], path: Path) -> dict[str, Any]:
+    """The table with its keys spelled as they are known."""
+    keys = [as_known(key, known) for key in table]
+    for key in (key for key, count in Counter(keys).items() if count > 1):
+        raise InputError(f"The target {path} gives '{key}' twice. Keep one.")
+    return dict(zip(keys, table.values(), strict=True))
 
 
 def _checked(kind: str, support: Support, known: dict[str, ComputeType], path: Path) -> Support:
@@ -63,6 +88,11 @@ def _checked(kind: str, support: Support, known: dict[str, ComputeType], path: P
     where = f"In the target {path}, [inputs.{kind}]"
     if kind not in INPUT_TYPES or not support.compute_types:
         raise InputError(f"{where} must name one of {', '.join(INPUT_TYPES)}, and list its compute_types.")
+    support = Support(
+        tuple(as_known(name, known) for name in support.compute_types),
+        as_known(support.default, known),
+        {variable: as_known(str(name), known) for variable, name in support.environment.items()},
+    )
     for name in support.compute_types:
         if name not in known or not known[name].takes(kind):
             fitting = [each for each, unit in known.items() if unit.takes(kind)]
@@ -74,6 +104,7 @@ def _checked(kind: str, support: Support, known: dict[str, ComputeType], path: P
 
 
 def _filled(defaults: Any, table: dict[str, Any], path: Path) -> Any:
+    table = _keyed(table, [each.name for each in fields(defaults)], path)
     try:
         return replace(defaults, **{key: _field(key, value, defaults, path) for key, value in table.items()})
     except ValueError as error:
@@ -98,4 +129,4 @@ def _field(key: str, value: Any, defaults: Any, path: Path) -> Any:
             kind, "a table"
         )
         raise InputError(f"In the target {path}, '{key}' must be {wanted}, not {value!r}.")
-    return value
+    return value.strip().lower() if kind is str and isinstance(defaults, Scheme | ComputeType) else value
