@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 from weakref import finalize
 
-from lowcast.errors import InputError, RunError
+from lowcast.errors import InputError, RunError, one_line
 
 PathLike = str | os.PathLike[str]
 _LEFTOVER = re.compile(r"\.?lowcast-[0-9a-f]{32}\.(partial|scratch)")
@@ -45,12 +45,23 @@ def read_json(path: Path, what: str) -> Any:
             raise InputError(f"The {what} {path} gives '{twice}' twice. Keep one.")
         return found
 
+    text = read_text(path, what)
     try:
-        return json.loads(read_text(path, what), object_pairs_hook=table)
+        return json.loads(text, object_pairs_hook=table)
     except ValueError as error:
-        raise InputError(f"The {what} {path} is not valid JSON: {error}.") from error
+        raise InputError(f"The {what} {path} {not_valid('JSON', text, error)}") from error
     except RecursionError as error:
         raise InputError(f"The {what} {path} is nested too deeply to be one.") from error
+
+
+def not_valid(language: str, text: str, error: BaseException) -> str:
+    """The end of a sentence about a parser's error. It quotes the line, which shows a stray or invisible character."""
+    if not text.strip():
+        return "is empty."
+    number = re.search(r"line (\d+)", str(error))
+    line = text.split("\n")[int(number[1]) - 1 :][:1] if number else []
+    quoted = f" That line is {line[0].strip(' ')[:60]!r}." if line else ""
+    return f"is not valid {language}: {one_line(error)}.{quoted}"
 
 
 def check_contents(path: Path) -> None:
@@ -103,6 +114,7 @@ class _Batch:
     cleanup: ExitStack
     partials: dict[Path, Path] = field(default_factory=dict)
     """Where each finished output waits."""
+    dependents: list[Path] = field(default_factory=list)
     folders: set[Path] = field(default_factory=set)
 
 
@@ -118,6 +130,8 @@ def together() -> Iterator[_Batch]:
     with ExitStack() as cleanup:
         cleanup.callback(_batch.reset, _batch.set(batch := _Batch(cleanup)))
         yield batch
+        for path in batch.dependents:
+            _remove(path)
         for path, partial in batch.partials.items():
             with _writing(path):
                 partial.replace(path)
@@ -130,8 +144,12 @@ def as_written(path: Path) -> Path:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only if the block ends without an error."""
+def atomic(path: Path, *, dependent: bool = False) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only if the block ends without an error.
+
+    A `dependent` one reads files that are written within the block. Two files cannot be replaced at once, and an old
+    model would read new weights without complaint, so the old one goes first.
+    """
     partial = path.with_name(f".lowcast-{uuid.uuid4().hex}.partial")
     with together() as batch, _writing(path):
         if path.parent not in batch.folders:
@@ -144,6 +162,7 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         batch.partials[path] = partial
+        batch.dependents += [path] * dependent
 
 
 def write_bytes(path: Path, contents: bytes) -> None:

@@ -18,6 +18,8 @@ from lowcast.numerics.arrays import Array, Tensors
 Labelled = Iterator[tuple[str, Tensors]]
 _BARE = (*RAW_SUFFIXES, *IMAGE_SUFFIXES)
 """Files that only the model's input can give a type and a shape."""
+_NUMBERS = (r"[-_. ]\d+$", r"\d+$", r"^\D*\d+[-_. ]")
+"""How a sample's number is joined to an input's name."""
 _KINDS = ", ".join([*READERS, *RAW_SUFFIXES])
 
 
@@ -93,7 +95,7 @@ class _Reader:
         """ONNX's own layout, in which input_N.pb is the model's Nth input."""
         found = defaultdict(list)
         for file in files:
-            official = file.resolve().parent.name.startswith("test_data_set") or "test_data_set" in file.parent.name
+            official = file.absolute().parent.name.startswith("test_data_set")
             if re.fullmatch(r"input_\d+\.pb", file.name, re.IGNORECASE) and (official or len(self._inputs) > 1):
                 found[file.parent].append(file)
         return found
@@ -113,15 +115,21 @@ class _Reader:
         """Each input's files, if they or their folders are named after the inputs."""
         named = {_plain(wanted.name).lower(): wanted for wanted in self._inputs}
         named |= {spelling: wanted for wanted in self._inputs for spelling in (_plain(wanted.name), wanted.name)}
-        columns: dict[Input, list[Path]] = {wanted: [] for wanted in self._inputs}
-        for file in (each for each in files if each.suffix.lower() != ".json"):
-            words = [*reversed(file.parent.relative_to(root).parts)]
-            if self._named_by_stem(file):
-                words = [file.stem, *(re.sub(end, "", file.stem) for end in _NUMBERS), *words]
-            owners = (named.get(word) or named.get(_plain(word).lower()) for word in words)
-            if (owner := next(filter(None, owners), None)) is not None:
-                columns[owner].append(file)
-        columns = {wanted: self._one_kind(own) for wanted, own in columns.items() if own}
+        if len(self._inputs) == 1 and self._inputs[0].name.isdecimal():  # samples are numbered too
+            return {}
+
+        def claimed(*, by_stem: bool) -> dict[Input, list[Path]]:
+            found = defaultdict(list)
+            for file in (each for each in files if each.suffix.lower() != ".json"):
+                words = [*reversed(file.parent.relative_to(root).parts)]
+                if by_stem and self._named_by_stem(file):
+                    words = [file.stem, *(re.sub(end, "", file.stem) for end in _NUMBERS), *words]
+                owners = (named.get(word) or named.get(_plain(word).lower()) for word in words)
+                if (owner := next(filter(None, owners), None)) is not None:
+                    found[owner].append(file)
+            return {wanted: self._one_kind(found[wanted]) for wanted in self._inputs if wanted in found}
+
+        columns = max(claimed(by_stem=False), claimed(by_stem=True), key=len)
         lacking = [wanted.name for wanted in self._inputs if wanted not in columns]
         if lacking and columns and all(file.suffix.lower() in (".npy", *_BARE) for file in files):
             raise InputError(f"{root} has no file or folder named after the input '{lacking[0]}'. Add one.")
@@ -141,10 +149,6 @@ class _Reader:
             return images
         top = Path(os.path.commonpath([file.parent for file in arrays]))
         return [file for file in arrays if file.parent == top] or arrays
-
-
-_NUMBERS = (r"[-_. ]\d+$", r"\d+$", r"^\D*\d+[-_. ]")
-"""How a sample's number is joined to an input's name."""
 
 
 def _plain(name: str) -> str:

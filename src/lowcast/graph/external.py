@@ -19,7 +19,10 @@ _BLOB = re.compile(r"(.*)/(blobs/[0-9a-f]{2}|[^/]+--[^/]+/blobs)/[0-9a-f]{40,64}
 
 
 def attach_weights(model: ir.Model, path: Path | None, label: str) -> list[Path]:
-    """Turn every external tensor, in initializers and in attributes, into an array. Returns the files."""
+    """Turn every external tensor, in initializers and in attributes, into an array.
+
+    Returns the model's file, as a runtime must open it to find them, and then theirs.
+    """
     files = _Files(path, label)
     for graph in _scopes(model):
         for value in graph.initializers.values():
@@ -35,7 +38,7 @@ def attach_weights(model: ir.Model, path: Path | None, label: str) -> list[Path]
         for name, default in list(function.attributes.items()):
             if isinstance(default.value, ir.ExternalTensor):
                 function.attributes[name] = ir.AttrTensor(name, files.attached(default.value))
-    return list(files.contents)
+    return [] if files.entry is None else [files.entry, *files.contents]
 
 
 def _scopes(model: ir.Model) -> Iterator[ir.Graph]:
@@ -46,7 +49,7 @@ def _scopes(model: ir.Model) -> Iterator[ir.Graph]:
 
 class _Files:
     def __init__(self, model: Path | None, label: str) -> None:
-        self._model, self._label = model, label
+        self._model, self.entry, self._label = model, model, label
         self._found: dict[tuple[str, str], Path] = {}
         self.contents: dict[Path, Array] = {}
 
@@ -84,6 +87,8 @@ class _Files:
         if folder is None:
             path = folders[0] / location
             raise InputError(f"{label} keeps its weights in {path}, which is missing. Copy that file with the model.")
+        if self._model is not None and folder != folders[0]:  # only the model was linked
+            self.entry = self._model.resolve()
         real = (folder / location).resolve()
         if not real.is_relative_to(folder.resolve()) and not self._stored_with_model(real):
             raise InputError(

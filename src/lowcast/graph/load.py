@@ -49,17 +49,22 @@ def load(source: ModelSource, role: str = "the model", *, trust_types: bool = Tr
         for node in () if trust_types else filter(is_standard, walk.nodes(model.graph)):
             for value in (each for each in node.outputs if not each.is_graph_output()):
                 value.type = None
-        external = attach_weights(model, path, label)
+        files = tuple(attach_weights(model, path, label))
         normalise(model, label)
         _read_constants(model, label)
     except (LowcastError, MemoryError):
         raise
     except Exception as error:  # a damaged file can trip the libraries below in many ways
         raise InputError(f"{label} is not a valid model: {one_line(_root_cause(error))}") from error
-    files = () if path is None else (path, *external)
     defaults = [f"Inputs that have a default value are taken as constants: {some_of(optional)}."] if optional else []
     notes = (*defaults, *unknown_op_notes(model))
     return Loaded(model, label, files, sum(file.stat().st_size for file in files) or weight_bytes(model), notes)
+
+
+def as_saved(path: Path) -> onnx.ModelProto:
+    """Not in normal form, but with its weights inside. Unlike onnx.load, this follows a cache's links."""
+    model = ir.serde.deserialize_model(proto := _parse(path))
+    return ir.serde.serialize_model(model) if attach_weights(model, path, str(path))[1:] else proto
 
 
 def weight_bytes(model: ir.Model) -> int:
@@ -74,6 +79,13 @@ def _deserialise(source: PathLike | onnx.ModelProto, label: str) -> ir.Model:
         proto = _parse(Path(source))
     if not proto.graph.output or not proto.opset_import:
         raise InputError(f"{label} holds no ONNX graph with outputs. Is it a model, and is it complete?")
+    newest = onnx.defs.onnx_opset_version()
+    for each in proto.opset_import:
+        if each.domain in ("", "ai.onnx") and not 0 < each.version <= newest:
+            raise InputError(
+                f"{label} is at opset {each.version}, and onnx {onnx.__version__} knows 1 to {newest}. "
+                "Upgrade onnx, or export the model at one of those."
+            )
     check_size(proto, label)
     if any(graph.sparse_initializer for graph in proto_graphs(proto.graph)):
         raise InputError(f"{label} has sparse initializers, which lowcast cannot read. Export it with dense weights.")

@@ -1,7 +1,8 @@
 """Bring any model to the one form that the rest of lowcast assumes, without changing what it computes.
 
 Afterwards there are no local functions and no Constant nodes, nodes are sorted, names are unique across all graphs,
-no initializer is an input, each subgraph output has a node of its own, and values are typed.
+no initializer is an input, each subgraph output has a node of its own,
+values are typed, and no size is -1 or "?".
 """
 
 import onnx_ir as ir
@@ -27,6 +28,7 @@ def normalise(model: ir.Model, label: str) -> None:
     editor = edit.Editor(model)
     _lift_constants(editor)
     _give_outputs_nodes(editor)
+    _open_dimensions(model)
     infer_types(model, label)
     _resolve_cast_like(model)
 
@@ -106,6 +108,17 @@ def _give_outputs_nodes(editor: edit.Editor) -> None:
             copy.type, copy.shape = value.type, value.shape
             if top:
                 value.name, copy.name = editor.value_names.fresh(f"{name}_value"), name
+
+
+def _open_dimensions(model: ir.Model) -> None:
+    """Both mean "any size". But ONNX would do arithmetic with -1, and a runtime takes every "?" for the same size."""
+    for value in walk.values(model.graph):
+        if value.shape is not None and value.const_value is None and any(map(_means_any, value.shape)):
+            value.shape = ir.Shape([None if _means_any(size) else size for size in value.shape])
+
+
+def _means_any(size: int | ir.SymbolicDim) -> bool:
+    return size < 0 if isinstance(size, int) else size.value in ("?", "-1", "None", "*")
 
 
 def _resolve_cast_like(model: ir.Model) -> None:

@@ -1,4 +1,6 @@
-"""Raise a model's opset."""
+"""Change a model's opset."""
+
+from contextlib import suppress
 
 import onnx
 import onnx.version_converter
@@ -9,6 +11,8 @@ from lowcast.graph import edit, walk
 from lowcast.graph.normalise import normalise
 from lowcast.graph.skeleton import proto_graphs, skeleton
 
+_ALWAYS_RUNS = 23  # in every ONNX Runtime that lowcast accepts
+_ASIDE = "lowcast.aside"
 _FAILURES = (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError)
 
 
@@ -25,7 +29,25 @@ def at_opset(model: ir.Model, opset: int) -> ir.Model:
     if opset_of(model) == 8 and any(node.op_type == "Scan" for node in walk.nodes(model.graph)):
         # ONNX's converter would drop the batch axis from the model's inputs.
         raise InputError(f"Scan at opset 8 cannot be raised to opset {opset}. Export the model at opset 9 or later.")
+    return _moved(model, opset)
+
+
+def one_opset_earlier(model: ir.Model, refusal: str) -> ir.Model | None:
+    """A copy to try next, if a runtime's refusal says that the model's opset is newer than the runtime."""
+    opset = opset_of(model)
+    if opset > _ALWAYS_RUNS and (f"Opset {opset} " in refusal or f"({opset}) node" in refusal):
+        with suppress(InputError):
+            return _moved(model, opset - 1)
+    return None
+
+
+def _moved(model: ir.Model, opset: int) -> ir.Model:
     proto, weights = skeleton(model)
+    # The converter passes over other domains, but stops at a custom op in its own, where TensorRT's plugins are.
+    strays = [n for g in proto_graphs(proto.graph) for n in g.node if not n.domain and not onnx.defs.has(n.op_type)]
+    for stray in strays:
+        stray.domain = _ASIDE
+    proto.opset_import.add(domain=_ASIDE, version=1)
     try:
         proto = _converted(proto, opset)
     except _FAILURES as error:
@@ -38,7 +60,10 @@ def at_opset(model: ir.Model, opset: int) -> ir.Model:
     for graph in proto_graphs(proto.graph):
         for node in graph.node:
             node.name = node.name or f"{node.op_type}_{node.output[0]}"
+            if node.domain == _ASIDE:
+                node.ClearField("domain")
     raised = ir.serde.deserialize_model(proto)
+    del raised.opset_imports[_ASIDE]
     shapes = {
         value.name: value.shape for graph in walk.graphs(model.graph) for value in (*graph.inputs, *graph.outputs)
     }

@@ -25,8 +25,9 @@ def refusal(model: ir.Model, cause: str) -> RunError:
     """The error for a model that ONNX Runtime did not load, given the cause in its words."""
     for node in unknown_nodes(model) if "registered" in cause else ():
         if f":{node.op_type}(" in cause or f"for {node.op_type} " in cause:
+            where = f" (node '{node.name}')" if node.name else ""
             return UnknownOpError(
-                f"The custom op {_spelled(node)} (node '{node.name}') cannot run: ONNX Runtime has no kernel for it. "
+                f"The custom op {_spelled(node)}{where} cannot run: ONNX Runtime has no kernel for it. "
                 "Give its library with --library FILE.so, or cut it away with `lowcast extract`."
             )
     return RunError(f"ONNX Runtime cannot load the model: {cause}")

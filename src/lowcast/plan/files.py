@@ -2,19 +2,19 @@
 
 import hashlib
 import json
-import math
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+import onnx
 
 from lowcast.data.readers import read_tensors
 from lowcast.data.writers import write_npz
 from lowcast.errors import InputError, as_known, did_you_mean
 from lowcast.files import as_written, read_json, together, write_text
 from lowcast.numerics.arrays import Array, Tensors
-from lowcast.numerics.formats import HALF_FORMATS
+from lowcast.numerics.formats import FLOAT32, HALF_FORMATS
 from lowcast.plan import FULL, PRECISIONS, TABLES, Plan
 from lowcast.targets.scheme import Scheme
 
@@ -113,6 +113,8 @@ def _parse(document: Any, arrays: Tensors) -> Plan:
 
 
 def _check(plan: Plan) -> None:
+    if not 0 <= plan.opset <= (newest := onnx.defs.onnx_opset_version()):
+        raise ValueError(f"'opset' must be from 0 to {newest}, the newest that this onnx knows.")
     allowed = (FULL, plan.precision, *(["int16"] if plan.precision == "int8" else []))
     for name, choice in plan.nodes.items():
         if choice.precision not in allowed:
@@ -121,11 +123,15 @@ def _check(plan: Plan) -> None:
         if max(abs(rescale.first), abs(rescale.second), abs(rescale.first + rescale.second)) > 126:
             raise ValueError(f"the exponents of '{name}' are beyond float32's range.")
     for name, mask in plan.masks.items():
-        if not 0 < mask.magnitude < math.inf:
-            raise ValueError(f"the magnitude of the mask '{name}' must be a finite number above 0.")
+        if not 0 < mask.magnitude <= FLOAT32.largest:
+            raise ValueError(f"the magnitude of the mask '{name}' must be above 0, and within float32's range.")
     for name, each in plan.ranges.items():
-        if not (-math.inf < each.low <= each.high < math.inf and -math.inf < each.least <= each.most < math.inf):
-            raise ValueError(f"the range of '{name}' must run from a finite number to a higher one.")
+        top = FLOAT32.largest
+        if not (-top <= each.low <= each.high <= top and -top <= each.least <= each.most <= top):
+            raise ValueError(f"the range of '{name}' must run from a float32 number to a higher one.")
+    for name, smoothing in plan.smoothing.items():
+        if smoothing.kind not in ("input", "scores", "values"):
+            raise ValueError(f"the smoothing of '{name}' has the kind '{smoothing.kind}'; use input, scores or values.")
     if plan.rest is not None and plan.rest.precision not in HALF_FORMATS:
         raise ValueError(f"'rest' must be a plan for {' or '.join(HALF_FORMATS)}.")
 

@@ -11,7 +11,7 @@ from typing import Any
 import onnx
 
 from lowcast.errors import InputError, as_known, did_you_mean
-from lowcast.files import PathLike, read_text
+from lowcast.files import PathLike, not_valid, read_text
 from lowcast.targets.compute import BUILT_IN, INPUT_TYPES, ComputeType, Support
 from lowcast.targets.scheme import QUANTISED, Scheme
 
@@ -48,10 +48,12 @@ def load_target(source: PathLike) -> Target:
             f"There is no target '{source}'. Give one of {', '.join(names)}, or a TOML file."
             + did_you_mean(str(source), names)
         )
+    if not (text := read_text(path, "target")).strip():
+        raise InputError(f"The target {path} is empty. Start from a built-in one, or from `lowcast probe`.")
     try:
-        table = tomllib.loads(read_text(path, "target"))
+        table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"The target {path} is not valid TOML: {error}.") from error
+        raise InputError(f"The target {path} {not_valid('TOML', text, error)}") from error
     table = _keyed(table, ["version"], path)
     if table.pop("version", None) != VERSION:
         raise InputError(f"The target {path} must say `version = {VERSION}`, the format that this lowcast reads.")
