@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from lowcast.commands.rebatch import RebatchResult, rebatch
     from lowcast.commands.run import RunResult, run
     from lowcast.data.checkpoints import Checkpoints
+    from lowcast.data.images import Images
     from lowcast.errors import InputError, LowcastError, RunError
     from lowcast.plan import Plan
     from lowcast.report.files import write_report
@@ -39,6 +40,7 @@ __all__ = [
     "DemoResult",
     "DiagnoseResult",
     "ExtractResult",
+    "Images",
     "InputError",
     "InspectResult",
     "LowcastError",
@@ -84,6 +86,7 @@ _HOMES = {
     "commands.rebatch": ("RebatchResult", "rebatch"),
     "commands.run": ("RunResult", "run"),
     "data.checkpoints": ("Checkpoints",),
+    "data.images": ("Images",),
     "errors": ("InputError", "LowcastError", "RunError"),
     "plan": ("Plan",),
     "report.files": ("write_report",),

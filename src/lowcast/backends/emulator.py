@@ -13,9 +13,10 @@ from lowcast.arithmetic.choose import with_arithmetic
 from lowcast.backends.base import Runner
 from lowcast.backends.ort import Session, literally
 from lowcast.backends.portable import feeder, with_portable_io
+from lowcast.errors import RunError
 from lowcast.graph import edit, walk
 from lowcast.graph.ops import CONTROL_FLOW, QUANTISERS, SHAPE_ONLY, TYPE_ATTRIBUTES, is_exact, op
-from lowcast.graph.opset import at_opset
+from lowcast.graph.opset import at_opset, one_opset_earlier
 from lowcast.graph.tensors import converted
 from lowcast.numerics.formats import BFLOAT16, FLOAT16, FLOAT32
 from lowcast.rewrite.draws import with_fixed_draws
@@ -52,8 +53,17 @@ class Emulator:
         if self.chooser is not None:
             edit.prune(emulated.graph)
         _Widening(emulated, self.target).run()
-        session, rounded = Session(with_portable_io(emulated), configure=literally), feeder(model)
+        session, rounded = _literal_session(with_portable_io(emulated)), feeder(model)
         return lambda sample: session(rounded(sample))
+
+
+def _literal_session(model: ir.Model) -> Session:
+    try:
+        return Session(model, configure=literally)
+    except RunError as error:
+        if (earlier := one_opset_earlier(model, str(error))) is None:
+            raise
+    return _literal_session(earlier)
 
 
 def widened(model: ir.Model) -> ir.Model:

@@ -14,6 +14,7 @@ from lowcast.backends.libraries import libraries_in_use
 from lowcast.backends.portable import feeder, with_portable_io
 from lowcast.errors import InputError, RunError, did_you_mean, one_line
 from lowcast.graph.skeleton import proto_graphs, skeleton
+from lowcast.graph.unknown import refusal
 from lowcast.numerics.arrays import Array, Tensors
 
 CPU = "CPUExecutionProvider"
@@ -79,7 +80,7 @@ class Session:
                 proto.SerializeToString(), options, [provider], enable_fallback=0, **arguments
             )
         except Exception as error:  # its exceptions share no base class
-            raise RunError(f"ONNX Runtime cannot load the model: {_cause(error)}") from error
+            raise refusal(model, _cause(error)) from error
         if provider not in self._session.get_providers():
             raise RunError(f"ONNX Runtime could not start {provider}. Check that its libraries are installed.")
         self._outputs = [output.name for output in self._session.get_outputs()]

@@ -15,9 +15,10 @@ from lowcast.backends.base import Runner
 from lowcast.backends.portable import feeder, with_portable_io
 from lowcast.data.readers import read_tensors
 from lowcast.data.writers import write_npz
-from lowcast.errors import InputError, LaunchError
+from lowcast.errors import InputError, LaunchError, UnknownOpError
 from lowcast.files import scratch_folder
 from lowcast.graph.save import save
+from lowcast.graph.unknown import refusal
 from lowcast.graph.walk import name_of
 from lowcast.numerics.arrays import Tensors
 
@@ -61,7 +62,12 @@ class _Staged:
         names = [name_of(value) for value in self._model.graph.outputs]
         write_npz(inputs, feeder(self._model)(sample))
         outputs.unlink(missing_ok=True)
-        self._backend._launch(self._path, inputs, outputs, names)
+        try:
+            self._backend._launch(self._path, inputs, outputs, names)
+        except LaunchError as error:
+            if isinstance(plainer := refusal(self._model, str(error)), UnknownOpError):
+                raise LaunchError(error.cause, str(plainer)) from error
+            raise
         if not outputs.exists():
             raise LaunchError("crash", f"{self._backend.name} ended without writing its outputs.")
         try:

@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from lowcast.cli.parser import IMAGE_OPTIONS
 from lowcast.commands.build import BuildResult
 from lowcast.commands.compare import CompareResult
 from lowcast.commands.demo import DemoResult
@@ -25,9 +26,10 @@ def next_command(result: object, options: dict[str, Any]) -> str:
 
 def _words(result: object, options: dict[str, Any]) -> list[object]:
     def again(*names: str) -> list[str]:
-        return [word for name in names if name in options for word in (f"--{name.replace('_', '-')}", options[name])]
+        given = {f"--{name.replace('_', '-')}": options[name] for name in names if name in options}
+        return [word for flag, each in given.items() for word in (flag, *(each if isinstance(each, list) else [each]))]
 
-    data = ["--data", options.get("data", "SAMPLES"), *again("target")]
+    data = ["--data", options.get("data", "SAMPLES"), *again(*IMAGE_OPTIONS, "target")]
     tolerance = again("min_sqnr", "min_cosine", "metric", "min_metric")
     if isinstance(result, ProbeResult):
         return ["compare", "REFERENCE.onnx", "CANDIDATE.onnx", "--data", "SAMPLES", "--target", result.output]

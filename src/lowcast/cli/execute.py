@@ -14,6 +14,7 @@ from rich.console import Console
 import lowcast
 from lowcast.cli.advice import next_command
 from lowcast.cli.imports import import_object
+from lowcast.cli.parser import IMAGE_OPTIONS
 from lowcast.cli.status import showing_progress
 from lowcast.compat.paddle.saved import paddle_files, refuse_paddle
 from lowcast.errors import InputError, LowcastError, RunError
@@ -63,6 +64,10 @@ def _call(command: str, options: dict[str, Any], console: Console) -> Any:
     arguments = options | ({"metric": import_object(options["metric"], "--metric")} if "metric" in options else {})
     if ":" in options.get("passes", "") and not Path(options["passes"]).exists():
         arguments["passes"] = import_object(options["passes"], "--passes")
+    if image_options := {name: arguments.pop(name) for name in IMAGE_OPTIONS if name in arguments}:
+        if "data" not in arguments:
+            raise InputError("The options for images need images to apply to. Give them with --data.")
+        arguments["data"] = lowcast.Images(arguments["data"], **image_options)
     try:
         with (
             lowcast.custom_ops(*arguments.pop("libraries", ())),

@@ -11,6 +11,8 @@ from lowcast import __version__
 from lowcast.errors import InputError
 
 _EXIT_CODES = "Exit codes: 0 within tolerance; 1 measured and outside it; 2 bad input or usage; 3 could not run."
+IMAGE_OPTIONS = ("resize", "mean", "std", "pixel_range", "colours", "layout")
+"""These go to `Images`, and not to the command."""
 _USUAL = "All that are given must hold. Default: 40 dB for fp16 and int16, 22 dB for bf16, else cosine 0.99."
 
 
@@ -189,9 +191,15 @@ def _demo(parser: argparse.ArgumentParser) -> None:
 
 
 def _data(parser: argparse.ArgumentParser, remark: str = "", *, required: bool = False) -> None:
-    parser.add_argument(
-        "--data", required=required, help=f"an .npz or .npy file of inputs, or a folder of them{remark}"
-    )
+    parser.add_argument("--data", required=required, help=f"samples: a file, a folder or an archive{remark}")
+    group = parser.add_argument_group("images as data", "Size and layout follow from the model where it fixes them.")
+    sizes = "HEIGHT WIDTH to stretch to, or the shorter SIDE before the middle is cut out"
+    group.add_argument("--resize", metavar="N", type=int, nargs="+", help=sizes)
+    group.add_argument("--mean", metavar="X", type=float, nargs="+", help="subtracted from each pixel, by channel")
+    group.add_argument("--std", metavar="X", type=float, nargs="+", help="what it is then divided by")
+    group.add_argument("--pixel-range", metavar="N", type=int, help="1 or 255, where --mean and --std do not tell")
+    group.add_argument("--colours", metavar="C", help="RGB (the default), BGR or GRAY")
+    group.add_argument("--layout", metavar="L", help="NCHW or NHWC")
 
 
 def _target(parser: argparse.ArgumentParser) -> None:

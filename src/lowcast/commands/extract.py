@@ -17,7 +17,7 @@ from lowcast.data.samples import DataSource, Samples, made_up_sample
 from lowcast.data.spool import Spool
 from lowcast.data.writers import write_npz
 from lowcast.errors import InputError, RunError, did_you_mean
-from lowcast.files import PathLike, paths_among
+from lowcast.files import PathLike, paths_among, together
 from lowcast.graph import edit, walk
 from lowcast.graph.cut import ancestors, cut, fixed_values, needs, with_branches
 from lowcast.graph.expose import Exposer
@@ -76,10 +76,11 @@ def extract(
     )
     if bool(picked) == bool(starts or ends):
         raise InputError("Say where to cut: with --from and --to, or else with --node.")
-    source, notes = load(model, trust_types=False), []
+    source, notes = load(model, trust_types=False), list[str]()
     path, given = None if output is None else Path(output), [*source.files, *paths_among(data)]
     check_outputs([path, data_path(path) if path is not None and path.name else None], given)
     samples = None if data is None else Samples(data, source.model)
+    notes += samples.notes if samples else ()
 
     named: list[ir.Node | ir.Value] = [*_find(starts + ends, walk.values(source.model.graph), "tensor")]
     named += _find(picked, walk.nodes(source.model.graph), "node")
@@ -102,11 +103,12 @@ def extract(
     inputs, outputs = (tuple(map(name_of, side)) for side in (fed, results))
     fed_in, given_out = (path.with_suffix(end) if path and len(values) else None for end in (".inputs", ".outputs"))
     files = [sample_files(folder, len(values), given) if folder else [] for folder in (fed_in, given_out)]
-    if path is not None:
-        save(part, path)
-    for names, paths in zip((inputs, outputs), files, strict=True):
-        for file, found in zip(paths, values, strict=False):
-            write_npz(file, {name: found[name] for name in names})
+    with together():
+        if path is not None:
+            save(part, path)
+        for names, paths in zip((inputs, outputs), files, strict=True):
+            for file, found in zip(paths, values, strict=False):
+                write_npz(file, {name: found[name] for name in names})
     names = tuple(map(name_of, members))
     return ExtractResult(
         "unverified", names, inputs, outputs, len(values), path, fed_in, given_out, tuple(notes), part, values

@@ -17,6 +17,7 @@ from lowcast.graph.infer import type_name
 from lowcast.graph.load import ModelSource, load
 from lowcast.graph.ops import is_heavy, op
 from lowcast.graph.opset import opset_of
+from lowcast.graph.unknown import unknown_op_notes
 from lowcast.graph.walk import name_of
 from lowcast.measure.profile import estimate_macs, mac_shares
 from lowcast.measure.rules import broken_rules
@@ -90,9 +91,10 @@ def inspect(
     set_compute_types(source, node_compute_types or {})
     picked = choices(source, emulator.chooser).items() if emulator.chooser else ()
     graph, nodes = source.graph, walk.nodes(source.graph)
-    macs = estimate_macs(source, emulator.literal, None if data is None else Samples(data, source)[0])
+    samples = None if data is None else Samples(data, source)
+    macs = estimate_macs(source, emulator.literal, samples[0] if samples else None)
     counted = bool(macs) or not any(map(is_heavy, nodes))
-    notes = arithmetic_notes(emulator)
+    notes = [*unknown_op_notes(source), *(samples.notes if samples else ()), *arithmetic_notes(emulator)]
     if not counted:
         notes.append("Multiply-adds were not counted, as the model did not run. Give a sample with --data.")
     elif (

@@ -24,9 +24,9 @@ from lowcast.compat.paddle.layer import PaddleLayer
 from lowcast.compat.paddle.options import PaddleOptions
 from lowcast.compat.paddle.reference import reference_for
 from lowcast.data.samples import DataSource, Samples
-from lowcast.errors import InputError, RunError, did_you_mean
+from lowcast.errors import InputError, RunError, UnknownOpError, did_you_mean
 from lowcast.faults.survey import Survey, survey_later
-from lowcast.files import PathLike, paths_among
+from lowcast.files import PathLike, paths_among, together
 from lowcast.graph import walk
 from lowcast.graph.load import Loaded, ModelSource, load, weight_bytes
 from lowcast.graph.ops import op
@@ -166,7 +166,13 @@ def lower(
     samples = None if data is None else Samples(data, source.model)
     notes = [*source.notes, *pinned.notes, *(samples.notes if samples else ())]
     if export is None:
-        bench = Bench.of(emulator.literal.open(source.model), source.label, samples, metric) if samples else None
+        try:
+            bench = Bench.of(emulator.literal.open(source.model), source.label, samples, metric) if samples else None
+        except UnknownOpError as error:
+            if needs_data:
+                raise
+            notes.append(f"The samples were not used, so only structural rules protect the result. {error}")
+            bench, emulator = None, emulator_for(target, compute_type)
     else:
         if export_file is not None:
             save(source.model, export_file)
@@ -238,11 +244,12 @@ def conclude(job: Job, outcome: Outcome, source: Loaded, path: Path | None, plan
             f"The first is at '{broken[0][0].name}': {broken[0][1]}."
         )
     size = weight_bytes(model) / max(weight_bytes(source.model), 1)
-    if path is not None:
-        written = save(model, path)
-        size = written / source.size if source.files else size
-    if plan_file is not None:
-        outcome.plan.save(plan_file)
+    with together():
+        if path is not None:
+            written = save(model, path)
+            size = written / source.size if source.files else size
+        if plan_file is not None:
+            outcome.plan.save(plan_file)
     macs = outcome.macs or estimate_macs(model, job.emulator.literal, job.bench.samples[0] if job.bench else None)
     return LowerResult(
         verdict=verdict_of(score, job.tolerance, notes),

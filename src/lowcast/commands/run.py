@@ -16,7 +16,7 @@ from lowcast.data.samples import DataSource, Samples
 from lowcast.data.spool import Spool
 from lowcast.data.writers import write_npz
 from lowcast.errors import RunError
-from lowcast.files import PathLike, paths_among
+from lowcast.files import PathLike, paths_among, together
 from lowcast.graph.load import ModelSource, load
 from lowcast.numerics.arrays import Tensors, is_float
 from lowcast.targets.choice import Setting
@@ -64,8 +64,9 @@ def run(
             raise RunError(f"On {samples.labels[index]}: {error}") from error
         outputs.append({name: array.astype(np.float16) if name in halves else array for name, array in results.items()})
         unsound |= {name for name, array in results.items() if is_float(array.dtype) and not np.isfinite(array).all()}
-    for file, results in zip(files, outputs, strict=False):
-        write_npz(file, results)
+    with together():
+        for file, results in zip(files, outputs, strict=False):
+            write_npz(file, results)
     notes = [*source.notes, *samples.notes, *arithmetic_notes(emulator)]
     notes += [*(f"The output '{name}' holds NaN or infinity." for name in sorted(unsound))]
     return RunResult("unverified", runtime.name, len(samples), tuple(files), tuple(notes), outputs)

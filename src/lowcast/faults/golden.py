@@ -8,8 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from lowcast import progress
-from lowcast.data.checkpoints import MANIFEST, read_checkpoints
-from lowcast.data.readers import natural_order, tensor_files
+from lowcast.data.checkpoints import checkpoint_runs, read_checkpoints
 from lowcast.errors import InputError
 from lowcast.faults.causes import evidence_at, explain
 from lowcast.faults.checkpoints import agreement_beside_masks
@@ -33,14 +32,7 @@ def golden_runs(source: GoldenSource, samples: int) -> list[Any]:
     """What `read_checkpoints` takes, for each sample that has golden tensors."""
     if not isinstance(source, str | os.PathLike):
         return [source] if isinstance(source, Mapping) else list(source)
-    path = Path(source)
-    if not path.is_dir() or (path / MANIFEST).exists():
-        return [path]
-    if folders := [each for each in path.iterdir() if each.is_dir() and not each.name.startswith((".", "_"))]:
-        return sorted(folders, key=lambda folder: natural_order(folder.name))
-    files = tensor_files(path)
-    numbered = len({file.stem.rstrip("0123456789") for file in files}) == 1
-    return files if numbered and (len(files) == samples or files[0].suffix == ".npz") else [path]
+    return checkpoint_runs(Path(source), samples)
 
 
 class GoldenCheck:

@@ -19,7 +19,7 @@ from lowcast.faults.graph import GraphCheck, segment, tolerance_between
 from lowcast.files import PathLike
 from lowcast.graph import walk
 from lowcast.graph.infer import type_name
-from lowcast.graph.load import Loaded, ModelSource, load
+from lowcast.graph.load import Loaded, ModelSource, as_saved, load
 from lowcast.graph.save import checker_complaint
 from lowcast.graph.skeleton import to_proto
 from lowcast.graph.walk import name_of
@@ -44,7 +44,7 @@ def stages_of(pipeline: Pipeline, source: Loaded) -> Iterator[Stage]:
         yield from ((name, model.clone) for name, model in steps(source.model, plan))
     else:
         # The passes get the model as it was saved, not in lowcast's normal form.
-        state = [onnx.load(source.files[0]) if source.files else to_proto(source.model)]
+        state = [as_saved(source.files[0]) if source.files else to_proto(source.model)]
         for each in _flat(pipeline):
             yield getattr(each, "__name__", type(each).__name__), partial(_apply, each, state)
 

@@ -6,7 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from lowcast.errors import one_line
-from lowcast.files import atomic
+from lowcast.files import as_written, atomic
 from lowcast.graph import walk
 from lowcast.graph.load import weight_bytes
 from lowcast.graph.skeleton import is_weight, skeleton, to_proto
@@ -31,11 +31,11 @@ def data_path(path: Path) -> Path:
 def save(model: ir.Model, path: Path) -> int:
     """Returns the bytes written."""
     external = weight_bytes(model) > INLINE_LIMIT
-    with atomic(path) as file:
+    with atomic(path, dependent=external) as file:
         if external:
             model = _with_weights_in(data_path(path), model)
         file.write(to_proto(model).SerializeToString(deterministic=True))
-    return path.stat().st_size + (data_path(path).stat().st_size if external else 0)
+    return as_written(path).stat().st_size + (as_written(data_path(path)).stat().st_size if external else 0)
 
 
 def _with_weights_in(path: Path, model: ir.Model) -> ir.Model:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from lowcast.commands.build import BuildResult
 from lowcast.compat.pulsar2.analysis import COLUMNS, table_cells
 from lowcast.report.page import Block, Page, Table, count, db, fixed
-from lowcast.report.pages.lower import lower_page
+from lowcast.report.pages.lower import lowering
 
 
 def build_page(result: BuildResult) -> Page:
@@ -22,11 +22,16 @@ def build_page(result: BuildResult) -> Page:
         reasons[why].append(name)
     worst = sorted(result.layers, key=lambda layer: layer.cosine if layer.cosine == layer.cosine else -1)
     blocks: list[Block] = [
-        *lower_page(lowered).blocks,
+        lowering(lowered),
         Table(f"Precision analysis, {result.analysis}, worst first", COLUMNS, table_cells(worst)),
         *(f"{check.name} {'passes' if check.passed else 'fails'}. {check.detail}" for check in result.checks),
         Table("No effect here", ("Fields", "Why"), [(", ".join(v), why) for why, v in reasons.items()], len(reasons)),
         *result.notes,
         f"Wrote {', '.join(map(str, result.files))}.",
     ]
-    return Page(result.verdict, headline + (f" It fails {' and '.join(missed)}." if missed else ""), blocks)
+    return Page(
+        result.verdict,
+        headline + (f" It fails {' and '.join(missed)}." if missed else ""),
+        blocks,
+        f"build {lowered._subject}",
+    )

@@ -29,6 +29,7 @@ def lower_page(result: LowerResult) -> Page:
             f"{result.precision}: {closeness(result)} on {count(result.samples, which)} (asked: {result.tolerance})."
         )
     written = " and ".join(str(path) for path in (result.output, result.plan_file) if path)
+    written += f", and the float32 export as {result.export_file}" if result.export_file else ""
     blocks: list[Block] = [lowering(result), written and f"Wrote {written}."]
     return Page(result.verdict, headline, blocks, f"lower {result._subject}")
 
