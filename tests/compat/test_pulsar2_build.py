@@ -121,6 +121,29 @@ def test_outputs_can_be_permuted_and_left_as_bytes(pixels):
     )
 
 
+@pytest.mark.parametrize("change", [{"dst_perm": [0, 1, 3, 2]}, {"output_dtype": "U8"}])
+def test_an_output_that_feeds_other_nodes_reaches_them_unchanged(pixels, change):
+    model = onnx.load("model.onnx")
+    model.graph.output.append(onnx.helper.make_tensor_value_info("p", onnx.TensorProto.FLOAT, ["n", 16, 6, 6]))
+    onnx.save(model, "model.onnx")
+    sample = [{"x": pixels.transpose(0, 3, 1, 2).astype(np.float32)}]
+    plain, changed = (lowcast.build(config(output_processors=each)) for each in ([], [{"tensor_name": "p", **change}]))
+    np.testing.assert_array_equal(*(judge.run(each.model, sample)[0][0] for each in (plain, changed)))
+
+
+def test_processors_that_cannot_give_the_calibrated_input_are_named(pixels):
+    result = lowcast.build(config({"src_dtype": "U8", "mean": [0], "std": [1]}))
+    assert result.sqnr_db < result.lowered.sqnr_db - 6 and any("Check src_dtype" in note for note in result.notes)
+
+
+def test_files_of_one_row_fill_a_fixed_batch(pixels):
+    Path("rows").mkdir()
+    for index in range(8):
+        np.save(f"rows/{index}", normal(1, 3, 12, 12))
+    rows = {"tensor_name": "x", "calibration_dataset": "rows", "calibration_format": "Numpy"}
+    assert lowcast.build(config(quant={"input_configs": [rows]}, input_shapes="x:4x3x12x12")).lowered.samples == 2
+
+
 def test_a_name_beats_a_type_which_beats_a_range(pixels):
     layers = [
         {"layer_name": "c2_Conv", "data_type": "FP32"},
@@ -223,7 +246,7 @@ def test_a_pickled_dict_never_runs_code():
     np.testing.assert_array_equal(read_numpy_objects(Path("fine.npy"))["x"], array)
 
 
-def test_a_model_with_q_dq_around_only_its_matrix_ops_builds_without_data(cli):
+def test_a_model_with_q_dq_around_only_its_matrix_ops_builds_without_data(cli, pixels):
     model, draw = cnn()
     onnx.save(model, "float.onnx")
     data = [draw() for _ in range(8)]
@@ -242,6 +265,8 @@ def test_a_model_with_q_dq_around_only_its_matrix_ops_builds_without_data(cli):
     Path("c.json").write_text(json.dumps(settings))
     code, printed = cli("build", "--config", "c.json", "--input", "q.onnx", "--output_dir", "out")
     assert code == 0 and "UNVERIFIED" in printed and "Left in float: " in printed
+    pinned = config(quant={"layer_configs": [{"op_type": "Conv", "data_type": "FP32"}]}, input="q.onnx", output_dir="b")
+    assert any("layer_configs[0] has no effect" in note for note in lowcast.build(pinned | settings).notes)
     assert judge.agreement(judge.run(model, data), judge.run(onnx.load("out/compiled.onnx"), data))[1] > 0.999
 
 

@@ -9,7 +9,6 @@ import onnx
 import onnx_ir as ir
 
 from lowcast import progress
-from lowcast.backends.emulator import Emulator
 from lowcast.commands.lower import LowerResult, conclude
 from lowcast.commands.shared import Verdict, check_outputs, tolerance_of, verdict_of
 from lowcast.compat.pulsar2 import analysis
@@ -19,14 +18,15 @@ from lowcast.compat.pulsar2.datasets import calibration_samples, folder_samples
 from lowcast.compat.pulsar2.patches import opened, patched
 from lowcast.compat.pulsar2.processors import Stage, output_entries, stages_of, with_integer_outputs, with_processors
 from lowcast.compat.pulsar2.recipe import emulator_of, pins_of, recipe_of
+from lowcast.compat.pulsar2.schema import OutputProcessor
 from lowcast.data.samples import Samples, made_up_sample
 from lowcast.data.signature import inputs_of
-from lowcast.errors import InputError
-from lowcast.files import PathLike, check_writable, paths_among, write_text
+from lowcast.errors import InputError, RunError
+from lowcast.files import PathLike, check_writable, paths_among, together, write_text
 from lowcast.graph import walk
 from lowcast.graph.load import Loaded, load
 from lowcast.graph.qdq import is_dequantiser
-from lowcast.graph.save import data_path, save
+from lowcast.graph.save import checker_complaint, data_path, save
 from lowcast.graph.skeleton import to_proto
 from lowcast.measure.score import Bench, Score
 from lowcast.measure.tolerance import Tolerance
@@ -36,6 +36,7 @@ from lowcast.serialise import write_json
 from lowcast.tune.job import Job, Outcome
 
 _ADVISED = Tolerance(min_cosine=0.98)  # by Pulsar2's manual
+_PROCESSOR_LOSS_DB = 6
 _ANALYSED = 2  # samples
 _MADE_UP_EXTENT = 32
 _NOT_AXMODEL = (
@@ -47,7 +48,7 @@ _NOT_AXMODEL = (
 class BuildResult:
     verdict: Verdict
     sqnr_db: float | None
-    """The worst output's, with the config's processors on both sides; None without calibration data."""
+    """The worst output's, through the config's processors; None without calibration data."""
     cosine: float | None
     lowered: LowerResult
     """The quantised model, without its processors."""
@@ -98,8 +99,10 @@ def build(
     outcome = job.quantise(model, "int8", recipe_of(settings, notes))
     progress.announce("Attaching the processors")
     whole = with_processors(outcome.model, stages, outputs)
-    score = None if bench is None else _score(reference, whole, stages, bench, outcome, emulator)
+    score = None if bench is None else _score(reference, whole, stages, outputs, outcome, job)
     shipped = with_integer_outputs(whole, outputs, notes)
+    if (complaint := checker_complaint(shipped)) is not None and checker_complaint(model) is None:
+        raise RunError(f"The result fails ONNX's checker, so it was not written: {complaint}")
     quant, checks = settings.quant, list[Check]()
     layers = analysis.precision_table(model, outcome.model, quant, emulator, trials) if quant.precision_analysis else ()
     if settings.onnx_opt.model_check:
@@ -108,7 +111,12 @@ def build(
         checks.append(analysis.integer_check(outcome.model, settings.compiler, emulator, trials))
 
     verdict = verdict_of(score, job.tolerance, notes)
-    if verdict == "fail" and not asked:
+    if score is not None and outcome.score is not None and score.sqnr_db < outcome.score.sqnr_db - _PROCESSOR_LOSS_DB:
+        notes.append(
+            f"Without its processors the model gives {outcome.score.sqnr_db:.1f} dB, so they cannot give it what it was "
+            "calibrated on. Check src_dtype, mean and std against the calibration data."
+        )
+    elif verdict == "fail" and not asked:
         notes.append("With --min-cosine 0.98, lowcast finds the fewest layers to widen.")
     result = BuildResult(
         verdict=verdict if all(check.passed for check in checks) else "fail",
@@ -124,7 +132,8 @@ def build(
         files=tuple(filter(None, vars(files).values())),
         _model=shipped,
     )
-    files.write(result, model, reference)
+    with together():
+        files.write(result, model, reference)
     return result
 
 
@@ -148,6 +157,9 @@ def _trials(request: Request, model: ir.Model, bench: Bench | None, notes: list[
     """The samples for the analysis and the checks."""
     config = request.config
     if not (config.quant.precision_analysis or config.compiler.check or config.onnx_opt.model_check):
+        notes += ["quant.input_sample_dir has no effect without an analysis or a check."] * bool(
+            config.quant.input_sample_dir
+        )
         return []
     if config.quant.input_sample_dir:
         return list(Samples(folder_samples(request.locate(config.quant.input_sample_dir), inputs_of(model)), model))
@@ -161,16 +173,26 @@ def _score(
     reference: ir.Model,
     whole: ir.Model,
     stages: Mapping[str, Stage],
-    bench: Bench,
+    outputs: Mapping[str, OutputProcessor],
     outcome: Outcome,
-    emulator: Emulator,
+    job: Job,
 ) -> Score:
     """On the same samples as the quantised model alone, but as the device would be given them."""
-    assert outcome.score is not None
-    chosen = (bench.samples[index] for index in outcome.score.samples)
-    given = Samples(({name: stages[name].source_of(x) for name, x in sample.items()} for sample in chosen), reference)
-    as_given = Bench.of(emulator.literal.open(reference), "the float model with its processors", given)
-    return as_given.score(emulator.open(whole), activity="Measuring with the processors")
+    assert outcome.score is not None and job.bench is not None
+    bench, chosen = job.bench, outcome.score.samples
+    given = Samples(
+        ({name: stages[name].source_of(x) for name, x in bench.samples[at].items()} for at in chosen), whole
+    )
+    if any(stage.loses_detail for stage in stages.values()):
+        bench = Bench.of(job.emulator.literal.open(reference), "the float model with its processors", given)
+    else:
+        orders = {name: entry.dst_perm for name, entry in outputs.items() if entry.dst_perm}
+        moved = (
+            {name: x.transpose(orders.get(name, range(x.ndim))) for name, x in bench.expected[at].items()}
+            for at in chosen
+        )
+        bench = Bench(given, list(moved))
+    return bench.score(job.emulator.open(whole), activity="Measuring with the processors")
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """`plugin`: generate verified kernels for some nodes, as a TensorRT plugin and an ONNX Runtime custom op."""
 
 import re
-import tempfile
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from lowcast.commands.shared import Verdict, check_outputs, emulator_for
 from lowcast.data.samples import DataSource, Samples, made_up_sample
 from lowcast.data.signature import spell_shape
 from lowcast.errors import InputError, RunError
-from lowcast.files import PathLike, check_writable, paths_among, write_bytes
+from lowcast.files import PathLike, check_writable, paths_among, temporary_folder, together, write_bytes
 from lowcast.graph.load import ModelSource, load
 from lowcast.graph.save import save
 from lowcast.graph.schemas import standard_op_types
@@ -104,17 +103,19 @@ def plugin(
     check_writable(folder, given, folder=True)
     check_outputs([folder / "model.onnx", folder / "report.json"], given)
     require_tvm()
-    samples = list(islice(Samples(data or made_up_sample(source.model, _MADE_UP_EXTENT), source.model), _SAMPLES))
+    samples = list(
+        islice(Samples(made_up_sample(source.model, _MADE_UP_EXTENT) if data is None else data, source.model), _SAMPLES)
+    )
     notes += ["There was no data, so shapes and values come from made-up inputs."] * (data is None)
     runs = observe(source.model, groups, samples, emulator_for("generic", None).literal)
-    with tempfile.TemporaryDirectory(prefix="lowcast-") as scratch:
-        workshop, made, refused = Workshop(Path(scratch, "work"), tools), dict[Group, Made](), []
+    with temporary_folder() as scratch:
+        workshop, made, refused = Workshop(scratch / "work", tools), dict[Group, Made](), []
         for group in groups:
             try:
                 made[group] = workshop.make(source.model, group, runs, wanted.get(group))
             except UnsupportedError as error:
                 refused.append(Refusal(group.names, str(error).rstrip(".")))
-        result = _Delivery(source.model, samples, tools, Path(scratch), folder, notes, refused).run(made)
+        result = _Delivery(source.model, samples, tools, scratch, folder, notes, refused).run(made)
     write_json(result, folder / "report.json")
     return result
 
@@ -204,9 +205,10 @@ class _Delivery:
     def _publish(self, staged: Path, model: ir.Model) -> None:
         """Libraries and trials of an earlier run go, since they would pass for this one's."""
         files = [file.relative_to(staged) for file in staged.rglob("*") if file.is_file()]
-        for file in files:
-            write_bytes(self.folder / file, (staged / file).read_bytes())
-        save(model, self.folder / "model.onnx")
+        with together():
+            for file in files:
+                write_bytes(self.folder / file, (staged / file).read_bytes())
+            save(model, self.folder / "model.onnx")
         for pattern in ("onnxruntime/liblowcast_*.so", "tensorrt/liblowcast_*.so", "check/trials/*.[0-9][0-9].npz"):
             for stale in {file.relative_to(self.folder) for file in self.folder.glob(pattern)} - set(files):
                 (self.folder / stale).unlink()

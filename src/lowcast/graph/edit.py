@@ -74,6 +74,13 @@ class Editor:
         value.name = self.value_names.fresh(f"{value.name}_{suffix}")
         return result
 
+    def follow_output(self, value: ir.Value, suffix: str, build: Callable[["Cursor"], ir.Value]) -> ir.Value:
+        """As `follow_with`, but nodes that read the output go on reading it as it was."""
+        readers, result = list(value.uses()), self.follow_with(value, suffix, build)
+        for node, index in readers:
+            node.replace_input_with(index, value)
+        return result
+
 
 class Cursor:
     """A place in a graph. Calling it adds a node there, after those that it added before."""

@@ -123,6 +123,12 @@ def _rms_norm(call: Call, x: Array, scale: Array) -> Array:
     return np.asarray(x / np.sqrt(power + call.attributes.get("epsilon", 1e-5)) * scale)
 
 
+@_kernel("LpNormalization")
+def _lp_normalization(call: Call, x: Array) -> Array:
+    norm = np.linalg.norm(x, call.attributes.get("p", 2), call.attributes.get("axis", -1), keepdims=True)
+    return np.where(norm == 0, 0, x / norm)
+
+
 def _trailing_axes(call: Call, x: Array) -> tuple[int, ...]:
     return tuple(range(call.attributes.get("axis", -1) % x.ndim, x.ndim))
 

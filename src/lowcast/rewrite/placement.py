@@ -135,6 +135,11 @@ def _for_everything(placement: Placement, graph: ir.Graph, precisions: Mapping[i
             placement.operands |= {(node, index): placement.results[node.outputs[0]] for index in data_inputs(node)}
 
 
+def came_quantised(node: ir.Node) -> bool:
+    """Whether the model came with this matrix op quantised. Its scales are kept, so it cannot be widened."""
+    return op(node) in BILINEAR and all(map(is_quantised_already, walk.inputs_of(node)[:2]))
+
+
 def is_quantised_already(value: ir.Value) -> bool:
     readers = [use.node for use in value.uses() if op(use.node) not in SHAPE_ONLY]
     return is_dequantiser(value.producer()) or (bool(readers) and all(map(is_quantiser, readers)))

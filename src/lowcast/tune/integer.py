@@ -19,7 +19,7 @@ from lowcast.measure.switches import Switches
 from lowcast.numerics.formats import FLOAT16
 from lowcast.plan import FULL, Choice, Plan
 from lowcast.rewrite.apply import finish, opset_for, prepare
-from lowcast.rewrite.placement import candidates, is_quantised_already, place
+from lowcast.rewrite.placement import came_quantised, candidates, place
 from lowcast.rewrite.quantise import Grids, precisions_of
 from lowcast.targets.scheme import Scheme
 from lowcast.tune.calibrate import Calibrator
@@ -72,7 +72,7 @@ class IntegerPlanner:
         self._free = [
             node
             for node in precisions_of(self._prepared, self._base)
-            if node.name not in pinned.forced and not _is_done(node)
+            if node.name not in pinned.forced and not came_quantised(node)
         ]
         if not self._free and not pinned.forced and not any(map(is_dequantiser, walk.nodes(source.graph))):
             self.notes.append(f"Nothing in the model can take {base.precision}, so it stays in float32.")
@@ -150,8 +150,3 @@ class IntegerPlanner:
 
 def _weight_count(node: ir.Node) -> int:
     return sum(value.const_value.size for value in walk.inputs_of(node) if value.const_value is not None)
-
-
-def _is_done(node: ir.Node) -> bool:
-    """Whether the model came with this node quantised. Its scales are kept, so it cannot be widened."""
-    return op(node) in BILINEAR and all(map(is_quantised_already, walk.inputs_of(node)[:2]))

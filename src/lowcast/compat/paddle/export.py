@@ -59,7 +59,9 @@ def export_if_paddle(model: Any, options: PaddleOptions, *, lower_io: bool, plan
     if options.keep_io_types is False and not lower_io:
         notes.append("Inputs and outputs are float32, like all that a quantised model leaves in float without --rest.")
     if narrow := [name for name, dtype in ends.items() if dtype in HALVES]:
-        notes.append(f"These inputs and outputs keep their 16-bit types: {', '.join(narrow)}.")
+        notes.append(
+            f"These inputs and outputs have 16 bits, as saved or as a layer's weights suggest: {', '.join(narrow)}."
+        )
     source = replace(
         loaded,
         model=with_end_types(loaded.model, ends),

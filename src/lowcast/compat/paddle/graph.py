@@ -1,7 +1,7 @@
 """Ready paddle2onnx's graph for lowering: nodes named after their Paddle ops, and ends in their saved types."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 
 import onnx_ir as ir
@@ -42,20 +42,12 @@ def restore_scalars(model: ir.Model) -> None:
     editor = edit.Editor(model)
     for value in list(model.graph.outputs):
         if value.shape is not None and value.shape.rank() == 0 and value.producer() is not None:
-            _follow_output(editor, value, "vector", partial(_as_scalar, value=value))
+            editor.follow_output(value, "vector", partial(_as_scalar, value=value))
             value.shape = None
 
 
 def _as_scalar(place: edit.Cursor, value: ir.Value) -> ir.Value:
     return place("Reshape", value, edit.int64())
-
-
-def _follow_output(editor: edit.Editor, value: ir.Value, suffix: str, build: Callable[[edit.Cursor], ir.Value]) -> None:
-    """Nodes that read the output go on reading it as it was."""
-    readers = list(value.uses())
-    editor.follow_with(value, suffix, build)
-    for node, index in readers:
-        node.replace_input_with(index, value)
 
 
 def with_end_types(model: ir.Model, types: Mapping[str, str]) -> ir.Model:
@@ -68,7 +60,7 @@ def with_end_types(model: ir.Model, types: Mapping[str, str]) -> ir.Model:
 
     for value in list(model.graph.outputs):
         if (dtype := half_of(value)) and value.producer() is not None:
-            _follow_output(editor, value, "wide", partial(edit.Cursor.cast, value=value, dtype=dtype))
+            editor.follow_output(value, "wide", partial(edit.Cursor.cast, value=value, dtype=dtype))
     for value in model.graph.inputs:
         if dtype := half_of(value):
             readers = list(value.uses())

@@ -98,10 +98,12 @@ def integer_check(model: ir.Model, compiler: Compiler, emulator: Emulator, sampl
     floats = Tapped(model, emulator.literal, stored)
     integers = Tapped(_in_integers(model, emulator), emulator.literal, stored, stored)
     name, missed, ties = f"compiler.check ({_LEVELS[compiler.check]})", None, 0
+    judged = [point for point in points if not any(map(ignored, point.names))]
+    if not (judged if compiler.check_mode == "CheckPerLayer" else [key for key in outputs if not ignored(key)]):
+        raise InputError("compiler.check has nothing to compare. Shorten check_tensor_black_list, or set check to 0.")
     for sample in progress.track(samples, "Checking the integer emulation"):
         want = floats(sample)
         free, forced = integers(sample), integers(sample, {key: want[key] for key in stored})
-        judged = [point for point in points if not any(map(ignored, point.names))]
         pairs = {key: (want[key], free[key]) for key in outputs if not ignored(key)}
         if compiler.check_mode == "CheckPerLayer":
             pairs = {

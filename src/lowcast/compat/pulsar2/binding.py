@@ -42,7 +42,9 @@ def read_request(source: PathLike | Mapping[str, Any], overrides: Mapping[str, A
     binder = _Binder({_key(name): (name, item) for name, item in overrides.items()})
     config = binder.table(Config, document, "")
     for name, _ in binder.overrides.values():
-        raise InputError(f"There is no option or field '{name}'.{did_you_mean(name, _dotted_names(Config, ''))}")
+        hint = did_you_mean(name, _dotted_names(Config, ""))
+        hint = " Fields inside a list can be set only in the config." if "[]" in hint else hint
+        raise InputError(f"There is no option or field '{name}'.{hint}")
     return Request(config, binder.idle, path and path.parent)
 
 

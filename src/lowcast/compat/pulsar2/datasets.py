@@ -34,8 +34,7 @@ def calibration_samples(request: Request, stages: Mapping[str, Stage], notes: li
         files = _matched(sets, notes)
         limits = [entry.calibration_size for entry in entries.values() if entry.calibration_size > 0]
         files = files[: min(limits, default=len(files))]
-        # A model with a fixed batch takes that many images at a time.
-        rows = max(each.stage.fixed_batch if each.entry.calibration_format == "Image" else 1 for each in sets)
+        rows = max(each.files_per_sample(file) for each, file in zip(sets, files[0], strict=True))
         for start in range(0, len(files), rows):
             chosen = [files[(start + row) % len(files)] for row in range(rows)]
             yield {each.stage.port.name: each.read([row[at] for row in chosen]) for at, each in enumerate(sets)}
@@ -66,21 +65,30 @@ class _Dataset:
             raise InputError(f"{self.entry.calibration_dataset} holds no file of the format {kind}. {remedy}")
         return files
 
+    def files_per_sample(self, first: Path) -> int:
+        """A model with a fixed batch takes that many files of one row at a time."""
+        return self.stage.fixed_batch if self.read([first]).shape[:1] == (1,) else 1
+
     def read(self, files: list[Path]) -> Array:
         try:
-            return self._read(files)
+            arrays = [self._read(file) for file in files[: self.stage.fixed_batch]]
+            return (
+                np.concatenate(arrays)
+                if arrays[1:] and {x.shape for x in arrays} == {(1, *arrays[0].shape[1:])}
+                else arrays[0]
+            )
         except InputError as error:  # it names a temporary folder
             raise InputError(str(error).replace(str(self.folder), self.entry.calibration_dataset)) from error
 
-    def _read(self, files: list[Path]) -> Array:
+    def _read(self, file: Path) -> Array:
         entry, stage, port = self.entry, self.stage, self.stage.port
         if entry.calibration_format == "NumpyObject":
-            if port.name not in (held := read_numpy_objects(files[0])):
-                raise InputError(f"{files[0]} has no entry '{port.name}'; it holds {', '.join(held) or 'nothing'}.")
+            if port.name not in (held := read_numpy_objects(file)):
+                raise InputError(f"{file} has no entry '{port.name}'; it holds {', '.join(held) or 'nothing'}.")
             return held[port.name]
         if entry.calibration_format != "Image":
-            return _read_array(files[0], port)
-        pixels = np.stack([read_pixels(file, stage.image_size(), stage.colours) for file in files])
+            return _read_array(file, port)
+        pixels = read_pixels(file, stage.image_size(), stage.colours)[None]
         mean = per_channel(entry.calibration_mean, 0, pixels.shape[3], "calibration_mean")
         pixels = (pixels - mean) / per_channel(entry.calibration_std, 1, pixels.shape[3], "calibration_std")
         return np.asarray(np.moveaxis(pixels, 3, stage.channel_axis), port.dtype)
@@ -107,6 +115,8 @@ def _read_array(path: Path, port: Input) -> Array:
     if shape.count(-1) > 1:
         raise InputError(f"A raw file does not say its shape, and '{port.name}' is {port}. Set input_shapes.")
     raw, unit = path.read_bytes(), abs(math.prod(shape)) * port.dtype.itemsize
+    if shape[0] > 1 and len(raw) * shape[0] == unit and -1 not in shape:  # one row of the batch
+        shape[0], unit = 1, len(raw)
     if not raw or len(raw) % unit or (-1 not in shape and len(raw) != unit):
         raise InputError(f"{path} has {len(raw):,} bytes, which is not '{port.name}' as {port}.")
     return np.frombuffer(raw, port.dtype).reshape(shape)

@@ -26,12 +26,14 @@ def precisions(
         where = f"quant.layer_configs[{index}]"
         rank, nodes = _selected(flow, entry, where, notes)
         if not (nodes := [node for node in nodes if node.name in eligible]):
-            notes.append(f"{where} has no effect: it selects no node that has a precision of its own.")
+            notes.append(f"{where} has no effect: it selects only nodes that move data, are folded or are quantised.")
         ranked += [(rank, index, node, entry) for node in nodes]
     chosen = {node: entry for _, _, node, entry in sorted(ranked, key=lambda each: each[:2])}
     if any(entry.data_type[0] == "S" for entry in chosen.values()):
         notes.append("Activations are unsigned with a zero point, so S8 and S16 are written as U8 and U16.")
     floats = {node for node, entry in chosen.items() if entry.weight_data_type == "FP32" and op(node) == "Conv"}
+    if any(entry.weight_data_type == "FP32" and node not in floats for node, entry in chosen.items()):
+        notes.append("As in Pulsar2, weight_data_type has no effect but on Conv.")
     if floats:
         notes.append("A Conv with FP32 weights computes wholly in float32.")
     return {name_of(node): "fp32" if node in floats else _PRECISIONS[each.data_type] for node, each in chosen.items()}

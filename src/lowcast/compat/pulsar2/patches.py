@@ -47,6 +47,10 @@ def patched(source: ir.Model, request: Request, emulator: Emulator) -> ir.Model:
         model = with_batch(model, batch, emulator)
     if shapes or config.op_processors or config.const_processors:
         _set_shapes(model, shapes)
+        if _failure(source, {}, emulator) is None and (error := _failure(model, {}, emulator)) is not None:
+            raise InputError(
+                f"The model no longer runs after input_shapes, const_processors and op_processors. {error}"
+            )
     return model
 
 
@@ -59,7 +63,8 @@ def opened(model: ir.Model, config: Config, emulator: Emulator, notes: list[str]
         for extra in (each.shape for each in entry.src_extra_shapes):
             if len(extra) != len(present := inputs_of(model)[list(ports).index(name)].shape or ()) or min(extra) < 1:
                 raise InputError(f"src_extra_shapes gives '{name}' the shape {list(extra)}, but it is {ports[name]}.")
-            _check_runs(model, {name: extra}, emulator)
+            if (error := _failure(model, {name: extra}, emulator)) is not None:
+                raise InputError(f"The model does not run at the size in src_extra_shapes. {error}")
             sizes = enumerate(zip(present, extra, strict=True))
             _set_shapes(model, {name: tuple(old if old == new else f"{name}_{at}" for at, (old, new) in sizes)})
             notes.append(f"For src_extra_shapes, '{name}' has open axes. The model runs at {list(extra)}.")
@@ -88,7 +93,7 @@ def _set_attributes(model: ir.Model, entry: OpProcessor) -> None:
                 f"op_processors: {node.op_type} has no attribute '{name}'.{did_you_mean(str(name), known)}"
             )
         kind = ir.AttributeType(int(cast(int, known[name].type)))
-        number: Any = float if kind in _FLOATS else str if "STRING" in kind.name else int
+        number: Any = float if kind in _FLOATS else str if "STRING" in kind.name else _whole
         try:
             node.attributes[name] = ir.Attr(
                 name, kind, list(map(number, item)) if kind.name[-1] == "S" else number(item)
@@ -143,9 +148,16 @@ def _set_shapes(model: ir.Model, shapes: Shapes) -> None:
         value.shape = ir.Shape([None] * ranks[value])
 
 
-def _check_runs(model: ir.Model, shapes: Shapes, emulator: Emulator) -> None:
+def _failure(model: ir.Model, shapes: Shapes, emulator: Emulator) -> RunError | None:
     _set_shapes(model := model.clone(), shapes)
     try:
         emulator.open(model)(made_up_sample(model, 32))
     except RunError as error:
-        raise InputError(f"The model does not run at the size in src_extra_shapes. {error}") from error
+        return error
+    return None
+
+
+def _whole(number: Any) -> int:
+    if int(number) != number:
+        raise ValueError(number)
+    return int(number)

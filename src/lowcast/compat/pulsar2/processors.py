@@ -24,8 +24,11 @@ _TYPES = {"U8": "u1", "S8": "i1", "U16": "u2", "S16": "i2", "U32": "u4", "S32": 
 
 
 def per_channel(numbers: Sequence[float], default: float, channels: int | str, field: str) -> Array:
-    if len(set(numbers)) > 1 and len(numbers) != channels:
-        raise InputError(f"{field} has {len(numbers)} values, but the input has {channels} channels.")
+    if numbers[1:] and isinstance(channels, int) and len(numbers) != channels and set(numbers) != {default}:
+        raise InputError(
+            f"{field} has {len(numbers)} values, but the input has {channels} channels. If its channels are on "
+            "another axis, change tensor_layout in input_processors."
+        )
     if default and 0 in numbers:
         raise InputError(f"{field} holds 0, which nothing can be divided by.")
     return np.array(numbers if len(set(numbers)) > 1 else numbers[:1] or [default], np.float32)
@@ -51,6 +54,11 @@ class Stage:
     def colours(self) -> str:
         automatic = "GRAY" if self._shape[self.channel_axis] == 1 else "BGR"
         return automatic if self.entry.tensor_format == "AutoColorSpace" else self.entry.tensor_format
+
+    @property
+    def loses_detail(self) -> bool:
+        """Whether no source can give the model just any input, since part of it is padding or shares its colour."""
+        return self._is_yuv or any(self.entry.padding)
 
     def image_size(self, shape: Sequence[int | str] | None = None) -> tuple[int, int]:
         shape, where = self._shape if shape is None else shape, f"'{self.port.name}' is {self.port}"
@@ -99,6 +107,12 @@ class Stage:
             yield f"The mean and std of '{name}' are built into the model{whence}."
         if {entry.src_format, entry.tensor_format} == {"RGB", "BGR"}:
             yield f"As in Pulsar2, no channels are swapped: give '{name}' as {entry.tensor_format}."
+        if entry.src_format in ("GRAY", "RAW") and entry.src_format != entry.tensor_format:
+            yield f"src_format {entry.src_format} has no effect: '{name}' keeps the model's channels."
+        if entry.zeropoint and not entry.scale:
+            yield f"As in Pulsar2, the zeropoint of '{name}' has no effect without a scale."
+        if self._frame is not None and entry.csc_mat and entry.csc_mode != "Matrix":
+            yield f"csc_mat has no effect on '{name}', since its csc_mode is not Matrix."
         if self._frame is None and (entry.csc_mode != "NoCSC" or entry.csc_mat):
             yield f"csc_mode and csc_mat have no effect on '{name}', since its src_format is not YUV."
 
@@ -149,9 +163,13 @@ class Stage:
     def _normalisation(self) -> tuple[Array, Array]:
         calibration, channels = self.calibration, self._shape[self.channel_axis] if self._shape else 1
         mean = per_channel(
-            self.entry.mean or (calibration.calibration_mean if calibration else ()), 0, channels, "mean"
+            self.entry.mean or (calibration.calibration_mean if calibration else ()), 0, channels, "The mean"
         )
-        std = per_channel(self.entry.std or (calibration.calibration_std if calibration else ()), 1, channels, "std")
+        std = per_channel(
+            self.entry.std or (calibration.calibration_std if calibration else ()), 1, channels, "The std"
+        )
+        if not is_float(self.port.dtype) and (mean.any() or (std != 1).any()):
+            raise InputError(f"'{self.port.name}' is {self.port}, which cannot be normalised. Leave out mean and std.")
         trailing = [1] * (len(self._shape) - 1 - self.channel_axis)
         return mean.reshape(-1, *trailing), std.reshape(-1, *trailing)
 
@@ -187,6 +205,11 @@ def stages_of(model: ir.Model, config: Config) -> dict[str, Stage]:
     ports = {each.name: each for each in inputs_of(model)}
     entries = by_tensor(config.input_processors, ports, "input_processors", "input")
     sets = by_tensor(config.quant.input_configs, ports, "quant.input_configs", "input")
+    for name in (name for name, entry in entries.items() if entry.src_extra_shapes):
+        if entries[name].src_format in SEMI_PLANAR | PACKED:
+            raise InputError(
+                f"A YUV frame has one size here, so '{name}' cannot take src_extra_shapes. Build each size."
+            )
     return {name: Stage(port, entries.get(name, InputProcessor()), sets.get(name)) for name, port in ports.items()}
 
 
@@ -206,7 +229,7 @@ def with_processors(model: ir.Model, stages: Mapping[str, Stage], outputs: Mappi
         stages[name_of(value)].attach(editor, value)
     for value in list(model.graph.outputs):
         if (entry := outputs.get(name_of(value))) is not None and entry.dst_perm:
-            result = editor.follow_with(value, "unmoved", partial(_transposed, value, entry.dst_perm))
+            result = editor.follow_output(value, "unmoved", partial(_transposed, value, entry.dst_perm))
             result.shape = value.shape and ir.Shape([value.shape[axis] for axis in entry.dst_perm])
     return model
 
@@ -221,7 +244,7 @@ def with_integer_outputs(model: ir.Model, outputs: Mapping[str, OutputProcessor]
         grid = grid_of(last) if is_dequantiser(last) else None
         if last is None or grid is None or grid.dtype != np.uint8 or grid.axis is not None:
             raise InputError(f"output_dtype is U8, but '{name}' is not computed in U8. Change its layer_configs.")
-        editor.follow_with(value, "float", partial(_stored, last, entry.dst_perm))
+        editor.follow_output(value, "float", partial(_stored, last, entry.dst_perm))
         notes.append(f"'{name}' is uint8, with scale {grid.scale.item():.9g} and zero point {grid.zero.item()}.")
     edit.prune(model.graph)
     return model

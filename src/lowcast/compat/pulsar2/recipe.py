@@ -10,7 +10,7 @@ from lowcast.compat.pulsar2.schema import Config
 from lowcast.graph.walk import name_of
 from lowcast.plan import FULL
 from lowcast.rewrite.batchnorm import can_fold
-from lowcast.rewrite.placement import candidates
+from lowcast.rewrite.placement import came_quantised, candidates
 from lowcast.rewrite.tidy import tidy
 from lowcast.targets import Target, load_target
 from lowcast.targets.choice import Chooser
@@ -31,6 +31,9 @@ def recipe_of(config: Config, notes: list[str]) -> Recipe:
     quant = config.quant
     rounds = quant.enable_adaround or quant.enable_brecq
     refines = quant.enable_lsq or quant.enable_easy_quant
+    if not quant.input_configs and (rounds or refines or quant.enable_smooth_quant):
+        notes.append("Without calibration data, the switches for smoothing and rounding have no effect.")
+        rounds = refines = False
     if rounds:
         notes.append("For AdaRound and BRECQ, weights are rounded with error feedback and biases are corrected.")
     if refines:
@@ -47,8 +50,11 @@ def recipe_of(config: Config, notes: list[str]) -> Recipe:
 
 
 def pins_of(model: ir.Model, config: Config, target: Target, notes: list[str]) -> Pinned:
+    if config.quant.layer_configs and not config.quant.input_configs:
+        notes.append("Without calibration data no layer can take another type, so layer_configs has no effect.")
+        return Pinned()
     tidy(model := model.clone())
-    nodes = candidates(model.graph, "int8", target.quantisation)
+    nodes = [node for node in candidates(model.graph, "int8", target.quantisation) if not came_quantised(node)]
     eligible = {name_of(node) for node in nodes if config.onnx_opt.disable_onnx_optimization or not can_fold(node)}
     chosen = precisions(model, config.quant.layer_configs, eligible, notes)
     kept, wide = (frozenset(name for name in chosen if chosen[name] == each) for each in (FULL, "int16"))

@@ -204,7 +204,8 @@ def _binary(kind: str, result: str, a: str, b: str) -> str:
     if kind in (_FLOAT if real else _INTEGER):
         return _FLOAT[kind].format(a, b) if real else f"{_INTEGER[kind]}<{result}>({a}, {b})"
     if "Shift" in kind:  # by the type's width or more, C++ leaves it undefined
-        return f"{result}(uint64_t({b}) < 8 * sizeof({result}) ? {result}({a}) {_INFIX[kind]} {b} : 0)"
+        beyond = f"-({a} < 0)" if kind == "RShift" else "0"
+        return f"{result}(uint64_t({b}) < 8 * sizeof({result}) ? {result}({a}) {_INFIX[kind]} {b} : {beyond})"
     text = f"({a} {_INFIX[kind]} {b})"
     return text if real or result in ("Index", "bool") else result + text  # C++ would widen small integers
 

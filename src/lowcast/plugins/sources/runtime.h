@@ -13,10 +13,11 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 #define LOWCAST_KERNEL __device__
+#define LOWCAST_INLINE static inline __host__ __device__
 #else
 #define LOWCAST_KERNEL
+#define LOWCAST_INLINE static inline
 #endif
-#define LOWCAST_INLINE static inline LOWCAST_KERNEL
 
 namespace lowcast {
 
@@ -105,7 +106,7 @@ LOWCAST_INLINE Index checked(Index index, Index size, int* fault) {
 #define LOWCAST_AT(index, size) (index)
 #endif
 
-LOWCAST_INLINE void keep_largest(int32_t& slot, int32_t value) {
+static inline LOWCAST_KERNEL void keep_largest(int32_t& slot, int32_t value) {
 #ifdef __CUDACC__
   atomicMax(&slot, value);
 #else
