@@ -1,6 +1,9 @@
+import numpy as np
 import onnx
+import onnxruntime
 
 import lowcast
+from benchmarks import judge
 from tests.models import judged
 
 
@@ -22,3 +25,16 @@ def test_int8(minilm):
     result = lowcast.lower(model, "out.onnx", precision="int8", data=tuning, widen=False)
     assert (result.macs, result.size < 0.3) == ({"int8": 1}, True)
     assert judged(onnx.load(model), onnx.load("out.onnx"), unseen) > 17
+
+
+def test_a_batch_that_onnx_runtime_folded_in_is_opened_again(minilm):
+    model, _, unseen = minilm
+    rows = {name: array[:, :9] for name, array in unseen[0].items()}
+    lowcast.rebatch(model, "fixed.onnx", dims={"batch_size": 1, "sequence_length": 9})
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = "baked.onnx"
+    onnxruntime.InferenceSession("fixed.onnx", options)
+    result = lowcast.rebatch("baked.onnx", batch="dynamic")
+    assert result.rewritten
+    np.testing.assert_allclose(*(judge.run(each, [rows])[0][0] for each in (result.model, onnx.load(model))), atol=1e-4)

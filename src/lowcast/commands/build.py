@@ -113,8 +113,8 @@ def build(
     verdict = verdict_of(score, job.tolerance, notes)
     if score is not None and outcome.score is not None and score.sqnr_db < outcome.score.sqnr_db - _PROCESSOR_LOSS_DB:
         notes.append(
-            f"Without its processors the model gives {outcome.score.sqnr_db:.1f} dB, so they cannot give it what it was "
-            "calibrated on. Check src_dtype, mean and std against the calibration data."
+            f"Without its processors the model gives {outcome.score.sqnr_db:.1f} dB, so they cannot give it what it "
+            "was calibrated on. Check src_dtype, mean and std against the calibration data."
         )
     elif verdict == "fail" and not asked:
         notes.append("With --min-cosine 0.98, lowcast finds the fewest layers to widen.")

@@ -89,7 +89,8 @@ def guesses(group: Group, runs: Runs) -> Iterator[Shapes]:
             f"The inputs of '{group.names[0]}' change rank from sample to sample, which no plugin can take."
         )
     histories = [list(zip(*(run[port].shape for run in arrays), strict=True)) for port in range(len(group.inputs))]
-    varying = list(dict.fromkeys(sizes for sizes in itertools.chain(*histories) if len(set(sizes)) > 1))
+    # No axis is meant to be always empty: data decides its size, and these samples happen to give none.
+    varying = list(dict.fromkeys(sizes for sizes in itertools.chain(*histories) if len(set(sizes)) > 1 or 0 in sizes))
     shapes = tuple(
         tuple(~varying.index(sizes) if sizes in varying else sizes[0] for sizes in each) for each in histories
     )
@@ -98,7 +99,7 @@ def guesses(group: Group, runs: Runs) -> Iterator[Shapes]:
     per_row = {
         index: sizes[0] // runs.batch
         for index, sizes in enumerate(varying)
-        if sizes[twice] == 2 * sizes[0] and not sizes[0] % runs.batch
+        if sizes[twice] == 2 * sizes[0] > 0 and not sizes[0] % runs.batch
     }
     leading = [
         value.const_value is None and shape[:1] == (runs.batch,)

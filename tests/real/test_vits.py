@@ -1,0 +1,13 @@
+import pytest
+
+import lowcast
+
+
+def test_a_plugin_from_the_middle_of_a_speech_model(vits):
+    pytest.importorskip("tvm", reason="the extra 'plugin' is not installed")
+    model, sample = vits
+    result = lowcast.plugin(model, "out", ops="CumSum", data=sample)
+    assert result.verdict == "pass" and all(each.batches == (1, 5, 33) for each in result.plugins)
+    assert sum(len(each.nodes) for each in result.plugins) > len(result.plugins)
+    assert result.cuda in ("compiled, not run", "verified") or "no nvcc" in result.cuda
+    assert result.sqnr_db > 60 if result.onnxruntime == "built" else "not found" in result.onnxruntime
