@@ -3,12 +3,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BENCH ?= .bench
 BIN := $(VENV)/bin
+BENCHMARKS := bench-scale bench-plugins bench-half bench-integer bench-compute bench-faults
 
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 export NNCF_CI := 1
 
-.PHONY: demo test test-paddle lint picture bench-half bench-faults bench-integer bench-compute
+.PHONY: demo test test-paddle lint picture benchmarks $(BENCHMARKS)
 
 demo: $(VENV)/.core
 	$(BIN)/lowcast demo
@@ -26,8 +27,10 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench-half bench-faults bench-integer bench-compute: $(BENCH)/zoo/.built $(BENCH)/peers/.ready
-	$(BENCH)/peers/bin/python -m benchmarks.$(@:bench-%=%) $(BENCH)/zoo
+benchmarks: $(BENCHMARKS)
+
+$(BENCHMARKS): $(BENCH)/zoo/.built $(BENCH)/peers/.ready
+	$(BENCH)/peers/bin/python -m benchmarks.$(@:bench-%=%) $(BENCH)/zoo --write
 
 picture: $(BENCH)/zoo/.built $(VENV)/.dev
 	$(BIN)/python -m benchmarks.picture $(BENCH)/zoo
@@ -60,6 +63,6 @@ $(BENCH)/zoo/.built:
 
 $(BENCH)/peers/.ready: pyproject.toml
 	$(PYTHON) -m venv $(BENCH)/peers
-	$(BENCH)/peers/bin/pip install --quiet --editable '.[openvino]' 'nvidia-modelopt[onnx]' nncf polygraphy onnx-graphsurgeon
+	$(BENCH)/peers/bin/pip install --quiet --editable '.[openvino,plugin]' 'nvidia-modelopt[onnx]' nncf polygraphy onnx-graphsurgeon
 	$(BENCH)/peers/bin/pip uninstall --quiet --yes openvino-telemetry
 	touch $@

@@ -21,6 +21,7 @@ import onnx.version_converter
 
 os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "NNCF_CI": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
+PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 FIVE = ("vits_encoder", "minilm", "t5_encoder", "resnet50", "ppocr_rec")
 SEVEN = (*FIVE, "silero_vad", "vits_full")
 
@@ -41,13 +42,24 @@ def main(description: str | None, tables: Mapping[str, tuple[Rows, Sequence[str]
     parser.add_argument("zoo", type=Path)
     parser.add_argument("--tables", nargs="+", choices=list(tables), default=list(tables))
     parser.add_argument("--models", nargs="+", choices=SEVEN, default=models)
+    parser.add_argument("--write", action="store_true", help="put each table into the docs, after its marker")
     asked = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         for title in asked.tables:
             rows, columns = tables[title]
-            print(f"\n{title}\n\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}", flush=True)
+            lines = [f"| {' | '.join(columns)} |", f"|{'---|' * len(columns)}"]
+            print(f"\n{title}\n", *lines, sep="\n", flush=True)
             for row in rows(asked.zoo.absolute(), asked.models, Path(scratch)):
-                print(f"| {' | '.join(map(str, row))} |", flush=True)
+                lines.append(f"| {' | '.join(map(str, row))} |")
+                print(lines[-1], flush=True)
+            if asked.write and lines[2:]:  # a table that needs a GPU has no rows without one
+                PAGE.write_text(with_table(PAGE.read_text(), title, lines))
+
+
+def with_table(page: str, title: str, lines: Sequence[str]) -> str:
+    marker = f"<!-- {title} -->\n"
+    before, after = page.split(marker)
+    return before + marker + "".join(f"{line}\n" for line in lines) + re.sub(r"\A(\|.*\n)*", "", after)
 
 
 def feeds(folder: Path) -> list[dict[str, np.ndarray]]:

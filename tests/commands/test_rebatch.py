@@ -85,6 +85,15 @@ def baked():
             two=2,
             t=[1, 1],
         ),
+        "row 0, and its axis put back": graph(
+            "(float[1,6] x) => (float[1,6] y) { f = Gather(x, zero)  t = Tanh(f)  y = Unsqueeze(t, axes) }",
+            zero=0,
+            axes=[0],
+        ),
+        "a state of two rows that is expanded": graph(
+            "(float[2,6] x) => (float[2,6] y) { s = Shape(x)  e = Expand(state, s)  y = Add(x, e) }",
+            state=np.ones((2, 6), np.float32),
+        ),
         "a batch of four": graph(
             """(float[4,6] x) => (float[4,3,3] y) { r = Reshape(x, s)  y = Concat<axis=2>(r, zeros) }""",
             s=[4, 3, 2],
@@ -131,14 +140,17 @@ def test_a_fixed_size_adds_no_shape_arithmetic():
         ("r = Relu(x)  y = Softmax<axis=0>(r)", "y_Softmax"),
         ("y = CumSum(x, zero)", "y_CumSum"),
         ("t = Transpose(x)  g = MatMul(t, x)  y = MatMul(x, g)", "g_MatMul"),
-        ("first = Gather(x, zero)  y = Add(x, first)", "first_Gather"),
+        ("q, s, z = DynamicQuantizeLinear(x)  y = DequantizeLinear(q, s, z)", "q_DynamicQuantizeLinear"),
+        ("s = Sign(x)  n = Min(s, x)  d = Sub(n, n)  y = CumSum(d, zero)", "y_CumSum"),  # on rows that are equal
         ("m = ReduceMax<keepdims=0>(x)  y = Div(x, m)", "m_ReduceMax"),
     ],
 )
 @pytest.mark.parametrize("old", [1, 4])
 def test_a_node_that_mixes_rows_is_named(cli, body, node, old):
-    path, _ = on_disk(graph(f"(float[{old},6] x) => (float[{old},6] y) {{ {body} }}", zero=0))
-    code, printed = cli("rebatch", path, "-o", "out.onnx", "--batch", 5)
+    path, data = on_disk(
+        graph(f"(float[{old},6] x) => (float[{old},6] y) {{ {body} }}", zero=0), [{"x": normal(old, 6)}]
+    )
+    code, printed = cli("rebatch", path, "-o", "out.onnx", "--batch", 5, "--data", data)
     assert code == 1 and f"'{node}' mixes the rows" in printed
     assert not Path("out.onnx").exists()
 

@@ -29,10 +29,9 @@ def test_a_kernel_that_is_silently_wrong_is_not_delivered(monkeypatch):
 
     model = graph("(float[n,8] x) => (bool[n,8] y) { y = IsInf<detect_negative=0>(x) }")
     assert lowcast.plugin(model, "right", ops="IsInf").verdict == "pass"
-    monkeypatch.delitem(DEFINITIONS, "IsInf")
+    right = DEFINITIONS["IsInf"]
+    monkeypatch.setitem(DEFINITIONS, "IsInf", lambda attributes, x: right({}, x))  # as TVM's own does
     result = lowcast.plugin(model, "wrong", ops="IsInf")
-    if result.verdict == "pass":
-        pytest.skip("this TVM heeds detect_negative")
     assert "fails verification: on hard values" in result.refused[0].why
     assert [file.name for file in Path("wrong").iterdir()] == ["report.json"]
 
@@ -60,6 +59,18 @@ def test_sizes_that_come_from_shapes_are_worked_out_inside():
     assert result.plugins[0].batches == (1, 5, 33) and len(onnx.load(result.model).graph.node) == 1
 
 
+def test_axes_stay_open_behind_downsampling_and_without_names():
+    text = """(float[n,2,h,w] x, float[n,?] a, float[n,?] b) => (float[n,2,i,j] y, float[n,k] z) {
+        p = MaxPool<kernel_shape=[8,8], strides=[8,8]>(x)  y = Resize(p, , twice)  z = Concat<axis=1>(a, b) }"""
+    result = lowcast.plugin(graph(text, twice=np.float32([1, 1, 2, 2])), "out", ops=["Resize", "Concat"])
+    assert [each.inputs for each in result.plugins] == [("float[a, 2, b, c]",), ("float[a, b]", "float[a, c]")]
+
+
+def test_a_size_too_short_for_the_op_is_refused_only_at_run_time():
+    model = graph('(float[n,t] x) => (float[n,u] y) { y = Pad<mode="reflect">(x, pads) }', pads=[0, 3, 0, 1])
+    assert lowcast.plugin(model, "out", ops="Pad", names={"Pad": "s"}).plugins[0].inputs == ("float[a, b]",)
+
+
 def test_a_group_is_one_launch_where_it_can_be():
     text = "(float[n,8] x) => (float[8,n] y) { a = Exp(x)  b = Add(a, x)  y = Transpose(b) }"
     assert lowcast.plugin(graph(text), "out", nodes=["a_Exp", "b_Add", "y_Transpose"]).plugins[0].launches == 1
@@ -74,7 +85,7 @@ def test_an_op_that_tvm_lacks_comes_from_its_onnx_definition():
 @pytest.mark.parametrize(
     ("text", "why"),
     [
-        ("(float[n,4] x) => (int64[2,k] y) { y = NonZero(x) }", "data decides a shape"),
+        ("(float[n,4] x) => (int64[2,k] y) { y = NonZero(x) }", "to its own runtime"),
         ("(float[4] x, int64[1] s) => (float[k] y) { y = Tile(x, s) }", "known only at run time"),
         ("(float[n,4] x) => (float[n,4] y) { y = RandomNormalLike(x) }", "random"),
     ],

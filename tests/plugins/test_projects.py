@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ import pytest
 import lowcast
 from lowcast.plugins import projects
 from lowcast.plugins.toolchain import NVCC_FLAGS
+from tests.models import graph
 from tests.plugins import ops
 
 
@@ -49,7 +51,7 @@ def test_each_op_is_verified_with_the_batch_open(made):
     assert all(each.batches == (1, 5, 33) for each in made.plugins)
     swapped = onnx.load(made.model)
     onnx.checker.check_model(swapped, full_check=True)
-    assert {node.domain for node in swapped.graph.node} == {"lowcast"}
+    assert all(node.domain.startswith("lowcast.") for node in swapped.graph.node)
     assert "Running" in {node.op_type for node in swapped.graph.node}
     assert json.loads((made.output / "report.json").read_text())["verdict"] == "pass"
     assert all(file.read_text().isascii() and "tvm" not in file.read_text() for file in made.output.glob("*/*.h"))
@@ -102,6 +104,13 @@ def test_other_commands_load_the_library(made, library, cli):
     assert code == 0, printed
     code, printed = cli("run", made.model, "--data", data, "-o", "found", "--library", source)
     assert code == 2 and "Cannot load the custom ops" in printed
+
+
+def test_a_swapped_model_can_take_a_second_library(library, tools, monkeypatch):
+    monkeypatch.setattr(type(tools), "find", lambda *_: replace(tools, nvcc=None))
+    model = graph("(float[n,4] x) => (float[n,4] y) { y = Exp(x) }")
+    with lowcast.custom_ops(library):
+        assert lowcast.plugin(model, "second", ops="Exp").sqnr_db > 100
 
 
 def test_the_check_project_stands_alone(made):

@@ -5,6 +5,7 @@ Each node gets the source's own values as inputs, so the first one whose rows co
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,7 +14,7 @@ import onnx_ir as ir
 from lowcast import progress
 from lowcast.backends.base import Runner
 from lowcast.batching.layout import Layout, alike, layout_of
-from lowcast.batching.ports import Ports
+from lowcast.batching.ports import Ports, made_distinct
 from lowcast.batching.repairs import Batch, Operand, Repair, batch_axes, repairs, reshapings
 from lowcast.errors import RunError
 from lowcast.graph import edit, walk
@@ -76,6 +77,9 @@ class _Known:
     layout: Layout | None
 
 
+Values = dict[ir.Value, _Known]
+
+
 @dataclass
 class _Experiment:
     model: ir.Model
@@ -84,7 +88,7 @@ class _Experiment:
     open: Callable[[ir.Model], Runner]
     flipped: Collection[_Kind]
     doubts: dict[ir.Node, _Kind] = field(default_factory=dict)
-    _known: dict[ir.Value, _Known] = field(default_factory=dict)
+    _known: Values = field(default_factory=dict)
     _repairs: dict[str, Repair] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -107,44 +111,66 @@ class _Experiment:
         layouts = {name_of(value): self._known[value].layout for value in graph.outputs}
         return Trail(self._repairs, layouts, {name_of(value) for value in graph.outputs if value in self._from_sizes})
 
-    def _step(self, nodes: list[ir.Node], results: list[ir.Value]) -> dict[ir.Value, _Known]:
-        node, part = nodes[-1], cut(self.model, nodes, results, {})
-        fed = {name_of(value): self._known[value] for value in needs(nodes) if value in self._known}
-        run = self.open(part)
-        runs = [run({name: each.parts[index] for name, each in fed.items()}) for index in range(len(self.samples))]
-        wanted = {value: [each[name_of(value)] for each in runs] for value in results}
-        if not all(len({each.shape for each in parts}) == 1 for parts in wanted.values()):
-            raise StuckError(node, "gives each row a result of another size, so they cannot share a tensor")
-        batch = {name: each.batched for name, each in fed.items()}
+    def _step(self, nodes: list[ir.Node], results: list[ir.Value]) -> Values:
+        part = cut(self.model, nodes, results, {})
+        run, fed = self.open(part), {value: self._known[value] for value in needs(nodes) if value in self._known}
+        real = self._one_by_one(run, fed, results)
+        if not all(len({each.shape for each in parts}) == 1 for parts in real.values()):
+            raise StuckError(nodes[-1], "gives each row a result of another size, so they cannot share a tensor")
+        # Rows that happen to agree, even only in their largest element, would hide a node that mixes them.
+        wanted, varied = real, {value: self._varied(value, known) for value, known in fed.items()}
+        with suppress(RunError):
+            found = self._one_by_one(run, varied, results)
+            if all(each.shape == real[value][0].shape for value in results for each in found[value]):
+                fed, wanted = varied, found
+        return {
+            value: _Known(real[value], each.layout.join(real[value]) if each.layout else each.batched, each.layout)
+            for value, each in self._together(nodes, part, run, fed, wanted).items()
+        }
+
+    def _one_by_one(self, run: Runner, fed: Values, results: list[ir.Value]) -> dict[ir.Value, list[Array]]:
+        runs = [run({name_of(v): each.parts[at] for v, each in fed.items()}) for at in range(len(self.samples))]
+        return {value: [each[name_of(value)] for each in runs] for value in results}
+
+    def _varied(self, value: ir.Value, known: _Known) -> _Known:
+        if known.layout is None or value in self._from_sizes:
+            return known
+        return _Known(parts := made_distinct(known.parts), known.layout.join(parts), known.layout)
+
+    def _together(
+        self, nodes: list[ir.Node], part: ir.Model, run: Runner, fed: Values, wanted: dict[ir.Value, list[Array]]
+    ) -> Values:
+        """The results for the whole batch, from the node as it is or else repaired."""
+        node, batch = nodes[-1], {name_of(value): each.batched for value, each in fed.items()}
         likely = [each.layout for each in fed.values() if each.layout is not None]
-
-        def attempt(repair: Repair | None) -> dict[ir.Value, _Known] | None:
-            if repair is None:
-                return self._judge(run(batch), wanted, likely)
-            editor, sizes = edit.Editor(mended := part.clone()), Batch(self.ports.size, self.ports.size * len(runs))
-            repair(editor.before(mended.graph[-1]), mended.graph[-1], sizes)
-            try:
-                return self._judge(self.open(mended)(batch), wanted, likely)
-            except RunError:
-                return None
-
         try:
-            as_it_is, why = attempt(None), "mixes the rows of a batch, so a row's result depends on the others"
+            as_it_is = self._judge(run(batch), wanted, likely)
+            why = "mixes the rows of a batch, so a row's result depends on the others"
         except RunError as error:
             as_it_is, why = None, f"fits only a batch of {self.ports.size}. {error}"
-        for repair in self._repairs_for(node, wanted[results[-1]][0], as_it_is) if len(nodes) == 1 else ():
-            if (found := attempt(repair)) is not None:
-                self._repairs[name_of(node)] = repair
-                return found
+        for repair in self._repairs_for(node, next(iter(wanted.values()))[0], as_it_is) if len(nodes) == 1 else ():
+            editor = edit.Editor(mended := part.clone())
+            repair(
+                editor.before(mended.graph[-1]),
+                mended.graph[-1],
+                Batch(self.ports.size, self.ports.size * len(self.samples)),
+            )
+            with suppress(RunError):
+                found = self._judge(self.open(mended)(batch), wanted, likely)
+                if found is not None and any(each.layout for each in found.values()):
+                    self._repairs[name_of(node)] = repair
+                    return found
         if as_it_is is None:
             raise StuckError(node, why)
         return as_it_is
 
-    def _repairs_for(self, node: ir.Node, result: Array, as_it_is: dict[ir.Value, _Known] | None) -> list[Repair]:
+    def _repairs_for(self, node: ir.Node, result: Array, as_it_is: Values | None) -> list[Repair]:
         operands = [None if value is None else self._operand(value) for value in node.inputs]
         data, old = operands[0] if operands else None, self.ports.size
         if op(node) != "Reshape" or len(operands) < 2 or data is None or data.layout is None:
-            return [] if as_it_is is not None else list(repairs(node, operands, old))
+            # An Unsqueeze works on a batch that was squeezed away and kept, but should not add its axis again.
+            restores = op(node) == "Unsqueeze" and data is not None and data.layout is not None and data.layout.added
+            return [] if as_it_is is not None and not restores else list(repairs(node, operands, old))
         # A Reshape can keep rows apart and still put them on an axis that the next node sums over.
         shape = self._known.get(walk.inputs_of(node)[1])
         if as_it_is is not None and shape is not None and not np.array_equal(shape.batched, shape.parts[0]):
@@ -167,9 +193,7 @@ class _Experiment:
         known = self._known[value]
         return Operand(known.parts[0], known.layout, constant=False)
 
-    def _judge(
-        self, got: Tensors, wanted: dict[ir.Value, list[Array]], likely: Sequence[Layout]
-    ) -> dict[ir.Value, _Known] | None:
+    def _judge(self, got: Tensors, wanted: dict[ir.Value, list[Array]], likely: Sequence[Layout]) -> Values | None:
         found = {}
         for value, parts in wanted.items():
             batched, slack = got[name_of(value)], slack_for(value)

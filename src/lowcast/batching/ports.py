@@ -11,7 +11,7 @@ import onnx_ir as ir
 from lowcast.data.samples import Samples
 from lowcast.data.signature import Input, inputs_of
 from lowcast.errors import InputError, did_you_mean
-from lowcast.numerics.arrays import Tensors, is_float
+from lowcast.numerics.arrays import Array, Tensors, is_float, is_numeric
 
 _ROWS = 3
 _EXTENTS = (32, 24)  # of open axes in made-up inputs
@@ -68,6 +68,21 @@ def trial_samples(model: ir.Model, ports: Ports, samples: Samples | None) -> tup
     return _of_one_shape(real[:_ROWS], ports), _of_one_shape(real[-_ROWS:], ports)
 
 
+def made_distinct(parts: Sequence[Array]) -> list[Array]:
+    """Each row nearer to zero than the last, which keeps indices in range; and random, where rows were equal."""
+    first, random = parts[0], np.random.default_rng(0)
+    if not is_numeric(first) or not first.size:
+        return list(parts)
+    if any(np.array_equal(a, b) for a, b in itertools.combinations(parts, 2)):
+        top = 1 if is_float(first.dtype) else min(max(int(first.max()), 1), 2**31)
+        draws = random.uniform(0, top + 1, (len(parts), *first.shape))
+        draws.reshape(len(parts), -1)[[0, -1], 0] = top, 0
+        parts = list(draws if is_float(first.dtype) else np.floor(draws))
+    if first.dtype == bool:
+        return [np.asarray(part, bool) & (row < len(parts) - 1) for row, part in enumerate(parts)]
+    return [np.asarray(part / (1 + row / 2) if row else part).astype(first.dtype) for row, part in enumerate(parts)]
+
+
 def _made_up(model: ir.Model, ports: Ports, extent: int, seed: int) -> Tensors:
     """Positive floats, and the integers 0 and 1, which do for tokens, masks and indices alike."""
     sample = {}
@@ -87,6 +102,6 @@ def _of_one_shape(samples: list[Tensors], ports: Ports) -> list[Tensors]:
     """Cut to the shortest of each open axis, and all with the first one's shared inputs."""
     cuts = {name: tuple(map(slice, np.min([each[name].shape for each in samples], 0))) for name in ports.axes}
     samples = [samples[0] | {name: each[name][cut] for name, cut in cuts.items()} for each in samples]
-    while len(samples) < _ROWS:  # equal rows would hide a node that mixes them
+    while len(samples) < _ROWS:
         samples.append(samples[-1] | {name: np.roll(samples[-1][name], 1) for name in ports.axes})
     return samples

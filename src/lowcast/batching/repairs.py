@@ -76,11 +76,16 @@ def repairs(node: ir.Node, operands: Sequence[Operand | None], old: int) -> Iter
         marks = [_only(axis, count) for axis in range(count) if sizes.array[axis] > 0 and sizes.array[axis] % old == 0]
         every = [np.ones(count, np.int64)]
         yield from (partial(_grow, index, where) for where in (every if op(node) == "Split" else marks))
+    if op(node) == "Expand" and (data := operands[0]) is not None and data.layout is None and old > 1:
+        shape = data.array.shape
+        yield from (partial(_repeat, {0: (shape, axis)}) for axis, size in enumerate(shape) if size == old)
     rows = next((each for each in operands if each is not None and each.layout is not None), None)
     if rows is None or rows.layout is None:
         return
     if op(node) == "Squeeze":
         yield partial(_leave_axis, rows.layout.axis, rows.array.ndim)
+    if op(node) in ("Gather", "Unsqueeze") and old == 1:  # x[0], and x[None] after it
+        yield _leave_out
     if op(node) in RECURRENT and not node.attributes.get_int("layout"):
         axes = _STATES
     else:
@@ -170,13 +175,17 @@ def _leave_axis(axis: int, rank: int, add: Cursor, node: ir.Node, batch: Batch) 
     given = walk.array_of(walk.operand(node, 1))
     axes = node.attributes.get_ints("axes") or () if given is None else given.tolist()
     if not (others := [each for each in axes if each % rank != axis]):
-        node.op_type = "Identity"
-        node.attributes.clear()
-        node.resize_inputs(1)
+        _leave_out(add, node, batch)
     elif given is None:
         node.attributes["axes"] = ir.AttrInt64s("axes", others)
     else:
         node.replace_input_with(1, add.constant(edit.int64(*others)))
+
+
+def _leave_out(add: Cursor, node: ir.Node, batch: Batch) -> None:
+    node.op_type = "Identity"
+    node.attributes.clear()
+    node.resize_inputs(1)
 
 
 def _only(axis: int, count: int) -> Array:

@@ -28,7 +28,7 @@ from lowcast.plugins import deliver
 from lowcast.plugins.groups import Group, select, swapped
 from lowcast.plugins.make import Made, Workshop, require_tvm
 from lowcast.plugins.observe import observe
-from lowcast.plugins.projects import ONNXRUNTIME, TENSORRT
+from lowcast.plugins.projects import ONNXRUNTIME, TENSORRT, domain_of
 from lowcast.plugins.spec import UnsupportedError
 from lowcast.plugins.toolchain import Toolchain
 from lowcast.rewrite.draws import with_fixed_draws
@@ -148,13 +148,19 @@ class _Delivery:
         if gpu is None or not made:
             return self._nothing()
         plugins, staged = _distinct(made.values()), self.scratch / "staged"
-        model = swapped(self.source, [(group, each.kernel.name) for group, each in made.items()], _ranks(made))
+        model = swapped(
+            self.source,
+            [(group, each.kernel.name) for group, each in made.items()],
+            _ranks(made),
+            domain_of([each.kernel for each in plugins]),
+        )
         onnxruntime = deliver.build_onnxruntime(staged / "onnxruntime", plugins, self.tools)
-        score = self._score(model, staged / "onnxruntime" / ONNXRUNTIME.name) if onnxruntime == "built" else None
+        try:
+            score = self._score(model, staged / "onnxruntime" / ONNXRUNTIME.name) if onnxruntime == "built" else None
+        except RunError as error:
+            return self._nothing(made, f"the swapped model does not run. {error}")
         if score is not None and not self._tolerance.met_by(score):
-            why = f"the swapped model gives {score.sqnr_db:.1f} dB against the source, under {self._tolerance}"
-            self.refused.extend(Refusal(group.names, why) for group in made)
-            return self._nothing()
+            return self._nothing(made, f"the swapped model gives {score.sqnr_db:.1f} dB, under {self._tolerance}")
         tensorrt = deliver.build_tensorrt(staged / "tensorrt", plugins, self.tools, self.notes)
         deliver.write_check(staged / "check", plugins)
         self._publish(staged, model)
@@ -173,8 +179,12 @@ class _Delivery:
             tensorrt_library=self.folder / "tensorrt" / TENSORRT.name if tensorrt == "built" else None,
         )
 
-    def _nothing(self) -> PluginResult:
-        return PluginResult("fail", (), tuple(self.refused), tuple(self.notes), self.folder)
+    def _nothing(self, groups: Iterable[Group] = (), why: str = "") -> PluginResult:
+        refused = (*self.refused, *(Refusal(group.names, why) for group in groups))
+        earlier = [f"The model and projects in {self.folder} are from an earlier run."] * (
+            self.folder / "model.onnx"
+        ).exists()
+        return PluginResult("fail", (), refused, (*self.notes, *earlier), self.folder)
 
     @property
     def _tolerance(self) -> Tolerance:
@@ -182,25 +192,27 @@ class _Delivery:
         return USUAL[precision] if precision else _FLOAT32
 
     def _score(self, model: ir.Model, library: Path) -> Score | None:
-        """Against the source in the same runtime or, since that may be the very thing at fault, in the oracle."""
+        """Against the source in the same runtime or, since that may be the very thing at fault, in the oracle.
 
-        def against(expected: Iterable[Tensors]) -> Score:
-            return Score({at: agreements_of(want, got[at]) for at, want in enumerate(expected)})
-
+        Raises RunError if only the source runs.
+        """
+        theirs = None
+        with suppress(RunError):
+            theirs = list(map(OnnxRuntime().open(with_fixed_draws(self.source)), self.samples))
         try:
             with custom_ops(library):
                 got = list(map(OnnxRuntime().open(with_fixed_draws(model)), self.samples))
         except RunError as error:
-            self.notes.append(f"The swapped model was not checked, as it does not run. {error}")
+            if theirs is not None:
+                raise
+            self.notes.append(f"The swapped model was not checked: like its source, it does not run. {error}")
             return None
-        score = None
-        with suppress(RunError):
-            score = against(map(OnnxRuntime().open(with_fixed_draws(self.source)), self.samples))
-        if score is None or not self._tolerance.met_by(score):
+        score = theirs and Score(dict(enumerate(map(agreements_of, theirs, got))))
+        if not score or not self._tolerance.met_by(score):
             with suppress(RunError):
-                score = against(map(Oracle(self.source).exact, self.samples))
+                score = Score(dict(enumerate(map(agreements_of, map(Oracle(self.source).exact, self.samples), got))))
                 self.notes.append("ONNX Runtime's results for the source are missing or differ, so the oracle judged.")
-        return score
+        return score or None
 
     def _publish(self, staged: Path, model: ir.Model) -> None:
         """Libraries and trials of an earlier run go, since they would pass for this one's."""

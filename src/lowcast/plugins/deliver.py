@@ -49,7 +49,7 @@ def write_check(folder: Path, plugins: Sequence[Made]) -> None:
 
 def build_onnxruntime(folder: Path, plugins: Sequence[Made], tools: Toolchain) -> str:
     """What became of the library."""
-    projects.write_project(folder, [each.kernel for each in plugins], ONNXRUNTIME)
+    projects.write_project(folder, [each.kernel for each in plugins], ONNXRUNTIME, include=tools.onnxruntime)
     if tools.onnxruntime is None:
         return (
             "not built: its headers were not found. Install conda-forge's onnxruntime-cpp, or give --onnxruntime-root"
@@ -67,7 +67,7 @@ def build_tensorrt(folder: Path, plugins: Sequence[Made], tools: Toolchain, note
             kernels.append(each.kernel)
     if not kernels:
         return "not written: it lacks the types"
-    projects.write_project(folder, kernels, TENSORRT)
+    projects.write_project(folder, kernels, TENSORRT, include=tools.tensorrt)
     missing = [_NO_NVCC] * (tools.nvcc is None)
     missing += ["its headers were not found. Give --tensorrt-root"] * (tools.tensorrt is None)
     if missing:

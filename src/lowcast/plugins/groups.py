@@ -13,7 +13,6 @@ from lowcast.graph.cut import ancestors, cut, fixed_values, needs
 from lowcast.graph.ops import op
 from lowcast.graph.walk import name_of
 
-DOMAIN = "lowcast"
 _BAKED = 16  # elements; a larger constant is an input of the plugin, so that nodes with other weights can share it
 # fmt: off
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
@@ -111,15 +110,15 @@ def _group(graph: ir.Graph, chosen: set[ir.Node], fixed: set[ir.Value]) -> Group
     return Group(tuple(nodes), tuple(members), tuple(inputs), tuple(outputs or walk.outputs_of(nodes[-1])[:1]))
 
 
-def swapped(model: ir.Model, plugins: Sequence[tuple[Group, str]], ranks: Mapping[str, int]) -> ir.Model:
+def swapped(model: ir.Model, plugins: Sequence[tuple[Group, str]], ranks: Mapping[str, int], domain: str) -> ir.Model:
     """A copy with one node for each group, whose op type is its plugin's name."""
     graph = (model := model.clone()).graph
-    model.opset_imports[DOMAIN] = 1
+    model.opset_imports[domain] = 1
     nodes, values = {node.name: node for node in graph}, {value.name: value for value in walk.values(graph)}
     for group, name in plugins:
         old = [nodes[each.name] for each in group.nodes]
         inputs = [values[each.name] for each in group.inputs]
-        new = ir.node(name, inputs, domain=DOMAIN, num_outputs=len(group.outputs), name=old[-1].name)
+        new = ir.node(name, inputs, domain=domain, num_outputs=len(group.outputs), name=old[-1].name)
         graph.insert_after(old[-1], new)
         for each, result in zip(group.outputs, new.outputs, strict=True):
             value, values[each.name] = values[each.name], result

@@ -21,7 +21,8 @@ from lowcast.oracle.interpreter import Oracle
 from lowcast.plugins.groups import Group
 
 _SAMPLES = 3
-_GROWTH = (1, 2, 8, 32)  # of an open axis, until the model takes it
+_GROWTHS = ((1, 2, 8), (64, 32))
+"""Of an open axis: a small and a large one, which downsampling cannot absorb, each the first that the model takes."""
 
 
 @dataclass(frozen=True)
@@ -65,11 +66,12 @@ def observe(model: ir.Model, groups: Sequence[Group], samples: Sequence[Tensors]
     batch = samples[0][first.name].shape[0] if first else 1
     for axes in _open_axes(ports):
         is_batch = first is not None and (first.name, 0) in axes
-        for growth in (batch,) if is_batch else _GROWTH:
-            with suppress(RunError):
-                values.append(run(_grown(samples[0], axes, growth)))
-                doubled = values[-1] if is_batch else doubled
-                break
+        for growths in [(batch,)] if is_batch else _GROWTHS:
+            for growth in growths:
+                with suppress(RunError):
+                    values.append(run(_grown(samples[0], axes, growth)))
+                    doubled = values[-1] if is_batch and doubled is None else doubled
+                    break
     return Runs(values, batch, doubled)
 
 
@@ -118,13 +120,16 @@ def _array(value: ir.Value, run: Tensors) -> Array:
 
 
 def _open_axes(ports: Sequence[Input]) -> list[list[tuple[str, int]]]:
-    """Those of one name together. Those without one go with the same axis of other inputs."""
+    """Those of one name together. Those without one go with the same axis of other inputs, and then alone."""
     found: dict[object, list[tuple[str, int]]] = {}
     for port in ports:
         for axis, size in enumerate(port.shape or ()):
             if isinstance(size, str):
                 found.setdefault(axis if size == "?" else size, []).append((port.name, axis))
-    return list(found.values())
+    return [
+        *found.values(),
+        *([each] for key, axes in found.items() if isinstance(key, int) and axes[1:] for each in axes),
+    ]
 
 
 def _grown(sample: Tensors, axes: Sequence[tuple[str, int]], growth: int) -> Tensors:

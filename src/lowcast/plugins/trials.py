@@ -1,5 +1,6 @@
 """Inputs on which to try a plugin, each with the range in which the oracle says that every result must lie."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -19,6 +20,8 @@ from lowcast.plugins.spec import Spec, UnsupportedError
 BATCHES = (1, 5, 33)
 _MOST_ELEMENTS = 1 << 25  # in the inputs of a trial that is made up
 _DRAWS = 3
+_ENOUGH, _MOST_ROUNDS = 200, 12  # elements, for a small input to meet every hard value
+_SHORT = "open axes of"  # at which an error will do, but a wrong result will not
 _HARD = (0, 0.5, 1, 1.5, 2.5, 1e-3, 30, 100)
 """Ties, and where exponentials overflow."""
 
@@ -48,6 +51,7 @@ def trials_for(spec: Spec, shapes: Shapes) -> list[Trial]:
                     raise UnsupportedError(f"it cannot be verified. {error}") from error
                 break  # the ops do not take such inputs
             arrays = {"label": np.array(f"{label}{' in float16' * half}"), "half": np.array(half)}
+            arrays["may_refuse"] = np.array(label.startswith(_SHORT))
             arrays |= {f"input{index}": x for index, x in enumerate(stored)}
             for index, (estimate, port) in enumerate(zip(estimates, spec.outputs, strict=True)):
                 arrays[f"low{index}"], arrays[f"high{index}"] = _bounds(estimate, port.stored(half))
@@ -90,10 +94,11 @@ def _inputs(spec: Spec, shapes: Shapes) -> Iterator[tuple[str, int | None, list[
 
     planned: list[tuple[str, int | None, list[Array] | None]]
     planned = [(f"batch {batch}", batch, made_up(at_batch(batch))) for batch in BATCHES if shapes.per_row]
-    planned.append(("hard values", None, made_up(at_batch(2), hard=True)))
+    rounds = min(math.ceil(_ENOUGH / max(real[0].size, 1)), _MOST_ROUNDS)
+    planned += [("hard values", None, made_up(at_batch(2), hard=True)) for _ in range(rounds)]
     for short in (1, 2, 3) if len(sizes) > len(shapes.per_row) else ():
         shortened = [size if index in shapes.per_row else short for index, size in enumerate(at_batch(2))]
-        planned.append((f"open axes of {short}", None, made_up(shortened)))
+        planned.append((f"{_SHORT} {short}", None, made_up(shortened)))
     planned += [] if sizes else [("shuffled values", None, made_up(sizes))]
     yield from ((label, batch, arrays) for label, batch, arrays in planned if arrays is not None)
 
@@ -110,8 +115,8 @@ def _drawn(
     if hard and is_float(real.dtype):
         special = [*_HARD, *[np.inf] * all(is_exact(node) or op(node) in DECISIONS for node in value.graph or ())]
         special += [np.nan] * all(op(node) == "IsNaN" for node in nodes)
-        signed = random.choice(special, shape) * random.choice([-1, 1], shape)
-        return np.where(random.random(shape) < 0.5, signed, drawn).astype(real.dtype)
+        signed = np.resize(random.permutation([*special, *np.negative(special)]), shape)
+        return np.where(random.random(shape) < 0.75, signed, drawn).astype(real.dtype)
     if hard and real.dtype.kind in "iu" and pool.min() == pool.max():  # as when inputs are made up
         return np.asarray(random.integers(1, 8, shape) * random.choice([1, -1][: 1 + (real.dtype.kind == "i")], shape))
     return drawn

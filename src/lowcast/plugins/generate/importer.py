@@ -95,6 +95,9 @@ class _Importer:
         if op(node) == "Reshape" and not isinstance(given[0], np.ndarray):
             self.conditions.append(tirx.EQ(*(_count(each.ty.shape) for each in (given[0], results[0]))))
 
+        if op(node) == "Pad" and node.attributes.get_string("mode") in ("reflect", "wrap"):
+            self.conditions += _longer_than_pads(list(given[0].ty.shape), *operands[1:])
+
     def expression(self, value: ir.Value) -> Any:
         held = self._held(value)
         if not isinstance(held, np.ndarray):
@@ -135,6 +138,13 @@ class _Importer:
         if isinstance(result.ty, relax.TupleType):
             return [self.builder.emit(relax.TupleGetItem(result, index)) for index in range(len(result.ty.fields))]
         return [result]
+
+
+def _longer_than_pads(shape: list[Any], pads: Any, _: Any = None, axes: Any = None) -> list[Any]:
+    widest = zip(range(len(shape)) if axes is None else axes.tolist(), pads.reshape(2, -1).max(0).tolist(), strict=True)
+    return [
+        tirx.LT(tirx.const(pad, "int64"), shape[at]) for at, pad in widest if not isinstance(shape[at], tirx.IntImm)
+    ]
 
 
 def _count(shape: Any) -> Any:

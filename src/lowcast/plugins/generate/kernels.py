@@ -66,7 +66,7 @@ def generate(name: str, spec: Spec, model: ir.Model) -> Kernel:
     ]
     lines = [
         f"// {', '.join(node.op_type for node in spec.model.graph)}",
-        *_braced(f"struct Plugin{name}", members, ";"),
+        *_braced(f"struct Plugin_{name}", members, ";"),
     ]
     return Kernel(name, "\n".join(lines) + "\n", writer.launches)
 

@@ -77,7 +77,7 @@ class Program:
             return storage
         if not isinstance(item, relax.Call) or getattr(item.op, "name", "") != "relax.call_tir":
             what = getattr(getattr(item, "op", None), "name", type(item).__name__)
-            raise UnsupportedError(f"TVM leaves part of it ({what}) to its own runtime, as where data decides a shape")
+            raise UnsupportedError(f"TVM leaves part of it ({what}) to its own runtime")
         kinds = item.ty_args[0].fields if isinstance(item.ty, relax.TupleType) else [item.ty]
         results = [self._tensor(kind, scope) for kind in kinds]
         given = [

@@ -6,12 +6,14 @@ from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
 from tvm import te, tirx
 
 from lowcast.plugins.generate.program import Expr
 from lowcast.plugins.spec import UnsupportedError
 
 Tensor = Any
+_FINEST = 1024  # the denominator of a scale that is exact
 _TAPS = {"nearest": (0,), "linear": (0, 1), "cubic": (-1, 0, 1, 2)}
 
 
@@ -42,9 +44,11 @@ def resize(attributes: Mapping[str, Any], x: Tensor, *settings: Any) -> Tensor:
 
 
 def _scaled(size: Expr, scale: float) -> Expr:
-    if isinstance(size, tirx.IntImm):
-        return math.floor(size.value * scale)
     numerator, denominator = Fraction(scale).as_integer_ratio()
+    known = size.value if isinstance(size, tirx.IntImm) else None
+    # Ten times 0.7 is 7 in ONNX Runtime, and 6 by ONNX's rule.
+    if denominator > _FINEST if known is None else int(np.float32(known * scale)) != int(known * scale):
+        raise UnsupportedError(f"runtimes disagree on the size that a scale of {scale:g} gives; export it with sizes")
     return size if scale == 1 else size * numerator // denominator
 
 

@@ -43,7 +43,7 @@ def complaint(library: Any, trial: Any) -> str | None:
     try:
         run(library, str(trial["plugin"]), bool(trial["half"]), [*inputs, *outputs])
     except RuntimeError as error:
-        return str(error)
+        return None if trial["may_refuse"] and "cannot run" in str(error) else str(error)
     for index, (got, low, high) in enumerate(zip(outputs, lows, highs, strict=True)):
         if (wrong := ~((low <= got) & (got <= high)) & (low == low)).any():
             first = tuple(np.argwhere(wrong)[0].tolist())

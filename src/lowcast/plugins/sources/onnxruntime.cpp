@@ -1,4 +1,4 @@
-// The kernels as custom ops for ONNX Runtime's CPU provider, in the domain "lowcast".
+// The kernels as custom ops for ONNX Runtime's CPU provider.
 #include <onnxruntime_c_api.h>
 
 #include "kernels.h"
@@ -96,7 +96,7 @@ struct Domain {
   OrtStatus* failure;
 
   template <class... Each>
-  explicit Domain(List<Each...>) : failure(api->CreateCustomOpDomain("lowcast", &ops)) {
+  explicit Domain(List<Each...>) : failure(api->CreateCustomOpDomain(kDomain, &ops)) {
     ((failure = failure ? failure : add<Each>(ops)), ...);
   }
 };
