@@ -4,25 +4,31 @@ ONNX Runtime's CPU provider keeps float32 between most float16 nodes, which hide
 a float32 model in which each rounding is an explicit pair of casts, with all optimisations off.
 """
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
-from lowcast.arithmetic.choose import with_arithmetic
+from lowcast.arithmetic.choose import choices, with_arithmetic
 from lowcast.backends.base import Runner
+from lowcast.backends.frugal import frugal_session
 from lowcast.backends.ort import Session, literally
 from lowcast.backends.portable import feeder, with_portable_io
-from lowcast.errors import RunError
+from lowcast.errors import InputError, RunError
 from lowcast.graph import edit, walk
 from lowcast.graph.ops import CONTROL_FLOW, QUANTISERS, SHAPE_ONLY, TYPE_ATTRIBUTES, is_exact, op
 from lowcast.graph.opset import at_opset, one_opset_earlier
-from lowcast.graph.tensors import converted
+from lowcast.graph.skeleton import is_weight
+from lowcast.graph.tensors import converted, is_large
 from lowcast.numerics.formats import BFLOAT16, FLOAT16, FLOAT32
 from lowcast.rewrite.draws import with_fixed_draws
 from lowcast.rewrite.tidy import drop_idle_casts
 from lowcast.targets import Target
-from lowcast.targets.choice import Chooser
+from lowcast.targets.choice import Chooser, by_input_type
+from lowcast.targets.compute import INPUT_TYPES
+from lowcast.tasks import Lazy
 
 _WIDE = ir.DataType.FLOAT
 _HALVES = {ir.DataType.FLOAT16: FLOAT16, ir.DataType.BFLOAT16: BFLOAT16}
@@ -52,14 +58,29 @@ class Emulator:
         emulated = at_opset(with_fixed_draws(self.spelled_out(model)), _OLDEST_OPSET)
         if self.chooser is not None:
             edit.prune(emulated.graph)
-        _Widening(emulated, self.target).run()
+        _Widening(emulated, self.target, _widened_on_use(emulated) if is_large(emulated) else ()).run()
         session, rounded = _literal_session(with_portable_io(emulated)), feeder(model)
         return lambda sample: session(rounded(sample))
 
+    def later(self, model: ir.Model | Lazy[ir.Model]) -> Lazy[Runner]:
+        """`open`, for tasks. They may run where this process's guard and environment do not hold."""
+        if self.chooser is not None and isinstance(model, ir.Model):
+            choices(model, self.chooser)  # for its errors and warnings, which belong here
+        return Lazy(Emulator.open, Emulator(self.target, self.chooser and _settled(self.chooser)), model)
 
-def _literal_session(model: ir.Model) -> Session:
+
+def _settled(chooser: Chooser) -> Chooser:
+    """One that is told, by its argument, all that this one would choose."""
+    quiet, chosen = replace(chooser, warnings=[]), by_input_type(chooser.argument)
+    for kind in INPUT_TYPES:
+        with suppress(InputError):  # which matters only if the model has such inputs
+            chosen[kind] = quiet.choose(kind).name
+    return Chooser(chooser.target, chosen, chooser.most_exact)
+
+
+def _literal_session(model: ir.Model) -> Runner:
     try:
-        return Session(model, configure=literally)
+        return (frugal_session if is_large(model) else Session)(model, configure=literally)
     except RunError as error:
         if (earlier := one_opset_earlier(model, str(error))) is None:
             raise
@@ -80,6 +101,17 @@ def widened(model: ir.Model) -> ir.Model:
     return model
 
 
+def _widened_on_use(model: ir.Model) -> set[ir.Value]:
+    """Put a Cast before each reader of a 16-bit weight, so that one at a time is in float32. Returns those weights."""
+    editor = edit.Editor(model)
+    weights = [each for each in walk.constants(model.graph) if each.dtype in _HALVES and is_weight(each.const_value)]
+    for weight in weights:
+        assert weight.dtype is not None
+        for node, index in list(weight.uses()):
+            node.replace_input_with(index, editor.before(node).cast(weight, weight.dtype))
+    return set(weights)
+
+
 def _widen_attributes(node: ir.Node) -> None:
     for name, attribute in list(node.attributes.items()):
         if name == TYPE_ATTRIBUTES.get(op(node)):
@@ -95,10 +127,10 @@ def _widen_attributes(node: ir.Node) -> None:
 class _Widening:
     """Rewrites a model so that float32 tensors carry its 16-bit values. Every value keeps its name."""
 
-    def __init__(self, model: ir.Model, target: Target) -> None:
+    def __init__(self, model: ir.Model, target: Target, spared: Collection[ir.Value]) -> None:
         self._model, self._flush, self._between = model, target.flush_subnormals, target.rounds_between_nodes
         self._editor = edit.Editor(model)
-        self._was = {value: value.dtype for value in walk.values(model.graph) if value.dtype in _HALVES}
+        self._was = {v: v.dtype for v in walk.values(model.graph) if v.dtype in _HALVES and v not in spared}
 
     def run(self) -> None:
         for value, dtype in self._was.items():

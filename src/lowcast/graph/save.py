@@ -1,15 +1,17 @@
 """Check a model and write it, with its weights beside it when protobuf cannot hold them."""
 
 from pathlib import Path
+from typing import BinaryIO
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
 from lowcast.errors import one_line
 from lowcast.files import as_written, atomic
 from lowcast.graph import walk
-from lowcast.graph.load import weight_bytes
 from lowcast.graph.skeleton import is_weight, skeleton, to_proto
+from lowcast.graph.tensors import wide_bytes
 
 INLINE_LIMIT = 1900 << 20  # bytes of weights; protobuf stops at 2 GiB in all
 _ALIGNMENT = 4096  # so that runtimes can map each weight
@@ -29,24 +31,31 @@ def data_path(path: Path) -> Path:
 
 
 def save(model: ir.Model, path: Path) -> int:
-    """Returns the bytes written."""
-    external = weight_bytes(model) > INLINE_LIMIT
+    """Returns the bytes written. Weights that would not fit in float32 stay outside in every precision."""
+    external = wide_bytes(model) > INLINE_LIMIT
     with atomic(path, dependent=external) as file:
         if external:
-            model = _with_weights_in(data_path(path), model)
+            with atomic(data_path(path)) as data:
+                model = _with_weights_in(data, data_path(path).name, model)
         file.write(to_proto(model).SerializeToString(deterministic=True))
     return as_written(path).stat().st_size + (as_written(data_path(path)).stat().st_size if external else 0)
 
 
-def _with_weights_in(path: Path, model: ir.Model) -> ir.Model:
+def _with_weights_in(file: BinaryIO, location: str, model: ir.Model) -> ir.Model:
     model = model.clone()
-    with atomic(path) as file:
-        for value in walk.constants(model.graph):
-            if (tensor := value.const_value) is not None and is_weight(tensor):
-                file.write(bytes(-file.tell() % _ALIGNMENT))
-                shape, name = ir.Shape(tensor.shape.numpy()), walk.name_of(value)
-                value.const_value = ir.ExternalTensor(
-                    path.name, file.tell(), tensor.nbytes, tensor.dtype, shape=shape, name=name
-                )
-                file.write(tensor.tobytes())
+    for value in walk.constants(model.graph):
+        if (tensor := value.const_value) is not None and _can_be_external(tensor):
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            shape, name = ir.Shape(tensor.shape.numpy()), walk.name_of(value)
+            value.const_value = ir.ExternalTensor(
+                location, file.tell(), tensor.nbytes, tensor.dtype, shape=shape, name=name
+            )
+            # Only types of less than a byte need a copy, to pack them.
+            whole = tensor.dtype.bitwidth >= 8
+            file.write(np.ascontiguousarray(tensor.numpy()).view(np.uint8).data if whole else tensor.tobytes())
     return model
+
+
+def _can_be_external(tensor: ir.TensorProtocol) -> bool:
+    """Shape inference reads small int64 tensors, and only from the model's own file."""
+    return is_weight(tensor) or (tensor.dtype != ir.DataType.STRING and tensor.nbytes > _ALIGNMENT)

@@ -1,6 +1,7 @@
 """A model's protobuf without its weights, which is all that ONNX's own tools need and is quick to make."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import onnx
 import onnx_ir as ir
@@ -20,13 +21,22 @@ def is_weight(tensor: ir.TensorProtocol | None) -> bool:
 
 def skeleton(model: ir.Model) -> tuple[onnx.ModelProto, dict[str, ir.TensorProtocol]]:
     """The model with a placeholder for each weight, and the weights by name."""
-    holders = {value: value.const_value for value in walk.constants(model.graph) if is_weight(value.const_value)}
-    weights = {walk.name_of(value): tensor for value, tensor in holders.items() if tensor is not None}
-    try:
-        for value, (name, tensor) in zip(holders, weights.items(), strict=True):
-            shape = ir.Shape(tensor.shape.numpy())
-            value.const_value = ir.ExternalTensor(_NOWHERE, 0, tensor.nbytes, tensor.dtype, shape=shape, name=name)
+    with without_contents(model, is_weight) as weights:
         return to_proto(model), weights
+
+
+@contextmanager
+def without_contents(
+    model: ir.Model, chosen: Callable[[ir.TensorProtocol], bool]
+) -> Iterator[dict[str, ir.TensorProtocol]]:
+    """Within the block, the chosen constants are placeholders. Gives their tensors by name."""
+    tensors = {value: value.const_value for value in walk.constants(model.graph)}
+    holders = {value: tensor for value, tensor in tensors.items() if tensor is not None and chosen(tensor)}
+    try:
+        for value, tensor in holders.items():
+            shape, name = ir.Shape(tensor.shape.numpy()), walk.name_of(value)
+            value.const_value = ir.ExternalTensor(_NOWHERE, 0, tensor.nbytes, tensor.dtype, shape=shape, name=name)
+        yield {walk.name_of(value): tensor for value, tensor in holders.items()}
     finally:
         for value, original in holders.items():
             value.const_value = original

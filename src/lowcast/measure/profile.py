@@ -1,13 +1,14 @@
 """Ranges, sizes and multiply-adds. They are reduced inside the graph, so no activation is ever copied out."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
 
+from lowcast import tasks
 from lowcast.backends.emulator import Emulator
 from lowcast.data.samples import made_up_sample
 from lowcast.errors import LowcastError, RunError
@@ -17,7 +18,9 @@ from lowcast.graph.ops import RECURRENT, is_heavy, only_moves, op
 from lowcast.graph.opset import at_opset
 from lowcast.graph.schemas import is_float32
 from lowcast.graph.walk import name_of
+from lowcast.measure.score import Bench
 from lowcast.numerics.arrays import Tensors
+from lowcast.tasks import Lazy
 
 _FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
 _MADE_UP_EXTENTS = (32, 48, 3, 512)  # for open axes; the first that runs is used
@@ -33,18 +36,23 @@ class Profile:
     macs: dict[str, float] = field(default_factory=dict)
     samples: int = 0
 
+    def add(self, other: "Profile") -> None:
+        for name, found in other.peaks.items():
+            self.peaks[name] = max(self.peaks.get(name, 0.0), found)
+        for totals, more in ((self.sizes, other.sizes), (self.macs, other.macs)):
+            for name, count in more.items():
+                totals[name] = totals.get(name, 0.0) + count
+        self.samples += other.samples
+
 
 class Profiler:
-    """Runs the model, and gathers a profile on the way."""
+    """Runs the model on a sample, and gives its profile."""
 
     def __init__(self, model: ir.Model, emulator: Emulator, *, ranges: bool = True) -> None:
-        self._outputs = [name_of(value) for value in model.graph.outputs]
         model = at_opset(model, 11)  # for negative indices
         self._editor = edit.Editor(model)
         self._exposer = Exposer(self._editor)
-        self._taps: dict[str, tuple[str, str]] = {}
-        self._totals: defaultdict[str, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
-        self._samples = 0
+        self._taps: dict[str, dict[str, str]] = {"peaks": {}, "sizes": {}, "macs": {}}
         heavy = [node for node in walk.nodes(model.graph) if is_heavy(node)]
         for value in list(walk.values(model.graph)) if ranges else ():
             if is_float32(value) and value.const_value is None and self._exposer.can_reach(value):
@@ -56,24 +64,26 @@ class Profiler:
                 self._tap("macs", node, _macs(self._editor.after(result), node, result), "ReduceSum")
         self._run = emulator.open(model)
 
-    def __call__(self, sample: Tensors) -> Tensors:
+    def __call__(self, sample: Tensors) -> Profile:
         results = self._run(sample)
-        for output, (table, name) in self._taps.items():
-            found, totals = float(results[output]), self._totals[table]
-            if table != "peaks":
-                totals[name] += found
-            elif found > totals[name]:
-                totals[name] = found
-        self._samples += 1
-        return {name: results[name] for name in self._outputs}
-
-    @property
-    def profile(self) -> Profile:
-        sizes, macs = ({name: n for name, n in self._totals[table].items() if n} for table in ("sizes", "macs"))
-        return Profile({name: self._totals["peaks"][name] for name in sizes}, sizes, macs, self._samples)
+        peaks, sizes, macs = (
+            {name: found for name, output in taps.items() if (found := float(results[output])) > 0}
+            for taps in self._taps.values()
+        )
+        return Profile({name: peaks.get(name, 0.0) for name in sizes}, sizes, macs, samples=1)
 
     def _tap(self, table: str, item: ir.Value | ir.Node, scalar: ir.Value, pooling: Pooling) -> None:
-        self._taps[self._exposer.scalar(scalar, pooling)] = table, name_of(item)
+        self._taps[table][name_of(item)] = self._exposer.scalar(scalar, pooling)
+
+
+def profile_of(model: Lazy[ir.Model], emulator: Emulator, bench: Bench, indices: Sequence[int]) -> Profile:
+    def pooled() -> Profile:
+        total = Profile()
+        for each in bench.results(Lazy(Profiler, model, emulator), indices, "Measuring ranges"):
+            total.add(each)
+        return total
+
+    return tasks.remembered(pooled, ("profile", model, emulator, bench.inputs, indices), (Profile,))
 
 
 def estimate_macs(model: ir.Model, emulator: Emulator, sample: Tensors | None) -> dict[str, float]:
@@ -82,8 +92,7 @@ def estimate_macs(model: ir.Model, emulator: Emulator, sample: Tensors | None) -
         profiler = Profiler(model, emulator, ranges=False)
         for extent in _MADE_UP_EXTENTS if sample is None else (0,):
             with suppress(RunError):
-                profiler(made_up_sample(model, extent) if sample is None else sample)
-                return profiler.profile.macs
+                return profiler(made_up_sample(model, extent) if sample is None else sample).macs
     return {}
 
 

@@ -1,21 +1,26 @@
 """Score a model's outputs against a reference's, sample by sample."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 
-from lowcast import progress
+from lowcast import progress, tasks
 from lowcast.backends.base import Runner
 from lowcast.data.samples import Samples
 from lowcast.data.spool import Spool
 from lowcast.errors import InputError, RunError, one_line
-from lowcast.numerics.arrays import Array, Tensors, is_float
+from lowcast.numerics.arrays import Array, Tensors, is_float, is_numeric
 from lowcast.numerics.metrics import Agreement, decibels
+from lowcast.tasks import Lazy
 
 Metric = Callable[[Tensors, Tensors], float]
 """Called with one sample's reference and candidate outputs. Higher is better."""
+R = TypeVar("R")
+
+_LARGEST_KEPT = 4 << 20  # bytes of one output, for a metric to be called on again after an interruption
 
 
 @dataclass(frozen=True)
@@ -78,11 +83,12 @@ class Score:
 
 
 class Bench:
-    """Samples, with the outputs that a reference gave for them."""
+    """Samples, with the outputs that a reference gave for them. A `Lazy` runner's runs are tasks."""
 
     def __init__(self, samples: Samples, expected: Iterable[Tensors], metric: Metric | None = None) -> None:
         self.samples, self._metric = samples, metric
         self.expected = Spool()
+        self._outputs_fit_cache = True
         for label, outputs in zip(samples.labels, expected, strict=True):
             for name, array in outputs.items():
                 if is_float(array.dtype) and np.isnan(array).any():
@@ -90,40 +96,89 @@ class Bench:
                         f"The reference itself gives NaN in '{name}' on {label}, so nothing can be measured "
                         "against it. Fix or remove the sample."
                     )
+                self._outputs_fit_cache &= is_numeric(array) and array.nbytes <= _LARGEST_KEPT
             self.expected.append(outputs)
+        self.inputs, self.outputs = Lazy.of(samples), Lazy.of(self.expected)
+        """The samples and the reference's outputs, for tasks."""
 
     @classmethod
-    def of(cls, reference: Runner, label: str, samples: Samples, metric: Metric | None = None) -> "Bench":
-        return cls(samples, trusted_runs(reference, label, samples, range(len(samples))), metric)
+    def of(
+        cls, reference: Runner | Lazy[Runner], label: str, samples: Samples, metric: Metric | None = None
+    ) -> "Bench":
+        return cls(samples, _trusted_runs(reference, label, samples), metric)
 
-    def score(self, candidate: Runner, indices: Sequence[int] | None = None, activity: str | None = None) -> Score:
-        indices = range(len(self.samples)) if indices is None else indices
+    def score(
+        self,
+        candidate: Runner | Lazy[Runner],
+        indices: Sequence[int] | None = None,
+        activity: str | None = None,
+        *,
+        fresh: bool = False,
+    ) -> Score:
+        """A verdict must be `fresh`, and not from the cache.
+
+        The metric is the user's code, so it is only ever called here: tasks hand it the outputs, and never keep it.
+        """
+        indices, metric = range(len(self.samples)) if indices is None else indices, self._metric
+        shared = candidate, self.inputs, self.outputs, metric is not None
+        if isinstance(candidate, Lazy):
+            keep = not fresh and (metric is None or self._outputs_fit_cache)
+            results = tasks.each(_compared, indices, *shared, kept=(Agreement,) if keep else None)
+        else:
+            results = tasks.here(_compared, indices, *shared)
         agreements, metrics = {}, {}
+        for index, (found, got) in self._labelled(results, indices, activity):
+            agreements[index] = found
+            if metric is not None:
+                broken = any(agreement.broken for agreement in found.values())
+                metrics[index] = math.nan if broken else _call(metric, self.expected[index], got)
+        return Score(agreements, metrics)
+
+    def results(self, run: Lazy[Callable[[Tensors], R]], indices: Sequence[int], activity: str) -> Iterator[R]:
+        """What a function gives for each of some samples."""
+        found: Iterator[R] = tasks.each(_result, indices, run, self.inputs)
+        return (result for _, result in self._labelled(found, indices, activity))
+
+    def _labelled(self, results: Iterator[R], indices: Sequence[int], activity: str | None) -> Iterator[tuple[int, R]]:
         for index in progress.track(indices, activity) if activity else indices:
             try:
-                got = candidate(self.samples[index])
-            except RunError as error:
+                yield index, next(results)
+            except _SampleError as error:
                 raise RunError(f"On {self.samples.labels[index]}: {error}") from error
-            expected = self.expected[index]
-            agreements[index] = agreements_of(expected, got)
-            if self._metric is not None:
-                broken = any(agreement.broken for agreement in agreements[index].values())
-                metrics[index] = math.nan if broken else _call(self._metric, expected, got)
-        return Score(agreements, metrics)
+
+
+class _SampleError(RunError):
+    """A model that was opened did not run on a sample."""
 
 
 def agreements_of(expected: Tensors, got: Tensors) -> dict[str, Agreement]:
     return {name: Agreement.between(want, got[name], top1=_are_scores(want)) for name, want in expected.items()}
 
 
-def trusted_runs(run: Runner, label: str, samples: Samples, indices: Sequence[int]) -> Iterable[Tensors]:
+def _result(run: Callable[[Tensors], R], samples: Samples, index: int) -> R:
+    try:
+        return run(samples[index])
+    except RunError as error:
+        raise _SampleError(str(error)) from error
+
+
+def _compared(
+    run: Runner, samples: Samples, expected: Spool, with_outputs: bool, index: int
+) -> tuple[dict[str, Agreement], Tensors]:
+    got = _result(run, samples, index)
+    return agreements_of(expected[index], got), got if with_outputs else {}
+
+
+def _trusted_runs(run: Runner | Lazy[Runner], label: str, samples: Samples) -> Iterator[Tensors]:
     """The outputs of a model that is taken to be right, so that a failed run is the sample's fault."""
-    for index in progress.track(indices, f"Running {label}"):
+    spread = tasks.each if isinstance(run, Lazy) else tasks.here
+    results: Iterator[Tensors] = spread(_result, range(len(samples)), run, samples)
+    for sample in progress.track(samples.labels, f"Running {label}"):
         try:
-            yield run(samples[index])
-        except RunError as error:
+            yield next(results)
+        except _SampleError as error:
             raise InputError(
-                f"{label} does not run on {samples.labels[index]}. Check the sample's shapes and values. {error}"
+                f"{label} does not run on {sample}. Check the sample's shapes and values. {error}"
             ) from error
 
 

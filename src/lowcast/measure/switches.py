@@ -86,9 +86,6 @@ class Switches:
             feed |= {point.scale_port: grid.scale, point.zero_port: grid.zero}
         return lambda sample: self._run(sample | feed)
 
-    def keep(self, point: Point, grid: Grid) -> None:
-        self._off |= {point.scale_port: grid.scale, point.zero_port: grid.zero}
-
     def _port(self, node: ir.Node, off: Array, on: Array | None = None) -> ir.Value:
         name = self._editor.value_names.fresh(f"{node.name}_switch")
         self._model.graph.inputs.append(port := ir.val(name, ir.DataType.from_numpy(off.dtype), ir.Shape(off.shape)))

@@ -13,12 +13,13 @@ from lowcast.measure.score import Bench, Score
 from lowcast.measure.tolerance import Tolerance
 from lowcast.plan import Computed
 from lowcast.targets.choice import DEFAULT
+from lowcast.tasks import Lazy
 from lowcast.tune.widen import Widening
 
 
 @dataclass
 class ComputeSearch:
-    model: ir.Model
+    model: Lazy[ir.Model]
     emulator: Emulator
     bench: Bench
     tolerance: Tolerance
@@ -30,7 +31,7 @@ class ComputeSearch:
             return {}
         free = {
             name_of(n): chooser.offered(kind)
-            for n, (kind, c) in choices(self.model, chooser).items()
+            for n, (kind, c) in choices(self.model.value, chooser).items()
             if c.why == DEFAULT
         }
         return {name: offered for name, offered in free.items() if len(offered) > 1}
@@ -59,5 +60,10 @@ class ComputeSearch:
         return settled
 
     def _score(self, settings: Mapping[str, Computed], indices: Sequence[int]) -> Score:
-        set_compute_types(model := self.model.clone(), {name: each.type for name, each in settings.items()})
-        return self.bench.score(self.emulator.open(model), indices)
+        model = Lazy(with_compute_types, self.model, {name: each.type for name, each in settings.items()})
+        return self.bench.score(self.emulator.later(model), indices)
+
+
+def with_compute_types(model: ir.Model, settings: Mapping[str, str]) -> ir.Model:
+    set_compute_types(model := model.clone(), settings)
+    return model

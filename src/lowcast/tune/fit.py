@@ -10,16 +10,20 @@ import onnx_ir as ir
 
 from lowcast import progress
 from lowcast.backends.emulator import Emulator
+from lowcast.backends.frugal import frugal_session
 from lowcast.backends.ort import OnnxRuntime
 from lowcast.data.samples import made_up_sample
 from lowcast.errors import LowcastError, RunError
 from lowcast.graph import walk
+from lowcast.graph.tensors import is_large
 from lowcast.measure.score import Bench, Score
 from lowcast.measure.tolerance import Tolerance
 from lowcast.numerics.arrays import Tensors
 from lowcast.numerics.metrics import decibels
 from lowcast.plan import FULL, Choice, Plan
+from lowcast.rewrite.apply import finish
 from lowcast.search import minimal_subset
+from lowcast.tasks import Lazy
 from lowcast.tune.widen import Group, Widening
 
 _PROBES = 32
@@ -27,6 +31,8 @@ _HOLD_BACK = 4  # every fourth sample, if that makes two or more
 
 
 class Planner(Protocol):
+    prepared: Lazy[ir.Model]
+    """The model that its plans finish."""
     widest: tuple[str, ...]
     """The precision to widen units to and, if even that fails, a last resort."""
     halfway: str | None
@@ -39,8 +45,6 @@ class Planner(Protocol):
     """Sets of units, each with the noise when only those are lowered."""
 
     def plan(self, widened: Mapping[str, Choice]) -> Plan: ...
-
-    def build(self, plan: Plan) -> ir.Model: ...
 
     def units(self) -> list[str]:
         """All that is lowered but need not be."""
@@ -81,7 +85,8 @@ class Fitting:
 
         def widening(choose: Callable[[Collection[str]], dict[str, Choice]]) -> Widening:
             def trial(wide: Collection[str], samples: Sequence[int]) -> Score:
-                score = bench.score(self.emulator.open(planner.build(planner.plan(choose(wide)))), samples)
+                model = Lazy(finish, planner.prepared, planner.plan(choose(wide)))
+                score = bench.score(self.emulator.later(model), samples)
                 if len(samples) == len(tuning):
                     self.best_db = max(self.best_db, min(score.sqnr_db, score.only(also or tuning).sqnr_db))
                 return score
@@ -105,12 +110,16 @@ class Fitting:
         return groups is not None
 
     def model(self) -> ir.Model:
-        return self.planner.build(self.planner.plan(self.widened))
+        return finish(self.planner.prepared.value, self.planner.plan(self.widened))
 
     def keep_runnable(self, source: ir.Model) -> None:
         """Widen the fewest further units for which a default ONNX Runtime session runs the model."""
         progress.announce("Checking in ONNX Runtime")
         self._choose_probes(source)
+        if is_large(source):
+            self.planner.notes.append(
+                "To spare memory, ONNX Runtime's check took the weights as inputs, so it tried no fusion of them."
+            )
         if (complaint := self._runtime_complaint(self.model)) is None:
             return
         if self._runtime_complaint(lambda: source) is not None:
@@ -119,7 +128,7 @@ class Fitting:
 
         def runs(extra: list[str]) -> bool:
             plan = self.planner.plan(self.widened | dict.fromkeys(extra, Choice(FULL)))
-            return self._runtime_complaint(lambda: self.planner.build(plan)) is None
+            return self._runtime_complaint(lambda: finish(self.planner.prepared.value, plan)) is None
 
         candidates = [unit for unit in self.planner.units() if unit not in self.widened]
         if runs(candidates):
@@ -130,7 +139,8 @@ class Fitting:
 
     def _runtime_complaint(self, build: Callable[[], ir.Model]) -> str | None:
         try:
-            run = OnnxRuntime().open(build())
+            model = build()
+            run = frugal_session(model) if is_large(model) else OnnxRuntime().open(model)
             for sample in self._probes:
                 run(sample)
         except RunError as error:

@@ -14,15 +14,16 @@ from lowcast.graph.opset import at_opset, opset_of
 from lowcast.graph.schemas import first_opset_taking, is_float32, touches_float32, why_not
 from lowcast.graph.tensors import dtype_of
 from lowcast.graph.walk import name_of
-from lowcast.measure.profile import Profile, Profiler
+from lowcast.measure.profile import Profile, profile_of
 from lowcast.measure.score import Bench
 from lowcast.numerics.formats import HALF_FORMATS, peak, spell
 from lowcast.plan import FULL, Choice, Mask, Plan, Rescale
-from lowcast.rewrite.apply import finish, prepare
+from lowcast.rewrite.apply import prepare
 from lowcast.rewrite.batchnorm import can_fold
 from lowcast.rewrite.masks import find_masks
 from lowcast.rewrite.tidy import tidy
 from lowcast.targets import Target
+from lowcast.tasks import Lazy
 from lowcast.tune.pins import Pinned
 from lowcast.tune.ranges import HEADROOM, Ranges
 from lowcast.tune.settle import is_neutral, settle
@@ -67,20 +68,20 @@ def _reachable(source: ir.Model, wanted: set[int]) -> int:
 class HalfPlanner:
     """Completes an outline for the model that was prepared by it."""
 
-    def __init__(self, prepared: ir.Model, base: Plan, profile: Profile, target: Target, pinned: Pinned) -> None:
-        self._prepared, self._base, self.profile = prepared, base, profile
+    def __init__(self, prepared: Lazy[ir.Model], base: Plan, profile: Profile, target: Target, pinned: Pinned) -> None:
+        self.prepared, self._base, self.profile = prepared, base, profile
         self.widest: tuple[str, ...] = (FULL,)
         self.halfway: str | None = None
         self.macs, self.notes = profile.macs, list[str]()
         self.ranked, self.curve = list[Group](), list[tuple[set[str], float]]()
-        self._flow = walk.Flow(prepared.graph)
+        self._flow = walk.Flow(prepared.value.graph)
         self._format = HALF_FORMATS[base.precision]
         self._kept: dict[ir.Node, str] = {}
         self._rescales: dict[str, Rescale] = {}
         self._floats = [node for node in self._flow.nodes if touches_float32(node) and op(node) not in SHAPE_ONLY]
         self._forced = {node for node in self._floats if node.name in pinned.forced}
         for node in self._floats:
-            obstacle = why_not(node, dtype_of(self._format), opset_of(prepared))
+            obstacle = why_not(node, dtype_of(self._format), opset_of(prepared.value))
             if obstacle is None and node.op_type in target.float32_ops:
                 obstacle = f"the target has no 16-bit {node.op_type}"
             if obstacle is not None and node.name in pinned.forced_by_name:
@@ -116,9 +117,6 @@ class HalfPlanner:
         rescales = {name: entry for name, entry in self._rescales.items() if name not in wide}
         return replace(self._base, rescales=rescales, nodes=choices)
 
-    def build(self, plan: Plan) -> ir.Model:
-        return finish(self._prepared, plan)
-
     def units(self) -> list[str]:
         return [name_of(node) for node in self._free_nodes()]
 
@@ -151,9 +149,9 @@ def with_safe_masks(source: ir.Model, base: Plan, emulator: Emulator, bench: Ben
     """Without its masks, if softening them changes an output in float32."""
     if bench is None or not base.masks:
         return base
-    softened = bench.score(emulator.open(prepare(source, base)), activity="Checking the masks").sqnr_db
+    softened = bench.score(emulator.later(prepare(source, base)), activity="Checking the masks").sqnr_db
     # The source itself may fall short of a reference that another framework computed.
-    if softened >= _UNCHANGED_DB or softened >= bench.score(emulator.open(source)).sqnr_db - _SAME_DB:
+    if softened >= _UNCHANGED_DB or softened >= bench.score(emulator.later(source)).sqnr_db - _SAME_DB:
         return base
     notes.append("Masks keep their values, since smaller ones change the output, as where a whole row is masked.")
     return replace(base, masks={})
@@ -163,13 +161,12 @@ def half_planner(
     source: ir.Model, base: Plan, emulator: Emulator, pinned: Pinned, bench: Bench | None, tuning: Sequence[int]
 ) -> HalfPlanner:
     """A planner that has seen the ranges on the tuning samples."""
-    prepared = prepare(source, base)
+    prepared = Lazy.of(model := prepare(source, base))
     if bench is None:
         return HalfPlanner(prepared, base, Profile(), emulator.target, pinned)
-    profiler = Profiler(prepared, emulator)
-    bench.score(profiler, tuning, "Measuring ranges")
-    planner = HalfPlanner(prepared, base, profile := profiler.profile, emulator.target, pinned)
-    inner = [node for node in walk.nodes(prepared.graph) if node.graph is not prepared.graph]
+    profile = profile_of(prepared, emulator, bench, tuning)
+    planner = HalfPlanner(prepared, base, profile, emulator.target, pinned)
+    inner = [node for node in walk.nodes(model.graph) if node.graph is not model.graph]
     if idle := [node for node in inner if is_float32(node.outputs[0]) and node.outputs[0].name not in profile.sizes]:
         planner.notes.append(
             f"No tuning sample reaches '{idle[0].name}'{f' and {len(idle) - 1} other nodes' if idle[1:] else ''}, "

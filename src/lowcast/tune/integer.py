@@ -18,10 +18,12 @@ from lowcast.measure.score import Bench
 from lowcast.measure.switches import Switches
 from lowcast.numerics.formats import FLOAT16
 from lowcast.plan import FULL, Choice, Plan
-from lowcast.rewrite.apply import finish, opset_for, prepare
+from lowcast.rewrite.apply import opset_for, prepare
 from lowcast.rewrite.placement import came_quantised, candidates, place
 from lowcast.rewrite.quantise import Grids, precisions_of
+from lowcast.rewrite.smooth import smooth
 from lowcast.targets.scheme import Scheme
+from lowcast.tasks import Lazy
 from lowcast.tune.calibrate import Calibrator
 from lowcast.tune.half import outline
 from lowcast.tune.pins import Pinned
@@ -66,6 +68,8 @@ class IntegerPlanner:
         if bench is not None:
             calibrator = Calibrator(emulator, bench, tuning, recipe.calibration, recipe.skipped)
             self._base = calibrator.run(self._prepared, self._base)
+            smooth(self._prepared, self._base.smoothing, base.scheme)
+        self.prepared = Lazy.of(self._prepared)
         unseen = Choice(FULL, _UNSEEN if bench is not None else "there is no data to calibrate it on")
         self._base = replace(self._base, nodes={**self._base.nodes, **dict.fromkeys(self._uncalibrated(), unseen)})
         self.macs = estimate_macs(self._prepared, emulator, bench.samples[tuning[0]] if bench else None)
@@ -81,7 +85,7 @@ class IntegerPlanner:
         self.ranked: list[Group] = []
         self.curve: list[tuple[set[str], float]] = []
         if bench is not None and self._free:
-            scanner = Scanner(Switches(self._prepared, self._base, emulator), bench, tuning, self.costs())
+            scanner = Scanner(Lazy(Switches, self.prepared, self._base, emulator), bench, tuning, self.costs())
             self.ranked = scanner.rank()
             if "refinement" not in recipe.skipped and recipe.calibration == "mse" and base.precision == "int8":
                 self._base, self.ranked = scanner.refine(self._base, self.ranked)
@@ -127,9 +131,6 @@ class IntegerPlanner:
         tables = {name_of(node) for node in self._free if is_table(node)} if self._base.scheme.has_floats else set()
         chosen = {name: replace(each, precision=FULL) if name in tables else each for name, each in widened.items()}
         return replace(self._base, nodes={**self._base.nodes, **chosen})
-
-    def build(self, plan: Plan) -> ir.Model:
-        return finish(self._prepared, plan)
 
     def units(self) -> list[str]:
         return list(map(name_of, self._free))

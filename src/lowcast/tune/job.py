@@ -19,10 +19,11 @@ from lowcast.measure.tolerance import Tolerance
 from lowcast.numerics.formats import HALF_FORMATS
 from lowcast.numerics.metrics import decibels
 from lowcast.plan import Computed, Plan
-from lowcast.rewrite.apply import apply
+from lowcast.rewrite.apply import apply, finish
 from lowcast.rewrite.draws import with_fixed_draws
 from lowcast.targets.choice import DEFAULT
-from lowcast.tune.compute import ComputeSearch
+from lowcast.tasks import Lazy
+from lowcast.tune.compute import ComputeSearch, with_compute_types
 from lowcast.tune.fit import Fitting, Planner, split
 from lowcast.tune.half import half_planner, outline, with_safe_masks
 from lowcast.tune.integer import IntegerPlanner, Recipe, integer_outline
@@ -122,13 +123,13 @@ class Job:
         set_compute_types(outcome.model, {name: each.type for name, each in settled.items()})
         if self.bench is None or not self.widen:
             return replace(outcome, plan=replace(outcome.plan, compute=settled))
-        search = ComputeSearch(outcome.model, self.emulator, self.bench, self.tolerance, outcome.macs)
+        search = ComputeSearch(Lazy.of(outcome.model), self.emulator, self.bench, self.tolerance, outcome.macs)
         if not search.open_choices():
             return replace(outcome, plan=replace(outcome.plan, compute=settled))
         tuning, held = split(len(self.bench.samples))
         for samples, also in ((tuning, []), (tuning + held, held)):
             plan = replace(outcome.plan, compute=settled | search.run(samples, also))
-            set_compute_types(model := outcome.model.clone(), {name: each.type for name, each in plan.compute.items()})
+            model = with_compute_types(outcome.model, {name: each.type for name, each in plan.compute.items()})
             score, held_back = self._verdict_score(model, tuning, held)
             if score is None or self.tolerance.met_by(score):
                 break
@@ -170,7 +171,7 @@ class Job:
             fitting.keep_runnable(source)
         planner = fitting.planner
         plan, total = planner.plan(fitting.widened), sum(planner.macs.values()) or 1.0
-        model = planner.build(plan)
+        model = finish(planner.prepared.value, plan)
         score, held_back = self._verdict_score(model, tuning, held)
         ranked = (Sensitivity(g.units, decibels(g.noise), g.units[0] in fitting.widened) for g in planner.ranked)
         curve = (
@@ -189,7 +190,7 @@ class Job:
     def _score(self, model: ir.Model) -> Score | None:
         if self.bench is None:
             return None
-        return self.bench.score(self.emulator.open(model), activity="Measuring the result")
+        return self.bench.score(self.emulator.later(model), activity="Measuring the result", fresh=True)
 
     def _why_not(self, plan: Plan, best_db: float) -> str:
         broken = best_db == float("-inf")

@@ -136,10 +136,6 @@ class InputStudy:
         reason = _gain(noise(best), noise(plain))
         return Decision({first: Smoothing("input", best.factor, best.shift, tuple(others), reason)}, ranges)
 
-    def release(self) -> None:
-        self.moments.clear()
-        self._readers.clear()
-
     def _smoothed(self, importance: Array, spans: Array, rules: Rules) -> Iterator[tuple[Fit, int]]:
         mean = self.channels.bulk.mean(0)
         for shifted, cost in self.costs.items():
