@@ -7,6 +7,7 @@ a float32 model in which each rounding is an explicit pair of casts, with all op
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -69,6 +70,11 @@ class Emulator:
         return Lazy(Emulator.open, Emulator(self.target, self.chooser and _settled(self.chooser)), model)
 
 
+def _configure(options: Any) -> None:
+    literally(options)
+    options.enable_mem_pattern = False  # planning one takes time with the square of the tensors that are alive
+
+
 def _settled(chooser: Chooser) -> Chooser:
     """One that is told, by its argument, all that this one would choose."""
     quiet, chosen = replace(chooser, warnings=[]), by_input_type(chooser.argument)
@@ -80,7 +86,7 @@ def _settled(chooser: Chooser) -> Chooser:
 
 def _literal_session(model: ir.Model) -> Runner:
     try:
-        return (frugal_session if is_large(model) else Session)(model, configure=literally)
+        return (frugal_session if is_large(model) else Session)(model, configure=_configure)
     except RunError as error:
         if (earlier := one_opset_earlier(model, str(error))) is None:
             raise

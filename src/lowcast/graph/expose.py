@@ -1,5 +1,6 @@
 """Make inner values outputs of the model, even from inside If, Loop and Scan."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -39,12 +40,19 @@ class Exposer:
                 value = self._editor.at_end(self._top, "exposed")("Reshape", value, edit.int64(-1))
         return self._output(value)
 
-    def scalar(self, value: ir.Value, pooling: Pooling) -> str:
-        """The output that holds a float32 scalar, pooled over iterations; 0 if it was never computed."""
-        while value.graph is not self._top:
-            value = self._hand_out(value, np.zeros((), np.float32))
-            value = self._editor.after(value)(pooling, value, keepdims=0)
-        return self._output(value)
+    def pooled(self, scalar: ir.Value, pooling: Pooling) -> ir.Value:
+        """A float32 scalar in the main graph, pooled over iterations; 0 if it was never computed."""
+        while scalar.graph is not self._top:
+            scalar = self._hand_out(scalar, np.zeros((), np.float32))
+            scalar = self._editor.after(scalar)(pooling, scalar, keepdims=0)
+        return scalar
+
+    def vector(self, scalars: Sequence[ir.Value]) -> str:
+        """One output for all, since ONNX Runtime looks through its outputs for each tensor that it makes."""
+        add = self._editor.at_end(self._top, "exposed")
+        sequence = add("SequenceConstruct", *scalars)
+        sequence.type = ir.SequenceType(ir.TensorType(ir.DataType.FLOAT))
+        return self._output(add("ConcatFromSequence", sequence, type=ir.DataType.FLOAT, axis=0, new_axis=1))
 
     def _output(self, value: ir.Value) -> str:
         if not value.is_graph_output():

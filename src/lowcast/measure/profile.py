@@ -52,7 +52,7 @@ class Profiler:
         model = at_opset(model, 11)  # for negative indices
         self._editor = edit.Editor(model)
         self._exposer = Exposer(self._editor)
-        self._taps: dict[str, dict[str, str]] = {"peaks": {}, "sizes": {}, "macs": {}}
+        self._taps: dict[str, dict[str, ir.Value]] = {"peaks": {}, "sizes": {}, "macs": {}}
         heavy = [node for node in walk.nodes(model.graph) if is_heavy(node)]
         for value in list(walk.values(model.graph)) if ranges else ():
             if is_float32(value) and value.const_value is None and self._exposer.can_reach(value):
@@ -62,18 +62,21 @@ class Profiler:
         for node in heavy:
             if (result := next(iter(walk.outputs_of(node)), None)) is not None and self._exposer.can_reach(result):
                 self._tap("macs", node, _macs(self._editor.after(result), node, result), "ReduceSum")
+        self._tables = {
+            table: (list(taps), self._exposer.vector(list(taps.values()))) for table, taps in self._taps.items() if taps
+        }
         self._run = emulator.open(model)
 
     def __call__(self, sample: Tensors) -> Profile:
         results = self._run(sample)
-        peaks, sizes, macs = (
-            {name: found for name, output in taps.items() if (found := float(results[output])) > 0}
-            for taps in self._taps.values()
-        )
+        found = {
+            table: zip(names, results[port].tolist(), strict=True) for table, (names, port) in self._tables.items()
+        }
+        peaks, sizes, macs = ({name: n for name, n in found.get(table, ()) if n > 0} for table in self._taps)
         return Profile({name: peaks.get(name, 0.0) for name in sizes}, sizes, macs, samples=1)
 
     def _tap(self, table: str, item: ir.Value | ir.Node, scalar: ir.Value, pooling: Pooling) -> None:
-        self._taps[table][name_of(item)] = self._exposer.scalar(scalar, pooling)
+        self._taps[table][name_of(item)] = self._exposer.pooled(scalar, pooling)
 
 
 def profile_of(model: Lazy[ir.Model], emulator: Emulator, bench: Bench, indices: Sequence[int]) -> Profile:

@@ -41,6 +41,7 @@ class Tapped:
         self._editor = edit.Editor(model)
         exposer = Exposer(self._editor)
         values = {name_of(value): value for value in walk.values(model.graph)}
+        self._flat, self._start = (self._editor.constant(edit.int64(each), "tap_constant") for each in (-1, 0))
         self.replaceable: dict[str, str] = {}
         """The input through which each is given."""
         self._results = {name_of(value): name_of(value) for value in model.graph.outputs}
@@ -62,9 +63,9 @@ class Tapped:
 
         def build(add: edit.Cursor) -> ir.Value:
             # The first elements of the two joined: the given ones, or the computed ones if none were given.
-            flat = add("Reshape", value, edit.int64(-1))
+            flat = add("Reshape", value, self._flat)
             count, shape = (add("Shape", each, type=ir.DataType.INT64) for each in (flat, value))
-            return add("Reshape", add("Slice", add("Concat", port, flat, axis=0), edit.int64(0), count), shape)
+            return add("Reshape", add("Slice", add("Concat", port, flat, axis=0), self._start, count), shape)
 
         if value.producer() is None:
             readers, result = list(value.uses()), build(self._editor.after(value))

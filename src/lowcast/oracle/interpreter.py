@@ -15,6 +15,7 @@ from lowcast.graph import walk
 from lowcast.graph.cut import fixed_values
 from lowcast.graph.ops import op
 from lowcast.graph.opset import at_opset
+from lowcast.graph.tensors import is_large
 from lowcast.graph.walk import name_of
 from lowcast.numerics.arrays import Tensors
 from lowcast.oracle.estimate import Estimate
@@ -37,7 +38,8 @@ class Oracle:
         except LowcastError:
             self._model = model
         self._evaluators: dict[ir.Node, Evaluator] = {}
-        self._constants: dict[int, dict[ir.Value, Estimate]] = {}
+        self._constants: dict[int, _Constants] = {}
+        self._large = is_large(self._model)
         self._fixed = fixed_values(self._model.graph, given_shapes=True)
         self._reads = {node: walk.outer_reads(node) for node in self._model.graph}
 
@@ -53,11 +55,9 @@ class Oracle:
         """The outputs, each with that many draws of its rounding."""
         graph, rounding = self._model.graph, Rounding(draws)
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-            if draws not in self._constants:
-                constants = walk.constants(graph)
-                self._constants[draws] = {value: rounding.constant(value, walk.array_of(value)) for value in constants}
+            constants = self._constants.setdefault(draws, _Constants(rounding, keep=not self._large))
             live = {value: rounding.given(value, sample[name_of(value)]) for value in graph.inputs}
-            scope, waiting = ChainMap(live, self._constants[draws]), Counter(itertools.chain(*self._reads.values()))
+            scope, waiting = ChainMap(live, constants), Counter(itertools.chain(*self._reads.values()))
             outputs = {name_of(value): live[value] for value in graph.outputs if value in live}
             for node in graph:
                 for value, found in zip(node.outputs, self._node(node, scope, rounding), strict=False):
@@ -84,6 +84,19 @@ class Oracle:
             raise
         except Exception as error:  # NumPy's and the reference's, of any class
             raise OracleError(f"The oracle cannot compute {op(node)} '{node.name}': {one_line(error)}") from error
+
+
+class _Constants(dict[ir.Value, Estimate]):
+    """Widened when they are first read; a large model's at every read, so that one at a time is in float64."""
+
+    def __init__(self, rounding: Rounding, *, keep: bool) -> None:
+        self._rounding, self._keep = rounding, keep
+
+    def __missing__(self, value: ir.Value) -> Estimate:
+        if value.const_value is None:
+            raise KeyError(value)
+        found = self._rounding.constant(value, walk.array_of(value))
+        return self.setdefault(value, found) if self._keep else found
 
 
 def _as_stored(found: Estimate) -> Estimate:

@@ -1,12 +1,15 @@
 """Run tasks on a Dask cluster. Workers share no files with the client, and may come and go."""
 
 import math
+import threading
 import time
 import uuid
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from lowcast import progress
@@ -17,8 +20,9 @@ from lowcast.tasks.pack import Lazy, Packed, unpack, whole
 
 R = TypeVar("R")
 
-CONNECTING = 10.0  # seconds
-PATIENCE = 60.0  # seconds without any worker, or without an answer from the scheduler
+_CONNECTING = 10.0  # seconds
+_VACANT = 30.0  # seconds without any worker
+_SILENT = 60.0  # seconds without an answer from the scheduler
 _MESSAGE = 32 << 20  # bytes
 _AHEAD = 4  # batches for each worker
 _BATCH = 8  # items
@@ -42,10 +46,10 @@ def connected(address: str, notes: list[str]) -> Iterator["Cluster"]:
         raise RunError("--scheduler needs Dask. Install it with: pip install 'lowcast[cluster]'") from error
     progress.announce(f"Connecting to {address}")
     try:
-        client: Any = Client(address, timeout=CONNECTING, set_as_default=False)  # type: ignore[no-untyped-call]
+        client = _in_time(partial(Client, address, timeout=_CONNECTING, set_as_default=False), 2 * _CONNECTING)
     except (ValueError, TypeError) as error:
         raise InputError(f"Cannot use the address '{address}': {one_line(error)}. {advice}") from error
-    except (OSError, RuntimeError) as error:
+    except Exception as error:  # whatever else listens there may send anything
         raise RunError(f"No Dask scheduler answers at {address}: {one_line(error)}. {advice}") from error
     cluster = Cluster(client, address, threads, notes)
     try:
@@ -55,6 +59,20 @@ def connected(address: str, notes: list[str]) -> Iterator["Cluster"]:
         raise RunError(str(error)) from error
     finally:
         cluster.close()
+
+
+def _in_time(work: Callable[[], R], seconds: float) -> R:
+    """Dask waits for ever on a port that accepts a connection and then says nothing."""
+    outcome: Future[R] = Future()
+
+    def attempt() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=attempt, daemon=True).start()
+    return outcome.result(seconds)
 
 
 class Cluster:
@@ -94,11 +112,11 @@ class Cluster:
 
     def workers(self) -> list[str]:
         """Their addresses. Waits a while for the first."""
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + _VACANT
         while not (found := self._present()):
             if time.monotonic() > deadline:
                 raise _Failure(
-                    f"The cluster has had no workers for {PATIENCE:g} s. Start some with `dask worker {self._address}`."
+                    f"The cluster has had no workers for {_VACANT:g} s. Start some with `dask worker {self._address}`."
                 )
             progress.announce("Waiting for a worker")
             time.sleep(0.2)
@@ -107,9 +125,9 @@ class Cluster:
     def close(self) -> None:
         with suppress(Exception):  # workers also drop an abandoned job by themselves
             for future in [self._submit(worker.forget, on=each) for each in (self._present() if self._answers else ())]:
-                future.result(timeout=CONNECTING)
+                future.result(timeout=_CONNECTING)
         with suppress(Exception):
-            self._client.close(timeout=CONNECTING)
+            self._client.close(timeout=_CONNECTING)
 
     def _supply(self, packed: Packed) -> int:
         """Send each worker the parts that it lacks. Returns how many workers there are."""
@@ -168,7 +186,7 @@ class Cluster:
 
     def _present(self) -> list[str]:
         try:
-            return list(self._client.nthreads(callback_timeout=PATIENCE))
+            return list(self._client.nthreads(callback_timeout=_SILENT))
         except Exception as error:
             raise self._lost(error) from error
 

@@ -31,18 +31,18 @@ class _Store:
 
         self._folder = Path(tempfile.mkdtemp(prefix="lowcast-", dir=get_worker().local_directory))
         self._alive: weakref.WeakValueDictionary[str, Lazy[Any]] = weakref.WeakValueDictionary()
-        self.sizes: dict[str, int] = {}
+        self._sizes: dict[str, int] = {}
         self.complete: set[str] = set()
         self.latest: Lazy[Callable[[Any], Any]] | None = None
         """Keeps its session open, and whatever the next task shares with it."""
         self.used = time.monotonic()
 
     def write(self, digest: str, size: int, offset: int, contents: bytes) -> None:
-        if digest not in self.complete and offset in (0, self.sizes.get(digest)):
+        if digest not in self.complete and offset in (0, self._sizes.get(digest)):
             with (self._folder / digest).open("ab" if offset else "wb") as file:
                 file.write(contents)
-            self.sizes[digest] = offset + len(contents)
-            self.complete.update([digest] if self.sizes[digest] == size else [])
+            self._sizes[digest] = offset + len(contents)
+            self.complete.update([digest] if self._sizes[digest] == size else [])
 
     def read(self, digest: str) -> Array:
         return np.fromfile(self._folder / digest, np.uint8)
