@@ -72,7 +72,7 @@ def test_another_process_takes_over_after_a_kill(runs):
     assert written("out") == written("plain")
     whole = runs()
     interrupt(arguments)  # at the same point, to count what the killed process had done
-    assert runs() + after == whole + len(arguments["data"]) + 1
+    assert runs() + after == whole + 8 + 1
 
 
 @pytest.mark.parametrize(
