@@ -4,11 +4,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import onnx_ir as ir
 import pytest
 
 import lowcast
 from lowcast.backends.ort import Session
-from tests.models import mlp, on_disk, samples
+from tests.models import mlp, normal, on_disk, samples
 from tests.tasks.searches import closeness, figures, once_at, search, written
 
 CACHE = Path("out/m.onnx.cache")
@@ -110,6 +111,15 @@ def test_other_contents_share_nothing(change, monkeypatch):
         arguments["target"] = "tensorrt"
     else:
         monkeypatch.setattr(lowcast, "__version__", "99")
+    assert not resumes(arguments)
+
+
+def test_a_weight_changed_in_place_shares_nothing():
+    arguments = search("fp16")
+    model = arguments["model"] = ir.from_proto(arguments["model"])
+    model.graph.initializers["w0"].const_value = ir.Tensor(weight := normal(48, 48, scale=0.1), name="w0")
+    interrupt(arguments)
+    weight *= 1.5
     assert not resumes(arguments)
 
 

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from lowcast.tasks.cache import Cache
 from lowcast.tasks.cluster import Cluster, connected
-from lowcast.tasks.pack import Lazy, digest_of
+from lowcast.tasks.pack import Lazy, digest_of, forget_digests
 
 __all__ = ["Lazy", "each", "here", "remembered", "running", "width"]
 
@@ -26,6 +26,7 @@ _cache: ContextVar[Cache | None] = ContextVar("cache", default=None)
 @contextmanager
 def running(scheduler: str | None, notes: list[str], output: Path | None = None) -> Iterator[None]:
     """Within the block, tasks go to that Dask scheduler. Results are kept beside `output` until it ends well."""
+    forget_digests()
     with ExitStack() as stack:
         cache = None if output is None else stack.enter_context(Cache(output.with_name(f"{output.name}.cache"), notes))
         cluster = None if scheduler is None else stack.enter_context(connected(scheduler, notes))

@@ -200,7 +200,7 @@ class _Gone(Exception):
 
 
 def _messages(packed: Packed, wanted: set[str]) -> Iterator[list[worker.Piece]]:
-    """A part comes after those that it refers to, so a worker that has a task has all that it needs."""
+    """Small parts go together, and large ones in pieces."""
     message: list[worker.Piece] = []
     room = _MESSAGE
     for digest in (each for each in packed.parts if each in wanted):

@@ -73,6 +73,11 @@ def digest_of(value: object) -> str:
     return _digest(_Packer.dumps(value, {}))
 
 
+def forget_digests() -> None:
+    """Between two commands, the user may change a model's arrays in place."""
+    _digests.clear()
+
+
 def whole(value: object) -> bytes:
     """With its arrays inside, for what is sent only once."""
     return _Packer.dumps(value, None)
@@ -122,11 +127,11 @@ class _Packer(pickle.Pickler):
         contents, layout = partial(_bytes_of, array.transpose(axes)), (array.dtype, array.shape, axes)
         if self.parts is None or array.nbytes <= _SMALL:
             return "array", bytearray(contents()), *layout
-        if id(array) not in _digests:
-            _digests[id(array)] = _digest(contents())
+        if (digest := _digests.get(id(array))) is None:
+            digest = _digests[id(array)] = _digest(contents())
             weakref.finalize(array, _digests.pop, id(array), None)
-        self.parts[_digests[id(array)]] = contents
-        return "array", _digests[id(array)], *layout
+        self.parts[digest] = contents
+        return "array", digest, *layout
 
 
 class _Unpacker(pickle.Unpickler):

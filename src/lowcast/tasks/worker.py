@@ -25,6 +25,10 @@ _turn = threading.Lock()  # one task at a time, as each uses all cores
 _stores: dict[str, "_Store"] = {}
 
 
+class _Lacking(Exception):
+    """This worker started after a part was sent."""
+
+
 class _Store:
     def __init__(self) -> None:
         from distributed import get_worker
@@ -45,6 +49,8 @@ class _Store:
             self.complete.update([digest] if self._sizes[digest] == size else [])
 
     def read(self, digest: str) -> Array:
+        if digest not in self.complete:
+            raise _Lacking
         return np.fromfile(self._folder / digest, np.uint8)
 
     def lazy(self, digest: str) -> Lazy[Any]:
@@ -74,12 +80,12 @@ def run(job: str, task: str, items: bytes, threads: int | None) -> bytes | None:
     # Matrix routines split their sums by the number of threads, so it must be the client's.
     with _turn, _thread_pools().limit(limits=threads, user_api="blas"):
         store, results = _store(job), []
-        if task not in store.complete:
-            return None
-        store.latest = store.lazy(task)
         try:
+            store.latest = store.lazy(task)
             for item in unpack(items):
                 results.append(store.latest.value(item))
+        except _Lacking:
+            return None
         except LowcastError as error:
             return whole((results, error))
         return whole((results, None))
