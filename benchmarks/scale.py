@@ -1,19 +1,22 @@
 """How time and memory grow with nodes, samples and weights, on generated models. The zoo is not needed."""
 
+import json
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from benchmarks.common import lowering, main, timed
+from benchmarks.common import Timed, main, timed
 
 _NODES_IN_A_BLOCK = 6
-_SIZES = ((600, 32), (6000, 32), (600, 320))  # nodes and samples: the base, then ten times each
+_SIZES = ((480, 32), (4800, 32), (480, 320))  # nodes and samples: the base, then ten times each
 
 
 def write_model(folder: Path, blocks: int, width: int, samples: int, rows: int = 16) -> Path:
@@ -51,41 +54,46 @@ def write_model(folder: Path, blocks: int, width: int, samples: int, rows: int =
     return folder
 
 
-def comparing(folder: Path, candidate: Path) -> Callable[[], tuple[str, float | None]]:
-    from lowcast import compare
+def command(words: Sequence[object], folder: Path) -> Callable[[], dict[str, Any]]:
+    """A whole command line, from its imports to its report."""
 
-    def work() -> tuple[str, float | None]:
-        result = compare(folder / "model.onnx", candidate, data=folder / "calib")
-        return result.verdict, result.sqnr_db
+    def work() -> dict[str, Any]:
+        from lowcast.cli.main import main as lowcast
+
+        lowcast([*map(str, words), "--data", str(folder / "calib"), "--report", str(folder / "report.json")])
+        report = json.loads((folder / "report.json").read_text())
+        return {key: report[key] for key in ("verdict", "sqnr_db")}
 
     return work
 
 
+def lower(precision: str, folder: Path) -> Timed:
+    words = "lower", folder / "model.onnx", "-o", folder / f"{precision}.onnx", "--precision", precision
+    return timed(command, words, folder)
+
+
+def compare(folder: Path) -> Timed:
+    return timed(command, ("compare", folder / "model.onnx", folder / "fp16.onnx"), folder)
+
+
 def growth(zoo: Path, models: Sequence[str], scratch: Path) -> Iterator[list[object]]:
     folders = [write_model(scratch / f"{n}x{count}", n // _NODES_IN_A_BLOCK, 64, count) for n, count in _SIZES]
-    jobs = {
-        "`lower` to float16": lambda folder: timed(lowering, folder, folder / "fp16.onnx", precision="fp16"),
-        "`lower` to int8": lambda folder: timed(lowering, folder, folder / "int8.onnx", precision="int8"),
-        "`compare`": lambda folder: timed(comparing, folder, folder / "fp16.onnx"),
-    }
-    for command, job in jobs.items():
+    jobs = {f"`lower` to {precision}": partial(lower, precision) for precision in ("fp16", "int8")}
+    for title, job in (jobs | {"`compare`": compare}).items():
         runs = list(map(job, folders))
         for (nodes, samples), run in zip(_SIZES, runs, strict=True):
             seconds = f"{run.seconds:.1f} s", f"{run.seconds / runs[0].seconds:.1f}"
             memory = f"{run.peak_mb:.0f} MB", f"{run.peak_mb / runs[0].peak_mb:.1f}"
-            yield [command, f"{nodes:,}", samples, run.result[0], *seconds, *memory]
+            yield [title, f"{nodes:,}", samples, run.result["verdict"], *seconds, *memory]
 
 
 def large(zoo: Path, models: Sequence[str], scratch: Path) -> Iterator[list[str]]:
     folder = write_model(scratch / "large", blocks=20, width=4096, samples=8, rows=4)
-    size, output = (folder / "model.onnx.data").stat().st_size, folder / "fp16.onnx"
-    for command, run in (
-        ("`lower` to float16", timed(lowering, folder, output, precision="fp16")),
-        ("`compare`", timed(comparing, folder, output)),
-    ):
-        (verdict, sqnr), peak = run.result, run.peak_mb * 2**20
-        figures = f"{sqnr:.1f} dB", f"{run.seconds:.0f} s", f"{peak / 1e9:.2f} GB", f"{peak / size:.2f}"
-        yield [command, f"{size / 1e9:.2f} GB", verdict, *figures]
+    size = (folder / "model.onnx.data").stat().st_size
+    for title, run in (("`lower` to fp16", lower("fp16", folder)), ("`compare`", compare(folder))):
+        peak = run.peak_mb * 2**20
+        figures = f"{run.result['sqnr_db']:.1f} dB", f"{run.seconds:.0f} s", f"{peak / 1e9:.2f} GB"
+        yield [title, f"{size / 1e9:.2f} GB", run.result["verdict"], *figures, f"{peak / size:.2f}"]
 
 
 def start(zoo: Path, models: Sequence[str], scratch: Path) -> Iterator[list[str]]:

@@ -161,7 +161,7 @@ class _Widening:
         if self._between and (is_exact(node) or op(node) == "ConstantOfShape"):
             return
         for value in node.outputs:
-            seen = self._between or rounds_itself or value in self._model.graph.outputs
+            seen = self._between or rounds_itself or (value.is_graph_output() and value.graph is self._model.graph)
             if seen and value in self._was and isinstance(value.type, ir.TensorType):
                 if rounds_itself:
                     edit.set_type(value, self._was[value])

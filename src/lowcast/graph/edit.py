@@ -32,6 +32,7 @@ class Editor:
         self.model = model
         self.value_names = Names({name_of(value) for value in walk.values(model.graph)})
         self.node_names = Names({name_of(node) for node in walk.nodes(model.graph)})
+        self._places: dict[ir.Value, int] = {}
 
     def constant(self, contents: Array | ir.TensorProtocol, name: str, graph: ir.Graph | None = None) -> ir.Value:
         tensor = ir.Tensor(np.asarray(contents)) if isinstance(contents, np.ndarray | np.generic) else contents
@@ -69,7 +70,7 @@ class Editor:
         result = build(self.after(value))
         for node, index in readers:
             node.replace_input_with(index, result)
-        _replace_output(value, result)
+        self._replace_output(value, result)
         result.name, result.shape = value.name, value.shape
         value.name = self.value_names.fresh(f"{value.name}_{suffix}")
         return result
@@ -80,6 +81,14 @@ class Editor:
         for node, index in readers:
             node.replace_input_with(index, value)
         return result
+
+    def _replace_output(self, old: ir.Value, new: ir.Value) -> None:
+        """A tapped model has thousands of outputs, so their places are looked for only when they have moved."""
+        while old.is_graph_output():
+            outputs = graph_of(old).outputs
+            if (at := self._places.get(old, len(outputs))) >= len(outputs) or outputs[at] is not old:
+                self._places = {value: index for index, value in enumerate(outputs)}
+            outputs[self._places[old]] = new
 
 
 class Cursor:
@@ -171,11 +180,3 @@ def prune(graph: ir.Graph) -> None:
     for name, value in list(graph.initializers.items()):
         if not value.uses() and not value.is_graph_output():
             del graph.initializers[name]
-
-
-def _replace_output(old: ir.Value, new: ir.Value) -> None:
-    if old.is_graph_output():
-        outputs = graph_of(old).outputs
-        for index, value in enumerate(list(outputs)):
-            if value is old:
-                outputs[index] = new
