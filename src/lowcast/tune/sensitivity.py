@@ -20,6 +20,7 @@ from lowcast.tune.widen import Group
 _MOST_GROUPS = 160
 _SCAN_SAMPLES, _REFINE_SAMPLES = 2, 6
 _REFINED = 6  # nodes
+_SHORT_RUN = 4  # nodes, which are refined one and all
 _STRETCH = 1.4
 _BETTER = 0.9
 
@@ -67,12 +68,20 @@ class Scanner:
         ranges, groups, done = dict(plan.ranges), list(ranked), set[str]()
         noisiest = sorted((group for group in ranked if math.isfinite(group.noise)), key=lambda group: -group.noise)
         for group in progress.track(noisiest[:_REFINED], "Refining ranges"):
-            for tensor in dict.fromkeys(point.tensor for name in group.units for point in self._points[name]):
+            units = group.units if len(group.units) <= _SHORT_RUN else self._noisiest(group.units)
+            for tensor in dict.fromkeys(point.tensor for name in units for point in self._points[name]):
                 if tensor in ranges and tensor not in done:
                     done.add(tensor)
                     ranges[tensor], gain = self._best_range(tensor, ranges[tensor], plan)
                     groups[groups.index(group)] = group = replace(group, noise=group.noise * gain)
         return replace(plan, ranges=ranges), sorted(groups, key=lambda group: -group.noise / group.cost)
+
+    def _noisiest(self, units: tuple[str, ...]) -> tuple[str, ...]:
+        """One node, by halving. Runs grow with the model as trials do, so refining whole ones would be quadratic."""
+        while len(units) > 1:
+            halves = units[: len(units) // 2], units[len(units) // 2 :]
+            _, units = max(zip(self.noises(halves, _SCAN_SAMPLES), halves, strict=True))
+        return units
 
     def _best_range(self, tensor: str, start: Range, plan: Plan) -> tuple[Range, float]:
         points = {p: name for name, each in self._points.items() for p in each if p.tensor == tensor}
