@@ -85,7 +85,8 @@ class Fitting:
 
         def widening(choose: Callable[[Collection[str]], dict[str, Choice]]) -> Widening:
             def trial(wide: Collection[str], samples: Sequence[int]) -> Score:
-                model = Lazy(finish, planner.prepared, planner.plan(choose(wide)))
+                # Sorted, since a set's order changes from process to process, and the cache would miss the plan.
+                model = Lazy(finish, planner.prepared, planner.plan(choose(sorted(wide))))
                 score = bench.score(self.emulator.later(model), samples)
                 if len(samples) == len(tuning):
                     self.best_db = max(self.best_db, min(score.sqnr_db, score.only(also or tuning).sqnr_db))
