@@ -30,7 +30,8 @@ def _a_model_and_earlier_outputs(_own_folder_and_draws):
 
 
 def outputs():
-    return {path.name: path.read_bytes() for path in Path("out").iterdir()}
+    """A search that could not finish leaves its cache on purpose."""
+    return {path.name: path.read_bytes() for path in Path("out").iterdir() if path.suffix != ".cache"}
 
 
 def holding(name, contents):

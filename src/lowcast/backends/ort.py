@@ -56,6 +56,11 @@ def literally(options: Any) -> None:
     options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
 
 
+class _InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
+    def _validate_input(self, names: list[str]) -> None:
+        """The runtime checks inputs again, and this first check takes time with the square of their number."""
+
+
 class Session:
     """Weights go to the runtime as arrays, so opening one costs no serialising and has no 2 GB limit."""
 
@@ -76,7 +81,7 @@ class Session:
                 options.register_custom_ops_library(library)
             self._weights = [_ort_value(tensor) for tensor in weights.values()]
             options.add_external_initializers(list(weights), self._weights)
-            self._session = onnxruntime.InferenceSession(
+            self._session = _InferenceSession(
                 proto.SerializeToString(), options, [provider], enable_fallback=0, **arguments
             )
         except Exception as error:  # its exceptions share no base class

@@ -69,6 +69,7 @@ def _lower(parser: argparse.ArgumentParser) -> None:
     _target(parser)
     _compute_types(parser)
     _tolerance(parser)
+    _scheduler(parser)
     parser.add_argument("--no-widen", dest="widen", action="store_false", help="measure, but do not search")
     parser.add_argument("--plan", metavar="FILE", help="apply a saved plan instead of making one")
     parser.add_argument("--lower-io", action="store_true", help="give inputs and outputs the 16-bit type too")
@@ -101,6 +102,7 @@ def _compare(parser: argparse.ArgumentParser) -> None:
     _compute_types(parser)
     _backend(parser, "emulator")
     _tolerance(parser)
+    _scheduler(parser)
 
 
 def _diagnose(parser: argparse.ArgumentParser) -> None:
@@ -200,6 +202,10 @@ def _data(parser: argparse.ArgumentParser, remark: str = "", *, required: bool =
     group.add_argument("--pixel-range", metavar="N", type=int, help="1 or 255, where --mean and --std do not tell")
     group.add_argument("--colours", metavar="C", help="RGB (the default), BGR or GRAY")
     group.add_argument("--layout", metavar="L", help="NCHW or NHWC")
+
+
+def _scheduler(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster (default: in this process)")
 
 
 def _target(parser: argparse.ArgumentParser) -> None:

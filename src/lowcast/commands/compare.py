@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from lowcast import tasks
 from lowcast.arithmetic.choose import choices, set_compute_types
 from lowcast.backends.choose import choose_backend
 from lowcast.backends.remote import DEFAULT_TIMEOUT
@@ -73,6 +74,7 @@ def compare(
     compute_type: Setting | None = None,
     node_compute_types: Mapping[str, str] | None = None,
     timeout: float = DEFAULT_TIMEOUT,
+    scheduler: str | None = None,
 ) -> CompareResult:
     """Run the reference in the emulator and the candidate on `backend`, and compare them.
 
@@ -84,11 +86,14 @@ def compare(
         if (
             data is not None
             or metric
+            or scheduler is not None
             or compute_type
             or node_compute_types
             or (backend, target) != ("emulator", "generic")
         ):
-            raise InputError("Checkpoints are not run, so --data, --metric, --backend and --target do not apply.")
+            raise InputError(
+                "Checkpoints are not run, so --data, --metric, --backend, --target and --scheduler do not apply."
+            )
         return _compare_checkpoints(reference, candidate, asked)
     assert not isinstance(reference, Mapping) and not isinstance(candidate, Mapping)
     check_emulated(backend, compute_type, node_compute_types)
@@ -98,12 +103,19 @@ def compare(
     set_compute_types(tested.model, node_compute_types or {})
     tolerance = asked or usual_tolerance(tested.model, trusted.model, emulator.chooser if runtime is emulator else None)
     samples = Samples(made_up_sample(trusted.model, _MADE_UP_EXTENT) if data is None else data, trusted.model)
-    try:
-        bench = Bench.of(emulator.literal.open(trusted.model), trusted.label, samples, metric)
-    except InputError as error:
-        if data is None:
-            raise InputError(f"{trusted.label} does not run on made-up inputs. Give samples with --data.") from error
-        raise
+    with tasks.running(scheduler, notes):
+        try:
+            bench = Bench.of(emulator.literal.later(trusted.model), trusted.label, samples, metric)
+        except InputError as error:
+            if data is None:
+                raise InputError(
+                    f"{trusted.label} does not run on made-up inputs. Give samples with --data."
+                ) from error
+            raise
+        opened = emulator.later if runtime is emulator else runtime.open
+        score = bench.score(opened(with_fixed_draws(tested.model)), activity=f"Running {tested.label}")
+    if scheduler is not None and runtime is not emulator:
+        notes.append(f"Only the reference ran on the cluster; {runtime.name} ran on this machine.")
     notes += samples.notes
     if data is None:
         notes.append("There was no data, so the inputs are made up. Real ones may reach other ranges.")
@@ -115,7 +127,6 @@ def compare(
         if used.keys() - {"float32"} or compute_type:
             counts = ", ".join(f"{number} in {name}" for name, number in used.items()) or "there are none"
             notes.append(f"The candidate's MatMul, Gemm and Conv ops: {counts}.")
-    score = bench.score(runtime.open(with_fixed_draws(tested.model)), activity=f"Running {tested.label}")
     passed = tolerance.met_by(score)
     to_blame = not passed
     if to_blame and runtime != emulator and tolerance.met_by(bench.score(emulator.open(tested.model))):

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from lowcast import tasks
 from lowcast.arithmetic.choose import set_compute_types
 from lowcast.backends.emulator import Emulator
 from lowcast.commands.shared import (
@@ -113,6 +114,7 @@ def lower(
     skip: Collection[str] = (),
     compute_type: Setting | None = None,
     node_compute_types: Mapping[str, str] | None = None,
+    scheduler: str | None = None,
     input_spec: object = None,
     paddle_python: PathLike | None = None,
     black_list: Collection[str] = (),
@@ -122,7 +124,8 @@ def lower(
     """Lower a float32 model, widening as little of it as the tolerance allows.
 
     With `output`, the model is written there and its plan beside it, whatever the verdict. With `plan`, that plan is
-    applied and measured, and nothing is searched. Without `data` the verdict is "unverified".
+    applied and measured, and nothing is searched. Without `data` the verdict is "unverified". `scheduler` is the
+    address of a Dask cluster to search on.
 
     The last five arguments are for a Paddle model: a saved one, or a live layer with its `input_spec`.
     """
@@ -165,31 +168,34 @@ def lower(
         raise InputError(f"{precision} needs samples to calibrate on. Give --data; 32 real ones are enough.")
     samples = None if data is None else Samples(data, source.model)
     notes = [*source.notes, *pinned.notes, *(samples.notes if samples else ())]
-    if export is None:
-        try:
-            bench = Bench.of(emulator.literal.open(source.model), source.label, samples, metric) if samples else None
-        except UnknownOpError as error:
-            if needs_data:
-                raise
-            notes.append(f"The samples were not used, so only structural rules protect the result. {error}")
-            bench, emulator = None, emulator_for(target, compute_type)
-    else:
-        if export_file is not None:
-            save(source.model, export_file)
-        reference = reference_for(export, samples, emulator.literal, tolerance, metric)
-        bench, widen = reference.bench, widen and reference.reachable
-        pinned = pinned.over(export.listed.kept, export.listed.forced)
-        notes.append(reference.note)
-    job = Job(emulator, bench, tolerance, pinned, widen, notes)
-    if replayed is not None:
-        outcome = job.replay(source.model, replayed)
-    elif precision in HALF_FORMATS:
-        outcome = job.to_half(source.model, precision, lower_io=lower_io)
-    else:
-        outcome = job.quantise(source.model, precision, Recipe(calibration or "mse", skip))
-        outcome = outcome if rest is None else job.lower_the_rest(outcome, rest, lower_io=lower_io)
-    outcome = outcome if replayed is not None else job.choose_compute_types(outcome)
-    return replace(conclude(job, outcome, source, path, plan_file), export_file=export_file)
+    with tasks.running(scheduler, notes, path):
+        if export is None:
+            try:
+                bench = (
+                    Bench.of(emulator.literal.later(source.model), source.label, samples, metric) if samples else None
+                )
+            except UnknownOpError as error:
+                if needs_data:
+                    raise
+                notes.append(f"The samples were not used, so only structural rules protect the result. {error}")
+                bench, emulator = None, emulator_for(target, compute_type)
+        else:
+            if export_file is not None:
+                save(source.model, export_file)
+            reference = reference_for(export, samples, emulator.literal, tolerance, metric)
+            bench, widen = reference.bench, widen and reference.reachable
+            pinned = pinned.over(export.listed.kept, export.listed.forced)
+            notes.append(reference.note)
+        job = Job(emulator, bench, tolerance, pinned, widen, notes)
+        if replayed is not None:
+            outcome = job.replay(source.model, replayed)
+        elif precision in HALF_FORMATS:
+            outcome = job.to_half(source.model, precision, lower_io=lower_io)
+        else:
+            outcome = job.quantise(source.model, precision, Recipe(calibration or "mse", skip))
+            outcome = outcome if rest is None else job.lower_the_rest(outcome, rest, lower_io=lower_io)
+        outcome = outcome if replayed is not None else job.choose_compute_types(outcome)
+        return replace(conclude(job, outcome, source, path, plan_file), export_file=export_file)
 
 
 def _precision(asked: str | None, plan: Plan | None, emulator: Emulator) -> str:
