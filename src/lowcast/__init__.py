@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from lowcast.commands.diagnose import DiagnoseResult, diagnose
     from lowcast.commands.extract import ExtractResult, extract
     from lowcast.commands.inspect import InspectResult, inspect
-    from lowcast.commands.lower import LowerResult, lower
+    from lowcast.commands.lower import lower
+    from lowcast.commands.lowered import LowerResult
     from lowcast.commands.plugin import PluginResult, plugin
     from lowcast.commands.probe import ProbeResult, probe
     from lowcast.commands.rebatch import RebatchResult, rebatch
@@ -80,7 +81,8 @@ _HOMES = {
     "commands.diagnose": ("DiagnoseResult", "diagnose"),
     "commands.extract": ("ExtractResult", "extract"),
     "commands.inspect": ("InspectResult", "inspect"),
-    "commands.lower": ("LowerResult", "lower"),
+    "commands.lower": ("lower",),
+    "commands.lowered": ("LowerResult",),
     "commands.plugin": ("PluginResult", "plugin"),
     "commands.probe": ("ProbeResult", "probe"),
     "commands.rebatch": ("RebatchResult", "rebatch"),

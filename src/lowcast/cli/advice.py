@@ -11,7 +11,7 @@ from lowcast.commands.demo import DemoResult
 from lowcast.commands.diagnose import DiagnoseResult
 from lowcast.commands.extract import ExtractResult
 from lowcast.commands.inspect import InspectResult
-from lowcast.commands.lower import LowerResult
+from lowcast.commands.lowered import LowerResult
 from lowcast.commands.plugin import PluginResult
 from lowcast.commands.probe import ProbeResult
 from lowcast.commands.rebatch import RebatchResult
@@ -31,53 +31,65 @@ def _words(result: object, options: dict[str, Any]) -> list[object]:
 
     data = ["--data", options.get("data", "SAMPLES"), *again(*IMAGE_OPTIONS, "target")]
     tolerance = again("min_sqnr", "min_cosine", "metric", "min_metric")
-    if isinstance(result, ProbeResult):
-        return ["compare", "REFERENCE.onnx", "CANDIDATE.onnx", "--data", "SAMPLES", "--target", result.output]
-    if isinstance(result, DemoResult):
-        files = result.folder / "model.onnx", result.folder / "lowered.onnx"
-        return ["compare", *files, "--data", result.folder / "samples", "--report", result.folder / "report.html"]
-    if isinstance(result, LowerResult):
-        if result.verdict == "unverified":
-            same = ["--precision", result.precision, *again("paddle_python")]
-            return ["lower", options["model"], "-o", result.output, *same, *data]
-        source = result.export_file or options["model"]
-        return ["compare", source, result.output, *data, *tolerance, "--report", "compare.html"]
-    if isinstance(result, DiagnoseResult):
-        further = ["--backend", "emulator", "--reference", "SOURCE.onnx"] if "graph" not in result.checked else []
-        further = further or ["--report", "diagnosis.html", *again("backend", "reference", "golden", "passes")]
-        return ["diagnose", options["model"], *data, "-o", options["output"], *further]
-    if isinstance(result, BuildResult):
-        return ["run", result.output, "--data", "SAMPLES", "--target", "npu", "-o", "outputs"]
-    if isinstance(result, PluginResult):
-        if result.onnxruntime_library is None:
+    model = options.get("model")
+    match result:
+        case ProbeResult():
+            return ["compare", "REFERENCE.onnx", "CANDIDATE.onnx", "--data", "SAMPLES", "--target", result.output]
+        case DemoResult(folder=folder):
+            files = folder / "model.onnx", folder / "lowered.onnx"
+            return ["compare", *files, "--data", folder / "samples", "--report", folder / "report.html"]
+        case LowerResult(verdict="unverified"):
             return [
-                "extract",
-                options["model"],
-                "--node",
-                *(result.refused or result.plugins)[0].nodes[:1],
+                "lower",
+                model,
                 "-o",
-                "node.onnx",
+                result.output,
+                "--precision",
+                result.precision,
+                *again("paddle_python"),
+                *data,
             ]
-        return ["compare", options["model"], result.model, *data, "--library", result.onnxruntime_library]
-    if isinstance(result, RebatchResult):
-        if result.node is not None:
-            return ["extract", options["model"], "--node", result.node, "-o", "node.onnx"]
-        return ["inspect", result.output or options["model"]]
-    if isinstance(result, ExtractResult):
-        return ["diagnose", result.output, "--data", result.inputs_folder or "SAMPLES", "-o", "diagnosis"]
-    if isinstance(result, CompareResult):
-        if result.checkpoints:
+        case LowerResult():
+            return [
+                "compare",
+                result.export_file or model,
+                result.output,
+                *data,
+                *tolerance,
+                "--report",
+                "compare.html",
+            ]
+        case DiagnoseResult():
+            further = ["--backend", "emulator", "--reference", "SOURCE.onnx"] if "graph" not in result.checked else []
+            further = further or ["--report", "diagnosis.html", *again("backend", "reference", "golden", "passes")]
+            return ["diagnose", model, *data, "-o", options["output"], *further]
+        case BuildResult():
+            return ["run", result.output, "--data", "SAMPLES", "--target", "npu", "-o", "outputs"]
+        case PluginResult(model=None):
+            return ["extract", model, "--node", result.refused[0].nodes[0], "-o", "node.onnx"]
+        case PluginResult(onnxruntime_library=None):
+            return ["inspect", result.model]
+        case PluginResult():
+            return ["compare", model, result.model, *data, "--library", result.onnxruntime_library]
+        case RebatchResult(node=str(node)):
+            return ["extract", model, "--node", node, "-o", "node.onnx"]
+        case RebatchResult():
+            return ["inspect", result.output or model]
+        case ExtractResult():
+            return ["diagnose", result.output, "--data", result.inputs_folder or "SAMPLES", "-o", "diagnosis"]
+        case CompareResult() if result.checkpoints:
             return ["diagnose", "MODEL.onnx", *data, "--golden", options["reference"], "-o", "diagnosis"]
-        if result.verdict == "fail" and result.origin is None and result.backend != "emulator":
+        case CompareResult(verdict="fail", origin=None) if result.backend != "emulator":
             return ["diagnose", options["candidate"], *data, *again("backend"), "-o", "diagnosis"]
-        if result.verdict == "unverified":
+        case CompareResult(verdict="unverified"):
             return ["compare", options["reference"], options["candidate"], *data]
-        if result.verdict == "pass":
+        case CompareResult(verdict="pass"):
             return ["run", options["candidate"], *data, "-o", "outputs"]
-        return [*_lower(options["reference"]), *data, *tolerance]
-    if isinstance(result, InspectResult) and set(result.macs) <= {"float32"}:
-        return [*_lower(options["model"]), *data]
-    return ["compare", "REFERENCE.onnx", options["model"], *data, *again("backend")]
+        case CompareResult():
+            return [*_lower(options["reference"]), *data, *tolerance]
+        case InspectResult() if set(result.macs) <= {"float32"}:
+            return [*_lower(options["model"]), *data]
+    return ["compare", "REFERENCE.onnx", model, *data, *again("backend")]
 
 
 def _lower(model: str) -> list[object]:

@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from lowcast import progress
-from lowcast.commands.lower import LowerResult, conclude
+from lowcast.commands.lowered import LowerResult, conclude
 from lowcast.commands.shared import Verdict, check_outputs, tolerance_of, verdict_of
 from lowcast.compat.pulsar2 import analysis
 from lowcast.compat.pulsar2.analysis import Check, LayerPrecision

@@ -8,7 +8,8 @@ import onnx
 import onnx.parser
 
 from lowcast.commands.compare import CompareResult, compare
-from lowcast.commands.lower import LowerResult, lower
+from lowcast.commands.lower import lower
+from lowcast.commands.lowered import LowerResult
 from lowcast.commands.shared import Verdict
 from lowcast.data.writers import write_npz
 from lowcast.errors import InputError

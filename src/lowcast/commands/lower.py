@@ -1,94 +1,44 @@
 """`lower`: take a model to low precision, within a tolerance."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import cast
-
-import numpy as np
-import onnx
-import onnx_ir as ir
 
 from lowcast import tasks
 from lowcast.arithmetic.choose import set_compute_types
 from lowcast.backends.emulator import Emulator
+from lowcast.commands.lowered import LowerResult, conclude
 from lowcast.commands.shared import (
-    Verdict,
-    arithmetic_notes,
     check_outputs,
     emulator_for,
     tolerance_of,
-    verdict_of,
 )
 from lowcast.compat.paddle.export import export_if_paddle
 from lowcast.compat.paddle.layer import PaddleLayer
 from lowcast.compat.paddle.options import PaddleOptions
 from lowcast.compat.paddle.reference import reference_for
 from lowcast.data.samples import DataSource, Samples
-from lowcast.errors import InputError, RunError, UnknownOpError, did_you_mean
-from lowcast.faults.survey import Survey, survey_later
-from lowcast.files import PathLike, paths_among, together
+from lowcast.errors import InputError, UnknownOpError, did_you_mean
+from lowcast.files import PathLike, paths_among
 from lowcast.graph import walk
-from lowcast.graph.load import Loaded, ModelSource, load, weight_bytes
+from lowcast.graph.load import Loaded, ModelSource, load
 from lowcast.graph.ops import op
 from lowcast.graph.qdq import is_dequantiser
-from lowcast.graph.save import checker_complaint, data_path, save
+from lowcast.graph.save import data_path, save
 from lowcast.graph.schemas import touches_float32
-from lowcast.graph.skeleton import to_proto
-from lowcast.measure.figures import Figures, output_figures
-from lowcast.measure.profile import estimate_macs, mac_shares
-from lowcast.measure.rules import broken_rules
 from lowcast.measure.score import Bench, Metric
-from lowcast.measure.snapshot import Snapshot, snapshot_of
-from lowcast.measure.tolerance import USUAL, Tolerance
+from lowcast.measure.tolerance import USUAL
 from lowcast.numerics.calibration import METHODS
-from lowcast.numerics.formats import FLOAT16, HALF_FORMATS, peak
+from lowcast.numerics.formats import HALF_FORMATS
 from lowcast.plan import PRECISIONS, Plan
 from lowcast.plan.files import arrays_path
 from lowcast.targets import Target
 from lowcast.targets.choice import Setting
 from lowcast.tune.calibrate import STEPS
 from lowcast.tune.integer import Recipe
-from lowcast.tune.job import CurvePoint, Job, Outcome, Sensitivity
+from lowcast.tune.job import Job
 from lowcast.tune.pins import Pins
-
-
-@dataclass(frozen=True)
-class LowerResult:
-    verdict: Verdict
-    precision: str
-    tolerance: Tolerance
-    sqnr_db: float | None
-    """The worst output's, pooled over the samples measured; None without data."""
-    cosine: float | None
-    metric: float | None
-    outputs: tuple[Figures, ...]
-    samples: int
-    """How many the figures come from."""
-    held_back: bool
-    """Whether those played no part in making the plan."""
-    macs: Mapping[str, float]
-    """The share of multiply-adds by operand type."""
-    size: float
-    """The result's bytes over the source's."""
-    plan: Plan
-    sensitivity: tuple[Sensitivity, ...]
-    curve: tuple[CurvePoint, ...]
-    snapshot: Snapshot | None
-    """Of a quantised result."""
-    notes: tuple[str, ...]
-    output: Path | None
-    plan_file: Path | None
-    export_file: Path | None
-    """Of a Paddle model: the float32 ONNX that was lowered."""
-    _model: ir.Model = field(repr=False, compare=False)
-    _subject: str = field(repr=False, compare=False)
-    _survey: Callable[[], Survey] = field(repr=False, compare=False)
-    """Measures each node, which only a page needs."""
-
-    @property
-    def model(self) -> onnx.ModelProto:
-        return to_proto(self._model)
 
 
 def lower(
@@ -145,19 +95,7 @@ def lower(
     export = export_if_paddle(model, paddle, lower_io=lower_io, plan=replayed)
     source = export.source if export else load(cast(ModelSource, model))
     path = None if output is None else Path(output)
-    plan_file = path.with_suffix(".plan.json") if path is not None and path.name and not paths_among(plan) else None
-    export_file = path.with_suffix(".source.onnx") if export and path is not None and path.name else None
-    inputs = [*source.files, *paths_among(data, plan, target)]
-    check_outputs(
-        [
-            path,
-            export_file,
-            plan_file,
-            plan_file and arrays_path(plan_file),
-            data_path(path) if path is not None and path.name else None,
-        ],
-        inputs,
-    )
+    plan_file, export_file = _companions(path, [*source.files, *paths_among(data, plan, target)], plan, export)
     if not any(touches_float32(node) and op(node) != "Cast" for node in walk.nodes(source.model.graph)):
         raise InputError(f"{source.label} computes nothing in float32, so there is nothing to lower. Give its source.")
     pinned = pins.resolve(source.model)
@@ -169,23 +107,15 @@ def lower(
     samples = None if data is None else Samples(data, source.model)
     notes = [*source.notes, *pinned.notes, *(samples.notes if samples else ())]
     with tasks.running(scheduler, notes, path):
-        if export is None:
-            try:
-                bench = (
-                    Bench.of(emulator.literal.later(source.model), source.label, samples, metric) if samples else None
-                )
-            except UnknownOpError as error:
-                if needs_data:
-                    raise
-                notes.append(f"The samples were not used, so only structural rules protect the result. {error}")
-                bench, emulator = None, emulator_for(target, compute_type)
-        else:
-            if export_file is not None:
+        if export is not None:
+            if export_file is not None:  # first, since a fault of the export is looked for in it
                 save(source.model, export_file)
             reference = reference_for(export, samples, emulator.literal, tolerance, metric)
             bench, widen = reference.bench, widen and reference.reachable
             pinned = pinned.over(export.listed.kept, export.listed.forced)
             notes.append(reference.note)
+        elif (bench := _bench(source, samples, emulator, metric, notes, needed=needs_data)) is None:
+            emulator = emulator_for(target, compute_type)
         job = Job(emulator, bench, tolerance, pinned, widen, notes)
         if replayed is not None:
             outcome = job.replay(source.model, replayed)
@@ -196,6 +126,35 @@ def lower(
             outcome = outcome if rest is None else job.lower_the_rest(outcome, rest, lower_io=lower_io)
         outcome = outcome if replayed is not None else job.choose_compute_types(outcome)
         return replace(conclude(job, outcome, source, path, plan_file), export_file=export_file)
+
+
+def _companions(path: Path | None, inputs: list[Path], plan: object, export: object) -> tuple[Path | None, Path | None]:
+    """The files for the plan and for a Paddle model's export, once it is sure that all can be written."""
+    named = path if path is not None and path.name else None
+    plan_file = named.with_suffix(".plan.json") if named and not paths_among(plan) else None
+    export_file = named.with_suffix(".source.onnx") if named and export else None
+    check_outputs(
+        [path, export_file, plan_file, plan_file and arrays_path(plan_file), named and data_path(named)], inputs
+    )
+    return plan_file, export_file
+
+
+def _bench(
+    source: Loaded,
+    samples: Samples | None,
+    emulator: Emulator,
+    metric: Metric | None,
+    notes: list[str],
+    *,
+    needed: bool,
+) -> Bench | None:
+    try:
+        return Bench.of(emulator.literal.later(source.model), source.label, samples, metric) if samples else None
+    except UnknownOpError as error:
+        if needed:
+            raise
+        notes.append(f"The samples were not used, so only structural rules protect the result. {error}")
+        return None
 
 
 def _precision(asked: str | None, plan: Plan | None, emulator: Emulator) -> str:
@@ -232,61 +191,3 @@ def _check_recipe(
                 raise InputError(f"Give {option} as one of {', '.join(known)}.{did_you_mean(word, known)}")
     if calibration is not None and precision != "int8":
         raise InputError(f"--calibration chooses int8 ranges, and {precision} has no need to clip. Leave it out.")
-
-
-def conclude(job: Job, outcome: Outcome, source: Loaded, path: Path | None, plan_file: Path | None) -> LowerResult:
-    model, score, notes = outcome.model, outcome.score, job.notes
-    if (complaint := checker_complaint(model)) is not None:
-        if checker_complaint(source.model) is None:
-            raise RunError(f"The result fails ONNX's checker, so it was not written: {complaint}")
-        notes.append(f"ONNX's checker refuses the result, as it does the source: {complaint}")
-    notes += [
-        f"The constant '{name}' is too large for its new type, and became infinite."
-        for name in _overflowed(source.model, model)
-    ]
-    if broken := list(broken_rules(model, job.emulator.target)):
-        notes.append(
-            f"The result breaks {len(broken)} of the target's rules, which `lowcast inspect --target` lists. "
-            f"The first is at '{broken[0][0].name}': {broken[0][1]}."
-        )
-    size = weight_bytes(model) / max(weight_bytes(source.model), 1)
-    with together():
-        if path is not None:
-            written = save(model, path)
-            size = written / source.size if source.files else size
-        if plan_file is not None:
-            outcome.plan.save(plan_file)
-    macs = outcome.macs or estimate_macs(model, job.emulator.literal, job.bench.samples[0] if job.bench else None)
-    return LowerResult(
-        verdict=verdict_of(score, job.tolerance, notes),
-        precision=outcome.plan.precision,
-        tolerance=job.tolerance,
-        sqnr_db=score.sqnr_db if score else None,
-        cosine=score.cosine if score else None,
-        metric=score.metric if score else None,
-        outputs=output_figures(score) if score else (),
-        samples=len(score.samples) if score else 0,
-        held_back=outcome.held_back,
-        macs=mac_shares(model, macs),
-        size=size,
-        plan=outcome.plan,
-        sensitivity=outcome.sensitivity,
-        curve=outcome.curve,
-        snapshot=snapshot_of(model),
-        notes=tuple(dict.fromkeys([*notes, *arithmetic_notes(job.emulator)])),
-        output=path,
-        plan_file=plan_file,
-        export_file=None,
-        _model=model,
-        _subject=source.label,
-        _survey=survey_later(source.model, outcome.plan, model, job.emulator, job.bench, score, job.tolerance, macs),
-    )
-
-
-def _overflowed(source: ir.Model, result: ir.Model) -> Iterator[str]:
-    halves = {value.name for value in walk.constants(result.graph) if value.dtype == ir.DataType.FLOAT16}
-    softened = {value.name: walk.array_of(value) for value in walk.constants(result.graph)}
-    for value in walk.constants(source.graph):
-        before, after = walk.array_of(value), softened.get(value.name)
-        if value.name in halves and before is not None and after is not None and peak(before) > FLOAT16.largest:
-            yield from [walk.name_of(value)] if np.isinf(after).sum() > np.isinf(before).sum() else []

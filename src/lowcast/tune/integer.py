@@ -11,7 +11,7 @@ from lowcast.graph import walk
 from lowcast.graph.layers import is_table
 from lowcast.graph.ops import BILINEAR, is_heavy, op
 from lowcast.graph.opset import opset_of
-from lowcast.graph.qdq import is_dequantiser
+from lowcast.graph.qdq import data_values, is_dequantiser
 from lowcast.graph.walk import name_of
 from lowcast.measure.profile import Profile, estimate_macs
 from lowcast.measure.score import Bench
@@ -119,11 +119,15 @@ class IntegerPlanner:
         model, plan = self._prepared, self._base
         placement = place(model.graph, precisions_of(model, plan), plan.scheme, plan.precision)
         grids = Grids(model, plan, placement)
-        operands = ((node, walk.inputs_of(node)[index], bits) for (node, index), bits in placement.operands.items())
+        operands = [(node, walk.inputs_of(node)[index], bits) for (node, index), bits in placement.operands.items()]
+        operands = [each for each in operands if op(each[0]) in BILINEAR]
+        if not plan.ranges:  # without data, only the model's own grids are known
+            light = (node for node in precisions_of(model, plan) if op(node) not in BILINEAR and not is_table(node))
+            operands += [(node, value, plan.precision) for node in light for value in data_values(node)]
         return [
             name_of(node)
             for node, value, bits in operands
-            if op(node) in BILINEAR and not is_dequantiser(value.producer()) and grids.of(value, bits) is None
+            if not is_dequantiser(value.producer()) and grids.of(value, bits) is None
         ]
 
     def plan(self, widened: Mapping[str, Choice]) -> Plan:

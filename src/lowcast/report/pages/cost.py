@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from lowcast.commands.lower import LowerResult
+from lowcast.commands.lowered import LowerResult
 from lowcast.faults.survey import Survey
 from lowcast.numerics.metrics import decibels
 from lowcast.report.page import Axis, Chart, Point, Series, count, db, percent

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from lowcast.commands.lower import LowerResult
+from lowcast.commands.lowered import LowerResult
 from lowcast.numerics.formats import spell
 from lowcast.plan import Plan
 from lowcast.report.page import Beside, Block, Fact, Facts, Notes, Page, Table, Views, count, db, percent, shares

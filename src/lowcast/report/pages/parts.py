@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from lowcast.commands.compare import CompareResult
-from lowcast.commands.lower import LowerResult
+from lowcast.commands.lowered import LowerResult
 from lowcast.measure.figures import Figures
 from lowcast.measure.snapshot import Snapshot
 from lowcast.numerics.formats import spell
