@@ -8,6 +8,7 @@ import onnx
 import pytest
 
 import lowcast
+from benchmarks import judge
 from tests.models import judged
 
 V1 = Path(__file__).with_name("v1")
@@ -20,7 +21,7 @@ def test_a_plan_opens_whole_and_gives_the_same_model(name):
     result.plan.save("again.json")
     stored.pop("arrays_sha256", None)
     assert stored.items() <= json.loads(Path("again.json").read_text()).items()
-    assert judged(onnx.load(V1 / f"{name}.onnx"), result.model, [dict(np.load(V1 / "sample.npz"))]) > 100
+    assert judged(judge.strict(onnx.load(V1 / f"{name}.onnx")), result.model, [dict(np.load(V1 / "sample.npz"))]) > 100
 
 
 def test_a_target_that_probe_wrote_opens():
