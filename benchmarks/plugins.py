@@ -48,7 +48,7 @@ def outcome(name: str, scratch: Path) -> str:
         )
     except lowcast.InputError as error:
         return f"refused: {error}"
-    assert result.refused or result.cuda == "verified" or not _HAS_GPU, result.cuda
+    assert result.refused or result.cuda_status == "verified" or not _HAS_GPU, result.cuda_status
     if result.refused:
         return f"refused: {result.refused[0].why}"
     projects.CPU_CHECK.build(folder / "check", tools)
@@ -106,7 +106,7 @@ def speed(zoo: Path, models: Sequence[str], scratch: Path) -> Iterator[list[obje
     for title, (model, inputs) in timed_cases().items():
         result = lowcast.plugin(model, scratch / title, nodes=[node.name for node in model.graph.node], data=inputs)
         if result.onnxruntime_library is None:
-            raise SystemExit(f"{title}: {result.refused or result.onnxruntime}")
+            raise SystemExit(f"{title}: {result.refused or result.onnxruntime_status}")
         options = onnxruntime.SessionOptions()
         options.register_custom_ops_library(str(result.onnxruntime_library))
         theirs, ours = (_milliseconds(each, options, inputs) for each in (model.SerializeToString(), result.model))
@@ -122,7 +122,7 @@ def gpu_speed(zoo: Path, models: Sequence[str], scratch: Path) -> Iterator[list[
         for half in (False, True) if arrays[0].dtype == np.float32 else (False,):
             stored = [x.astype(np.float16) if half and x.dtype == np.float32 else x for x in arrays]
             times.append(f"{check.run(library, result.plugins[0].name, half, stored, repeats=200) * 5:.1f}")
-        yield [title, result.cuda, result.plugins[0].launches, *times, "-"][:5]
+        yield [title, result.cuda_status, result.plugins[0].launches, *times, "-"][:5]
 
 
 def _milliseconds(model: bytes | Path, options: onnxruntime.SessionOptions, inputs: dict[str, np.ndarray]) -> float:

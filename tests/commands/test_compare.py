@@ -59,3 +59,10 @@ def test_damage_inside_a_branch_is_found():
         else_branch = e () => (float[n] b) { b = Abs(x) }> }"""
     model, sample = graph(text), {"x": normal(8, scale=1000), "which": np.array(True)}
     assert lowcast.compare(model, plainly_converted(model), data=sample).origin.node == "sq_Mul"
+
+
+def test_what_a_relu_cuts_off_is_no_error():
+    model = graph("(float[n,8] x) => (float[n,8] y) { m = MatMul(x, w)  y = Relu(m) }", w=normal(8, 8))
+    data = samples(x=(32, 8))
+    quantised = lowcast.lower(model, precision="int8", target="npu", data=data).model
+    assert min(each.sqnr_db for each in lowcast.compare(model, quantised, data=data).tensors) > 25

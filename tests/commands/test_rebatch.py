@@ -123,7 +123,7 @@ def test_each_way_of_baking_a_batch_is_undone(name, fixed):
     old = model.graph.input[0].type.tensor_type.shape.dim[0].dim_value
     result = lowcast.rebatch(model, batch=6 * old if fixed else "dynamic")
     assert result.verdict == "pass", result.cause
-    assert len(result.checked) == 2
+    assert len(result.batches) == 2
     for length in (7, 3):
         assert_rows_kept(model, result.model, drawing(model, length), 6)
 
@@ -158,22 +158,22 @@ def test_a_node_that_mixes_rows_is_named(cli, body, node, old):
 def test_a_squeezed_batch_comes_back():
     model = graph("(float[1,4] x) => (float[4] y) { s = Squeeze(x, zero)  y = Relu(s) }", zero=[0])
     result = lowcast.rebatch(model, batch=3)
-    assert result.outputs == {"y": "[3, 4]"} and "gains the batch" in result.notes[-1]
+    assert result.output_shapes == {"y": "[3, 4]"} and "gains the batch" in result.notes[-1]
 
 
 def test_inputs_may_have_the_batch_elsewhere_or_not_at_all():
     text = """(float[1,4] x, float[2,1,4] state, float[1,4] gain) => (float[2,1,4] y) {
         g = Mul(x, gain)  y = Add(state, g) }"""
     result = lowcast.rebatch(graph(text), batch=3, batch_axes={"gain": None})
-    assert result.inputs == {"x": "[3, 4]", "state": "[2, 3, 4]", "gain": "[1, 4]"}
-    assert result.outputs == {"y": "[2, 3, 4]"}
+    assert result.input_shapes == {"x": "[3, 4]", "state": "[2, 3, 4]", "gain": "[1, 4]"}
+    assert result.output_shapes == {"y": "[2, 3, 4]"}
 
 
 def test_named_dimensions_are_fixed(cli):
     path, _ = on_disk(graph("(float[n,t,4] x) => (float[n,t,4] y) { y = Relu(x) }"))
-    assert lowcast.rebatch(path, dims={"t": 9}).outputs == {"y": "[n, 9, 4]"}
-    assert lowcast.rebatch(path, batch=2).outputs == {"y": "[2, t, 4]"}
-    assert lowcast.rebatch(path, batch=2, dims={"t": 9}).inputs == {"x": "[2, 9, 4]"}
+    assert lowcast.rebatch(path, dims={"t": 9}).output_shapes == {"y": "[n, 9, 4]"}
+    assert lowcast.rebatch(path, batch=2).output_shapes == {"y": "[2, t, 4]"}
+    assert lowcast.rebatch(path, batch=2, dims={"t": 9}).input_shapes == {"x": "[2, 9, 4]"}
     for words, remedy in [
         (["--dim", "tt=3"], "Did you mean 't'"),
         (["--batch", "0"], "whole number"),

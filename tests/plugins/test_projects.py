@@ -34,7 +34,7 @@ def made(tools, tmp_path_factory):
 def library(made, tools):
     if tools.onnxruntime is None:
         pytest.skip("ONNX Runtime's headers were not found; set ONNXRUNTIME_ROOT")
-    assert made.onnxruntime == "built"
+    assert made.onnxruntime_status == "built"
     return made.onnxruntime_library
 
 
@@ -121,12 +121,12 @@ def test_the_check_project_stands_alone(made):
 def test_the_cuda_kernels_compile(made, tools):
     if tools.nvcc is None:
         pytest.skip("there is no nvcc")
-    assert made.cuda in ("compiled, not run", "verified")
+    assert made.cuda_status in ("compiled, not run", "verified")
 
 
 @pytest.mark.gpu
 def test_the_cuda_kernels_are_right(made):
-    if made.verdict == "pass" and made.cuda != "verified":
+    if made.verdict == "pass" and made.cuda_status != "verified":
         pytest.skip("there is no GPU")
     assert not made.refused
 
@@ -134,7 +134,7 @@ def test_the_cuda_kernels_are_right(made):
 def test_tensorrt_creates_each_plugin_through_its_registry(made, tools):
     if tools.nvcc is None or tools.tensorrt is None:
         pytest.skip("nvcc or TensorRT's headers were not found; set TENSORRT_ROOT")
-    assert made.tensorrt == "built"
+    assert made.tensorrt_status == "built"
     trt = pytest.importorskip("tensorrt_lean_bindings")
     registry = trt.get_plugin_registry()
     assert registry.load_library(str(made.tensorrt_library))
@@ -147,7 +147,7 @@ def test_tensorrt_creates_each_plugin_through_its_registry(made, tools):
 
 @pytest.mark.gpu
 def test_the_tensorrt_wrapper_enqueues_the_right_kernels(made, tools):
-    if made.cuda != "verified" or tools.tensorrt is None:
+    if made.cuda_status != "verified" or tools.tensorrt is None:
         pytest.skip("there is no GPU, or TensorRT's headers were not found")
     source, folder = Path(__file__).with_name("through_tensorrt.cu"), made.output / "check"
     library = projects.Library("wrapped.so", str(source), (*NVCC_FLAGS, "-I../tensorrt"), for_gpu=True)

@@ -35,7 +35,7 @@ def surface():
             yield from callable_lines(name, item)
             continue
         made_by_users = name in ("Checkpoints", "Images")
-        yield from callable_lines(name, item) if made_by_users else [name, *field_lines(name, item)]
+        yield from [*(callable_lines(name, item) if made_by_users else [name]), *field_lines(name, item)]
         for member in (each for each in vars(item) if not each.startswith("_")):
             found = getattr(item, member)
             yield from callable_lines(f"{name}.{member}", found) if inspect.isroutine(found) else [f"{name}.{member}"]

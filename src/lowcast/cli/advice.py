@@ -35,7 +35,7 @@ def _words(result: object, options: dict[str, Any]) -> list[object]:
     match result:
         case ProbeResult():
             return ["compare", "REFERENCE.onnx", "CANDIDATE.onnx", "--data", "SAMPLES", "--target", result.output]
-        case DemoResult(folder=folder):
+        case DemoResult(output=folder):
             files = folder / "model.onnx", folder / "lowered.onnx"
             return ["compare", *files, "--data", folder / "samples", "--report", folder / "report.html"]
         case LowerResult(verdict="unverified"):

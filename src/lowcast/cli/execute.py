@@ -49,6 +49,14 @@ def execute(command: str, options: dict[str, Any]) -> int:
         unfinished = (
             [Path(options["output"], "report.json")] if command == "diagnose" and isinstance(error, RunError) else []
         )
+        # Scripts read the verdict in a JSON report. A page is for people, who saw the message.
+        if (
+            report is not None
+            and report.suffix.lower() == ".html"
+            and report.exists()
+            and isinstance(error, InputError)
+        ):
+            report = None
         for path in filter(None, (report, *unfinished)):
             with suppress(LowcastError):
                 write_report(error, path)

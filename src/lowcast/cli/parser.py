@@ -193,14 +193,16 @@ def _demo(parser: argparse.ArgumentParser) -> None:
 
 
 def _data(parser: argparse.ArgumentParser, remark: str = "", *, required: bool = False) -> None:
-    parser.add_argument("--data", required=required, help=f"samples: a file, a folder or an archive{remark}")
+    parser.add_argument(
+        "--data", required=required, action=_Once, help=f"samples: a file, a folder or an archive{remark}"
+    )
     group = parser.add_argument_group("images as data", "Size and layout follow from the model where it fixes them.")
     sizes = "HEIGHT WIDTH to stretch to, or the shorter SIDE before the middle is cut out"
     group.add_argument("--resize", metavar="N", type=int, nargs="+", help=sizes)
     group.add_argument("--mean", metavar="X", type=float, nargs="+", help="subtracted from each pixel, by channel")
     group.add_argument("--std", metavar="X", type=float, nargs="+", help="what it is then divided by")
     group.add_argument("--pixel-range", metavar="N", type=int, help="1 or 255, where --mean and --std do not tell")
-    group.add_argument("--colours", metavar="C", help="RGB (the default), BGR or GRAY")
+    group.add_argument("--colours", "--colors", metavar="C", help="RGB (the default), BGR or GRAY")
     group.add_argument("--layout", metavar="L", help="NCHW or NHWC")
 
 
@@ -225,6 +227,14 @@ def _number_or_word(text: str) -> int | str | None:
 
 def _pairs(parser: Any, flag: str, dest: str, metavar: str, effect: str, read: Callable[[str], Any] = str) -> None:
     parser.add_argument(flag, dest=dest, metavar=metavar, nargs="+", action=_Pairs, const=read, help=effect)
+
+
+class _Once(argparse.Action):
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, value: Any, flag: Any = None
+    ) -> None:
+        if vars(namespace).setdefault(self.dest, value) is not value:
+            parser.error(f"argument {flag} is given twice. Put all the samples in one folder")
 
 
 class _Pairs(argparse.Action):

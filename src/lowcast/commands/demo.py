@@ -56,7 +56,7 @@ _FEED_FORWARD = """
 class DemoResult:
     verdict: Verdict
     """That of the proper lowering."""
-    folder: Path
+    output: Path
     plain: CompareResult
     """Every node in float16, as a plain converter writes it."""
     lowered: LowerResult

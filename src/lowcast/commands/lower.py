@@ -20,7 +20,7 @@ from lowcast.compat.paddle.options import PaddleOptions
 from lowcast.compat.paddle.reference import reference_for
 from lowcast.data.samples import DataSource, Samples
 from lowcast.errors import InputError, UnknownOpError, did_you_mean
-from lowcast.files import PathLike, paths_among
+from lowcast.files import PathLike, paths_among, same_file
 from lowcast.graph import walk
 from lowcast.graph.load import Loaded, ModelSource, load
 from lowcast.graph.ops import op
@@ -131,7 +131,8 @@ def lower(
 def _companions(path: Path | None, inputs: list[Path], plan: object, export: object) -> tuple[Path | None, Path | None]:
     """The files for the plan and for a Paddle model's export, once it is sure that all can be written."""
     named = path if path is not None and path.name else None
-    plan_file = named.with_suffix(".plan.json") if named and not paths_among(plan) else None
+    plan_file = named and named.with_suffix(".plan.json")
+    plan_file = None if plan_file and any(same_file(plan_file, given) for given in paths_among(plan)) else plan_file
     export_file = named.with_suffix(".source.onnx") if named and export else None
     check_outputs(
         [path, export_file, plan_file, plan_file and arrays_path(plan_file), named and data_path(named)], inputs

@@ -17,9 +17,9 @@ from lowcast.errors import RunError
 from lowcast.faults.survey import Survey, survey_later
 from lowcast.files import together
 from lowcast.graph import walk
-from lowcast.graph.load import Loaded, weight_bytes
+from lowcast.graph.load import Loaded
 from lowcast.graph.save import checker_complaint, save
-from lowcast.graph.skeleton import to_proto
+from lowcast.graph.skeleton import skeleton, to_proto
 from lowcast.measure.figures import Figures, output_figures
 from lowcast.measure.profile import estimate_macs, mac_shares
 from lowcast.measure.rules import broken_rules
@@ -83,7 +83,7 @@ def conclude(job: Job, outcome: Outcome, source: Loaded, path: Path | None, plan
             f"The result breaks {len(broken)} of the target's rules, which `lowcast inspect --target` lists. "
             f"The first is at '{broken[0][0].name}': {broken[0][1]}."
         )
-    size = weight_bytes(model) / max(weight_bytes(source.model), 1)
+    size = _stored_bytes(model) / _stored_bytes(source.model)
     with together():
         if path is not None:
             written = save(model, path)
@@ -115,6 +115,11 @@ def conclude(job: Job, outcome: Outcome, source: Loaded, path: Path | None, plan
         _subject=source.label,
         _survey=survey_later(source.model, outcome.plan, model, job.emulator, job.bench, score, job.tolerance, macs),
     )
+
+
+def _stored_bytes(model: ir.Model) -> int:
+    proto, weights = skeleton(model)
+    return int(proto.ByteSize()) + sum(tensor.nbytes for tensor in weights.values())
 
 
 def _overflowed(source: ir.Model, result: ir.Model) -> Iterator[str]:

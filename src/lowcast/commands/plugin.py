@@ -66,11 +66,11 @@ class PluginResult:
     refused: tuple[Refusal, ...]
     notes: tuple[str, ...]
     output: Path
-    cuda: str | None = None
+    cuda_status: str | None = None
     """ "verified", "compiled, not run", or why it was not compiled."""
-    onnxruntime: str | None = None
+    onnxruntime_status: str | None = None
     """ "built", or why not."""
-    tensorrt: str | None = None
+    tensorrt_status: str | None = None
     sqnr_db: float | None = None
     """Of the swapped model in ONNX Runtime, against the source."""
     model: Path | None = None
@@ -170,9 +170,9 @@ class _Delivery:
             refused=tuple(self.refused),
             notes=tuple(self.notes),
             output=self.folder,
-            cuda=gpu.status,
-            onnxruntime=onnxruntime,
-            tensorrt=tensorrt,
+            cuda_status=gpu.status,
+            onnxruntime_status=onnxruntime,
+            tensorrt_status=tensorrt,
             sqnr_db=score.sqnr_db if score else None,
             model=self.folder / "model.onnx",
             onnxruntime_library=self.folder / "onnxruntime" / ONNXRUNTIME.name if onnxruntime == "built" else None,

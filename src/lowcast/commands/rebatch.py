@@ -32,12 +32,12 @@ _FLOAT32 = Tolerance(min_sqnr=70)
 class RebatchResult:
     verdict: Verdict
     """Unless it is "pass", nothing is written."""
-    inputs: Mapping[str, str]
-    """Shapes, as in "[batch, 3, 224, 224]"."""
-    outputs: Mapping[str, str]
+    input_shapes: Mapping[str, str]
+    """As in "[batch, 3, 224, 224]"."""
+    output_shapes: Mapping[str, str]
     rewritten: tuple[str, ...]
     """The nodes that had the batch baked in."""
-    checked: tuple[int, ...]
+    batches: tuple[int, ...]
     """The batch sizes at which it was held against the source."""
     sqnr_db: float | None
     node: str | None
@@ -87,10 +87,10 @@ def rebatch(
         save(done.model, path)
     return RebatchResult(
         verdict="pass" if passed else "fail",
-        inputs=_shapes(done.model.graph.inputs),
-        outputs=_shapes(done.model.graph.outputs),
+        input_shapes=_shapes(done.model.graph.inputs),
+        output_shapes=_shapes(done.model.graph.outputs),
         rewritten=done.rewritten,
-        checked=() if batch is None else tuple(sorted(done.score.samples)),
+        batches=() if batch is None else tuple(sorted(done.score.samples)),
         sqnr_db=done.score.sqnr_db,
         node=None,
         cause=None if passed else f"Each node keeps rows apart, yet the outputs miss {tolerance} or are not finite.",

@@ -11,6 +11,7 @@ from lowcast.files import check_contents
 from lowcast.numerics.arrays import Array
 
 RAW_SUFFIXES = (".bin", ".raw")
+_WIDEST_SPREAD = 12  # octaves between the quartiles of real magnitudes
 _REMEDY = "Save it as .npy, which records its type and shape."
 
 
@@ -41,13 +42,25 @@ def read_raw(path: Path, wanted: Input, notes: list[str]) -> Array:
 
 
 def _likelier_type(values: Array) -> str | None:
-    """The two usual slips give files of a size that fits, and values that no real sample has."""
+    """The usual slips give files of a size that fits, and values that no real sample has."""
     if values.dtype == np.float32 and values.size % 2 == 0:
         # The upper half of an ordinary float64 reads as a float32 near 1, and the lower as noise or as zero.
         lower, upper = np.abs(values[::2]), np.abs(values[1::2])
         ordinary = upper.any() and bool(((upper == 0) | ((upper > 0.01) & (upper < 32))).all())
         if ordinary and (not (lower < 1e15).all() or (lower.size >= 32 and not lower.any())):
             return "float64"
+    if values.dtype == np.float32 and (sizes := np.abs(values[np.isfinite(values) & (values != 0)])).size >= 8:
+        low, middle, high = np.log2(np.percentile(sizes, [25, 50, 75], method="nearest"))
+        if middle < -100 or (sizes.size >= 32 and high - low > _WIDEST_SPREAD):
+            return "float16, integers, or the other byte order"
+    if (
+        values.dtype == np.int32
+        and values.size >= 8
+        and values.size % 2 == 0
+        and values.max() > 1
+        and not values[1::2].any()
+    ):
+        return "int64"
     if values.dtype == np.int64 and np.abs(values).max() >= 2**32 and np.abs(values.view(np.int32)).max() < 2**20:
         return "int32"
     return None

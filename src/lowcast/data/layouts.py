@@ -20,6 +20,8 @@ _BARE = (*RAW_SUFFIXES, *IMAGE_SUFFIXES)
 """Files that only the model's input can give a type and a shape."""
 _NUMBERS = (r"[-_. ]\d+$", r"\d+$", r"^\D*\d+[-_. ]")
 """How a sample's number is joined to an input's name."""
+_ANSWERS = {word + end for word in ("output", "label", "mask", "target", "result", "pred") for end in ("", "s")}
+_ANSWERS |= {"expected", "golden", "gt", "y", "mean", "std"}
 _KINDS = ", ".join([*READERS, *RAW_SUFFIXES])
 
 
@@ -61,7 +63,7 @@ class _Reader:
                 label = str(next(iter(row.values())))
                 yield label, {wanted.name: self._array(file, wanted) for wanted, file in row.items()}
         else:
-            for file in (used := self._one_kind(usable)):
+            for file in (used := self._one_kind(_without_answers(usable, root))):
                 yield from self.file(file)
         taken = set(used)
         if ignored := [file.relative_to(root).as_posix() for file in every if file not in taken]:
@@ -149,6 +151,12 @@ class _Reader:
             return images
         top = Path(os.path.commonpath([file.parent for file in arrays]))
         return [file for file in arrays if file.parent == top] or arrays
+
+
+def _without_answers(files: list[Path], root: Path) -> list[Path]:
+    """Expected outputs often have the shape of the inputs beside them, so only their names tell them apart."""
+    words = (re.findall("[a-z]+", file.relative_to(root).with_suffix("").as_posix().lower()) for file in files)
+    return [file for file, each in zip(files, words, strict=True) if _ANSWERS.isdisjoint(each)] or files
 
 
 def _plain(name: str) -> str:

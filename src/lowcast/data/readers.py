@@ -114,7 +114,7 @@ def holds_arrays(file: Path) -> bool:
     """Whether a file in a folder is meant to be read, as opposed to a config or a model's weights."""
     if file.suffix.lower() == ".json":
         return is_polygraphy(file)
-    return file.suffix.lower() in READERS and not file.name.lower().endswith(".onnx.data")
+    return file.suffix.lower() in READERS and not file.name.lower().endswith((".onnx.data", ".plan.npz"))
 
 
 def tensor_files(path: Path) -> list[Path]:

@@ -80,6 +80,9 @@ class Damage:
         paths = find_masks(walk.Flow(tidied.graph), _MASKED).values()
         self.masks = {name_of(value) for path in paths for node in path for value in node.outputs}
         """The reference's tensors through which a Softmax's mask passes."""
+        # Integer hardware cuts these off at zero as it rounds them, which is no error.
+        readers = {name: walk.sole_reader(value) for name, value in self._known.items()}
+        self._before_relu = {name for name, node in readers.items() if node is not None and op(node) == "Relu"}
         self.extents: dict[str, tuple[float, float]] = {}
         """The least and the greatest finite value of the reference's tensors, with zero between them."""
         self._total: defaultdict[str, Agreement] = defaultdict(Agreement)
@@ -108,7 +111,8 @@ class Damage:
                 if name in run_candidate.replaceable:
                     self._own[name] += self._agreement(name, want, forced[name])
             for twin in {self.pairs[name] for name in usable}:
-                self.extents[twin] = _extent(truth[twin], *self.extents.get(twin, (0.0, 0.0)))
+                low, high = _extent(truth[twin], *self.extents.get(twin, (0.0, 0.0)))
+                self.extents[twin] = 0.0 if twin in self._before_relu else low, high
             self._worst = sample, truth, {name: forced[name] for name in usable}
         return tuple(map(self._figures, self._total))
 
@@ -181,6 +185,8 @@ class Damage:
     def _agreement(self, name: str, want: Array, got: Array) -> Agreement:
         if self.pairs[name] in self.masks and is_float(want.dtype):
             want, got = np.clip(want, -_MASKED, _MASKED), np.clip(got, -_MASKED, _MASKED)
+        if self.pairs[name] in self._before_relu and is_float(want.dtype):
+            want, got = np.maximum(want, 0), np.maximum(got, 0)
         return Agreement.between(want, got)
 
     def _figures(self, name: str) -> TensorFigures:

@@ -94,7 +94,7 @@ class Bench:
                 if is_float(array.dtype) and np.isnan(array).any():
                     raise InputError(
                         f"The reference itself gives NaN in '{name}' on {label}, so nothing can be measured "
-                        "against it. Fix or remove the sample."
+                        "against it. Fix or remove the sample, or see whether `lowcast inspect` finds a bad constant."
                     )
                 self._outputs_fit_cache &= is_numeric(array) and array.nbytes <= _LARGEST_KEPT
             self.expected.append(outputs)

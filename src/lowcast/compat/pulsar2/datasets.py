@@ -1,10 +1,9 @@
 """Calibration archives as samples for the float model. Files of one name in several archives make one sample."""
 
-import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,7 @@ from lowcast.compat.pulsar2.binding import Request, by_tensor
 from lowcast.compat.pulsar2.processors import Stage, per_channel
 from lowcast.compat.pulsar2.schema import InputConfig
 from lowcast.data.archives import files_in, unpacked
+from lowcast.data.headerless import read_raw
 from lowcast.data.images import IMAGE_SUFFIXES, read_pixels
 from lowcast.data.pickles import read_numpy_objects
 from lowcast.data.readers import read_tensors
@@ -111,12 +111,6 @@ def _matched(sets: list[_Dataset], notes: list[str]) -> list[tuple[Path, ...]]:
 def _read_array(path: Path, port: Input) -> Array:
     if path.suffix.lower() == ".npy":
         return np.array(read_tensors(path)[""])
-    shape = [size if isinstance(size, int) else -1 for size in port.shape or ("?",)]
-    if shape.count(-1) > 1:
-        raise InputError(f"A raw file does not say its shape, and '{port.name}' is {port}. Set input_shapes.")
-    raw, unit = path.read_bytes(), abs(math.prod(shape)) * port.dtype.itemsize
-    if shape[0] > 1 and len(raw) * shape[0] == unit and -1 not in shape:  # one row of the batch
-        shape[0], unit = 1, len(raw)
-    if not raw or len(raw) % unit or (-1 not in shape and len(raw) != unit):
-        raise InputError(f"{path} has {len(raw):,} bytes, which is not '{port.name}' as {port}.")
-    return np.frombuffer(raw, port.dtype).reshape(shape)
+    # A file may hold a whole fixed batch, or one row of it.
+    rows = port.shape and len(port.shape) > 1 and all(isinstance(size, int) for size in port.shape)
+    return read_raw(path, replace(port, shape=("rows", *port.shape[1:])) if rows and port.shape else port, [])

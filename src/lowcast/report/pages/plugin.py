@@ -17,9 +17,9 @@ def plugin_page(result: PluginResult) -> Page:
     blocks: list[Block] = [
         Table("Plugins", ("Name", "Nodes", "Inputs", "Launches", "Verified at batch"), rows),
         refusals,
-        f"ONNX Runtime: {result.onnxruntime}.{swapped}",
-        f"CUDA kernels: {result.cuda}.",
-        f"TensorRT: {result.tensorrt}.",
+        f"ONNX Runtime: {result.onnxruntime_status}.{swapped}",
+        f"CUDA kernels: {result.cuda_status}.",
+        f"TensorRT: {result.tensorrt_status}.",
         "A plugin without a batch takes only the shapes shown. `lowcast rebatch` opens one that is baked in."
         * any(not each.batches for each in result.plugins),
         *result.notes,

@@ -38,4 +38,4 @@ def demo_page(result: DemoResult) -> Page:
         "2. Lowered by lowcast:",
         lower_page(result.lowered),
     ]
-    return Page("done", f"Built a small Transformer and samples for it in {result.folder}.", blocks)
+    return Page("done", f"Built a small Transformer and samples for it in {result.output}.", blocks)
