@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 import lowcast
@@ -64,6 +65,37 @@ def test_every_command_keeps_weights_outside(all_are_large, cli, precision):
         assert is_external(path)
     if precision == "fp16":
         assert judged(onnx.load(source), onnx.load("low.onnx"), [dict(np.load(folder / "calib/000.npz"))]) > 50
+
+
+def test_rebatch_keeps_weights_outside(all_are_large):
+    folder = write_model(Path("m"), blocks=2, width=128, samples=1)
+    assert lowcast.rebatch(folder / "model.onnx", "three.onnx", batch=3).verdict == "pass"
+    assert is_external("three.onnx")
+
+
+def test_a_pipeline_is_checked_without_serialising_weights(all_are_large, monkeypatch):
+    def check_model(model, check=onnx.checker.check_model, **options):
+        assert not isinstance(model, onnx.ModelProto) or model.ByteSize() < 128 * 128, "protobuf would refuse 2 GB"
+        check(model, **options)
+
+    def sees_the_file(model: ir.Model):
+        assert isinstance(model.graph.initializers["u0"].const_value.raw, np.ndarray)
+
+    def harmless(model):
+        return model
+
+    def bends(model: ir.Model):
+        model.graph.node("bent1_Tanh").op_type = "Softsign"
+
+    def shuffles(model: ir.Model):
+        model.graph.append(model.graph[0])
+
+    monkeypatch.setattr(onnx.checker, "check_model", check_model)
+    folder = write_model(Path("m"), blocks=2, width=128, samples=2)
+    for bad, cause in ((bends, "different result"), (shuffles, "invalid model")):
+        passes = [sees_the_file, sees_the_file, harmless, bad]
+        result = lowcast.diagnose(folder / "model.onnx", folder / "calib", passes=passes, mode="pass")
+        assert (result.passes, result.cause) == ((bad.__name__,), cause)
 
 
 def in_a_branch():

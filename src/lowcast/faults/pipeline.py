@@ -21,7 +21,8 @@ from lowcast.graph import walk
 from lowcast.graph.infer import type_name
 from lowcast.graph.load import Loaded, ModelSource, as_saved, load
 from lowcast.graph.save import checker_complaint
-from lowcast.graph.skeleton import to_proto
+from lowcast.graph.skeleton import skeleton, to_proto
+from lowcast.graph.tensors import is_large
 from lowcast.graph.walk import name_of
 from lowcast.measure.score import Bench
 from lowcast.measure.tolerance import Tolerance, narrowest_precision
@@ -31,6 +32,7 @@ from lowcast.rewrite.apply import steps
 Pipeline = PathLike | Plan | Callable[..., Any] | Iterable[Callable[..., Any]]
 Stage = tuple[str, Callable[[], ModelSource]]
 """A pass's name, and a call that runs it. Stages are called in order."""
+_Held = onnx.ModelProto | ir.Model
 
 
 def stages_of(pipeline: Pipeline, source: Loaded) -> Iterator[Stage]:
@@ -61,13 +63,22 @@ def _flat(pipeline: Any) -> Iterator[Callable[..., Any]]:
         raise InputError(f"A pass must be a function of a model or an onnx-ir pass, not {pipeline!r}.")
 
 
-def _apply(transform: Callable[..., Any], state: list[onnx.ModelProto]) -> onnx.ModelProto:
-    model = ir.from_proto(state[0]) if _takes_ir(transform) else state[0]
+def _apply(transform: Callable[..., Any], state: list[_Held]) -> _Held:
+    model = _as_ir(state[0]) if _takes_ir(transform) else _as_proto(state[0])
     result = transform(model)
     result = getattr(result, "model", result)
-    result = result if isinstance(result, ir.Model | onnx.ModelProto) else model  # it worked in place
-    state[0] = ir.to_proto(result) if isinstance(result, ir.Model) else result
+    result = result if isinstance(result, _Held) else model  # it worked in place
+    # What counts is the model as it would be saved, but a protobuf would copy all of a large one's weights.
+    state[0] = result if isinstance(result, ir.Model) and is_large(result) else _as_proto(result)
     return state[0]
+
+
+def _as_ir(model: _Held) -> ir.Model:
+    return model if isinstance(model, ir.Model) else ir.from_proto(model)
+
+
+def _as_proto(model: _Held) -> onnx.ModelProto:
+    return ir.to_proto(model) if isinstance(model, ir.Model) else model
 
 
 def _takes_ir(transform: Callable[..., Any]) -> bool:
@@ -109,9 +120,10 @@ def first_bad_pass(source: Loaded, pipeline: Pipeline, check: GraphCheck, asked:
 
 def _complaint(raw: ModelSource, loaded: ir.Model) -> str | None:
     """Loading mends some things, such as the order of nodes, so the model is also checked as the pass left it."""
+    if isinstance(raw, onnx.ModelProto) and is_large(loaded):
+        raw = _as_ir(raw)
     try:
-        if not isinstance(raw, ir.Model):
-            onnx.checker.check_model(raw)
+        onnx.checker.check_model(skeleton(raw)[0] if isinstance(raw, ir.Model) else raw)
     except onnx.checker.ValidationError as error:
         return one_line(error)
     return checker_complaint(loaded)

@@ -61,10 +61,10 @@ def load(source: ModelSource, role: str = "the model", *, trust_types: bool = Tr
     return Loaded(model, label, files, sum(file.stat().st_size for file in files) or weight_bytes(model), notes)
 
 
-def as_saved(path: Path) -> onnx.ModelProto:
-    """Not in normal form, but with its weights inside. Unlike onnx.load, this follows a cache's links."""
+def as_saved(path: Path) -> onnx.ModelProto | ir.Model:
+    """Not in normal form. External weights are mapped into an ir.Model, also through a cache's links."""
     model = ir.serde.deserialize_model(proto := _parse(path))
-    return ir.serde.serialize_model(model) if attach_weights(model, path, str(path))[1:] else proto
+    return model if attach_weights(model, path, str(path))[1:] else proto
 
 
 def weight_bytes(model: ir.Model) -> int:
