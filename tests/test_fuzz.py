@@ -17,10 +17,13 @@ import safetensors.numpy
 
 import lowcast
 from lowcast import targets
+from lowcast.compat.pulsar2.binding import read_request
 from lowcast.data.archives import files_in, unpacked
 from lowcast.data.checkpoints import read_checkpoints
+from lowcast.data.pickles import read_numpy_objects
 from lowcast.graph.load import load
 from tests import cases
+from tests.compat.test_pulsar2_config import RELAXED, TOML, YAML
 from tests.models import attention, cnn, mlp, normal
 
 ROUNDS = int(os.environ.get("LOWCAST_TEST_ROUNDS", "1"))
@@ -146,6 +149,20 @@ def test_numpy_and_onnx_tensors():
     onnx.save_tensor(onnx.numpy_helper.from_array(normal(1, 2), "a"), "t.pb")
     for name, changes in (("t.npy", []), ("t.npz", [other_member]), ("t.pb", [])):
         fuzz(name, tensors(name), changes)
+
+
+@pytest.mark.filterwarnings("ignore:.*created on Python 2")
+def test_a_dict_saved_by_numpy():
+    np.save("t.npy", {"a": normal(2), "b": np.arange(2)})
+    fuzz("t.npy", lambda: read_numpy_objects(Path("t.npy")), count=400)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("c.json", RELAXED), ("c.yaml", YAML), ("c.toml", TOML)], ids=["json", "yaml", "toml"]
+)
+def test_pulsar2_configs(name, text):
+    Path(name).write_text(text, "utf-8")
+    fuzz(name, lambda: read_request(name, {}))
 
 
 def test_pypto():

@@ -4,6 +4,7 @@ Its instructions are only parsed. Names in it stay strings, so nothing is import
 """
 
 import pickletools
+import tokenize
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -105,8 +106,8 @@ def read_numpy_objects(path: Path) -> Tensors:
                 raise ValueError("it holds one plain array")
             (table,) = parse(file.read()).state[4]
         return {str(name): _array(item) for name, item in table.items()}
-    except (OSError, ValueError, *DAMAGE) as error:
-        cause = one_line(error) if isinstance(error, OSError | ValueError) else "it holds other objects"
+    except (OSError, ValueError, SyntaxError, tokenize.TokenError, *DAMAGE) as error:
+        cause = one_line(error) if isinstance(error, OSError | ValueError) else "it is damaged, or holds other objects"
         raise InputError(f"Cannot read {path} as a dict of arrays: {cause}.") from error
 
 
