@@ -28,6 +28,12 @@ def test_stacked_samples_are_split():
     assert len(inputs_seen(normal(3, 4))) == len(inputs_seen(normal(3, 1, 4))) == 3
 
 
+@pytest.mark.parametrize("gain", [np.float32(2), np.float32([2, 3, 4])], ids=["shared", "stacked"])
+def test_a_scalar_beside_stacked_samples(gain):
+    model, x = graph("(float gain, float[1,4] x) => (float[1,4] y) { y = Mul(x, gain) }"), normal(3, 4)
+    assert np.array_equal(-np.concatenate(inputs_seen({"x": x, "gain": gain}, model)), x * gain[..., None])
+
+
 @pytest.mark.parametrize(
     ("sample", "complaint"),
     [

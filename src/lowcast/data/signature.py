@@ -80,9 +80,10 @@ def fit(sample: Tensors, inputs: list[Input], label: str) -> Iterator[Tensors]:
 
 
 def _unstack(arrays: Tensors, inputs: list[Input]) -> Iterator[Tensors] | None:
-    """Each array may have a new first axis, or be batches that were joined along their own."""
+    """Each array may have a new first axis, or be batches that were joined along their own. One scalar serves all."""
+    shared = {wanted.name: arrays[wanted.name] for wanted in inputs if wanted.shape == arrays[wanted.name].shape == ()}
     stacks = {}
-    for wanted in inputs:
+    for wanted in (wanted for wanted in inputs if wanted.name not in shared):
         array = arrays[wanted.name]
         batch = wanted.shape[0] if wanted.shape and isinstance(wanted.shape[0], int) else 1
         if array.ndim and wanted.takes(array.shape[1:]):
@@ -94,7 +95,7 @@ def _unstack(arrays: Tensors, inputs: list[Input]) -> Iterator[Tensors] | None:
     counts = set(map(len, stacks.values()))
     if len(counts) != 1 or not any(stack.size for stack in stacks.values()):
         return None
-    return ({name: np.asarray(stack[row]) for name, stack in stacks.items()} for row in range(counts.pop()))
+    return (shared | {name: np.asarray(stack[row]) for name, stack in stacks.items()} for row in range(counts.pop()))
 
 
 def _layout_hint(shape: tuple[int, ...], wanted: Input) -> str:
