@@ -270,6 +270,15 @@ def test_a_model_with_q_dq_around_only_its_matrix_ops_builds_without_data(cli, p
     assert judge.agreement(judge.run(model, data), judge.run(onnx.load("out/compiled.onnx"), data))[1] > 0.999
 
 
+def test_a_bad_calibration_file_is_named(pixels):
+    Path("arrays").mkdir()
+    for name, factor in (("good", 1), ("spoilt", np.nan)):
+        np.save(f"arrays/{name}.npy", normal(1, 3, 12, 12) * factor)
+    entry = {"tensor_name": "x", "calibration_dataset": pack("arrays"), "calibration_format": "Numpy"}
+    with pytest.raises(lowcast.InputError, match=r"arrays\.tar.*spoilt\.npy: input 'x' holds NaN"):
+        lowcast.build(config(quant={"input_configs": [entry]}, input_processors=[]))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

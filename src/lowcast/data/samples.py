@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -22,8 +22,15 @@ DataSource = PathLike | Sample | Iterable[Sample | PathLike]
 _MOST_MADE_UP = 2**27  # elements of one input
 
 
+class Labelled(NamedTuple):
+    """A sample from a reader that knows what to call it."""
+
+    label: str
+    tensors: Tensors
+
+
 class Samples:
-    def __init__(self, source: DataSource, model: ir.Model) -> None:
+    def __init__(self, source: DataSource | Iterable[Labelled], model: ir.Model) -> None:
         inputs = inputs_of(model)
         self.labels: list[str] = []
         """What messages call each sample."""
@@ -78,7 +85,7 @@ def _one_batch(sample: Tensors, inputs: list[Input]) -> Iterator[str]:
         )
 
 
-def _each(source: DataSource, inputs: list[Input], notes: list[str]) -> Iterator[tuple[str, Tensors]]:
+def _each(source: object, inputs: list[Input], notes: list[str]) -> Iterator[tuple[str, Tensors]]:
     single = isinstance(source, str | os.PathLike | Mapping | np.ndarray)
     if not single and not isinstance(source, Iterable):
         raise InputError(f"Expected a path, a dict of arrays or an iterable of them as data, not {type(source)}.")
@@ -86,6 +93,8 @@ def _each(source: DataSource, inputs: list[Input], notes: list[str]) -> Iterator
     for index, item in enumerate(items):
         if isinstance(item, str | os.PathLike):
             yield from samples_at(item, inputs, notes)
+        elif isinstance(item, Labelled):
+            yield item
         else:
             yield f"sample {index}", _as_tensors(item, f"sample {index}")
 

@@ -16,14 +16,15 @@ from lowcast.data.headerless import read_raw
 from lowcast.data.images import IMAGE_SUFFIXES, read_pixels
 from lowcast.data.pickles import read_numpy_objects
 from lowcast.data.readers import read_tensors
+from lowcast.data.samples import Labelled
 from lowcast.data.signature import Input
-from lowcast.errors import InputError
-from lowcast.numerics.arrays import Array, Tensors
+from lowcast.errors import InputError, some_of
+from lowcast.numerics.arrays import Array
 
 _SUFFIXES = {"Image": IMAGE_SUFFIXES, "Numpy": (".npy",), "NumpyObject": (".npy",), "Binary": (".bin", ".raw")}
 
 
-def calibration_samples(request: Request, stages: Mapping[str, Stage], notes: list[str]) -> Iterator[Tensors]:
+def calibration_samples(request: Request, stages: Mapping[str, Stage], notes: list[str]) -> Iterator[Labelled]:
     entries = by_tensor(request.config.quant.input_configs, stages, "quant.input_configs", "input")
     for name in (name for name in stages if name not in entries):
         raise InputError(f"quant.input_configs has no entry for the input '{name}'. Add one, or one for DEFAULT.")
@@ -37,10 +38,12 @@ def calibration_samples(request: Request, stages: Mapping[str, Stage], notes: li
         rows = max(each.files_per_sample(file) for each, file in zip(sets, files[0], strict=True))
         for start in range(0, len(files), rows):
             chosen = [files[(start + row) % len(files)] for row in range(rows)]
-            yield {each.stage.port.name: each.read([row[at] for row in chosen]) for at, each in enumerate(sets)}
+            arrays = {each.stage.port.name: each.read([row[at] for row in chosen]) for at, each in enumerate(sets)}
+            names = dict.fromkeys(each.name_of(file) for row in chosen for each, file in zip(sets, row, strict=True))
+            yield Labelled(some_of(names), arrays)
 
 
-def folder_samples(folder: Path, ports: list[Input]) -> Iterator[Tensors]:
+def folder_samples(folder: Path, ports: list[Input]) -> Iterator[Labelled]:
     """From one file for each input, named after it, in the folder or in each of its subfolders."""
     files = files_in(folder)
     for parent in dict.fromkeys(file.parent for file in files):
@@ -48,7 +51,7 @@ def folder_samples(folder: Path, ports: list[Input]) -> Iterator[Tensors]:
         found = {port: here.get(re.sub(r"[^A-Za-z0-9_-]", "_", port.name), here.get(port.name)) for port in ports}
         for port in (port for port in ports if found[port] is None):
             raise InputError(f"{parent} has no file for the input '{port.name}'. Name a .bin or .npy after it.")
-        yield {port.name: _read_array(file, port) for port, file in found.items() if file is not None}
+        yield Labelled(str(parent), {port.name: _read_array(file, port) for port, file in found.items() if file})
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,9 @@ class _Dataset:
             remedy = f"Set calibration_format to {fitting[0]}." if fitting else "Pack it again."
             raise InputError(f"{self.entry.calibration_dataset} holds no file of the format {kind}. {remedy}")
         return files
+
+    def name_of(self, file: Path) -> str:
+        return str(Path(self.entry.calibration_dataset, file.relative_to(self.folder)))
 
     def files_per_sample(self, first: Path) -> int:
         """A model with a fixed batch takes that many files of one row at a time."""
