@@ -56,6 +56,9 @@ SPOILERS = {
     "model.onnx: it does not exist": Path("model.onnx").unlink,
     "has a cycle": holding("model.onnx", graph("(float x) => (float y) { a = Add(x, y)  y = Neg(a) }")),
     "is at opset 99": holding("model.onnx", graph("(float x) => (float y) { y = Neg(x) }", 99)),
+    "shapes or types that do not fit together": holding(
+        "model.onnx", graph("(float[n,64] h0) => (float[n,3] y) { y = MatMul(h0, w) }", w=normal(63, 3))
+    ),
     "weights, which is missing": Path("weights").unlink,
     "weights is cut short": halved("weights"),
     "weights is a Git LFS pointer": holding("weights", LFS),

@@ -2,7 +2,8 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class LowcastError(Exception):
@@ -21,6 +22,10 @@ class UnknownOpError(RunError):
     """A runtime refused a model for an op that nothing here implements."""
 
 
+class ConflictError(RunError):
+    """A runtime refused a model whose shapes or types contradict each other."""
+
+
 class LaunchError(RunError):
     """A backend in another process gave no result."""
 
@@ -28,6 +33,15 @@ class LaunchError(RunError):
         super().__init__(message)
         self.cause = cause
         """crash, hang or refusal to load."""
+
+
+@contextmanager
+def as_given(label: str) -> Iterator[None]:
+    """Around opening a model that the user gave, where a contradiction is bad input and no fault of a rewrite."""
+    try:
+        yield
+    except ConflictError as error:
+        raise InputError(f"{label} has shapes or types that do not fit together. Export it again. {error}") from error
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -14,7 +14,7 @@ from lowcast.batching.ports import Ports, find_ports, trial_samples
 from lowcast.batching.resize import resized
 from lowcast.data.samples import Samples
 from lowcast.data.signature import inputs_of
-from lowcast.errors import InputError, RunError
+from lowcast.errors import InputError, RunError, as_given
 from lowcast.graph import edit, walk
 from lowcast.graph.opset import at_opset
 from lowcast.measure.score import Score
@@ -38,7 +38,9 @@ def rebatched(
 ) -> Rebatched:
     """A `size` of None leaves the batch open. Raises StuckError."""
     ports, open_ = find_ports(source, axes), _steady_opener(emulator)
-    run, (followed, checked) = open_(source), trial_samples(source, ports, samples)
+    with as_given("The model"):
+        run = open_(source)
+    followed, checked = trial_samples(source, ports, samples)
     try:
         expected = [run(sample) for sample in checked]
         trail = follow(source, ports, followed, open_)

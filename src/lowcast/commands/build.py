@@ -21,7 +21,7 @@ from lowcast.compat.pulsar2.recipe import emulator_of, pins_of, recipe_of
 from lowcast.compat.pulsar2.schema import OutputProcessor
 from lowcast.data.samples import Samples, made_up_sample
 from lowcast.data.signature import inputs_of
-from lowcast.errors import InputError, RunError
+from lowcast.errors import InputError, RunError, as_given
 from lowcast.files import PathLike, check_writable, paths_among, together, write_text
 from lowcast.graph import walk
 from lowcast.graph.load import Loaded, load
@@ -92,7 +92,8 @@ def build(
     pinned, bench = pins_of(model, settings, emulator.target, notes), None
     if settings.quant.input_configs:
         samples = Samples(calibration_samples(request, stages, notes), model)
-        bench = Bench.of(emulator.literal.open(model), source.label, samples)
+        with as_given(source.label):
+            bench = Bench.of(emulator.literal.open(model), source.label, samples)
     trials = _trials(request, sized, bench, notes)
 
     job = Job(emulator, bench, asked or _ADVISED, pinned, bool(asked), [])

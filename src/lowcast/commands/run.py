@@ -15,7 +15,7 @@ from lowcast.commands.shared import Verdict, arithmetic_notes, check_emulated, e
 from lowcast.data.samples import DataSource, Samples
 from lowcast.data.spool import Spool
 from lowcast.data.writers import write_npz
-from lowcast.errors import RunError
+from lowcast.errors import RunError, as_given
 from lowcast.files import PathLike, paths_among, together
 from lowcast.graph.load import ModelSource, load
 from lowcast.numerics.arrays import Tensors, is_float
@@ -56,7 +56,8 @@ def run(
     samples = Samples(data, source.model)
     files = [] if output is None else sample_files(Path(output), len(samples), [*source.files, *paths_among(data)])
     halves = {value.name for value in source.model.graph.outputs if value.dtype == ir.DataType.FLOAT16}
-    runner, outputs, unsound = runtime.open(source.model), Spool(), set()
+    with as_given(source.label):
+        runner, outputs, unsound = runtime.open(source.model), Spool(), set()
     for index in progress.track(range(len(samples)), f"Running {source.label}"):
         try:
             results = runner(samples[index])

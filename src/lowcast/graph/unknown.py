@@ -4,7 +4,7 @@ from collections import Counter
 
 import onnx_ir as ir
 
-from lowcast.errors import RunError, UnknownOpError, some_of
+from lowcast.errors import ConflictError, RunError, UnknownOpError, some_of
 from lowcast.graph import walk
 from lowcast.graph.infer import vendor_schemas
 from lowcast.graph.skeleton import is_standard
@@ -30,7 +30,8 @@ def refusal(model: ir.Model, cause: str) -> RunError:
                 f"The custom op {_spelled(node)}{where} cannot run: ONNX Runtime has no kernel for it. "
                 "Give its library with --library FILE.so, or cut it away with `lowcast extract`."
             )
-    return RunError(f"ONNX Runtime cannot load the model: {cause}")
+    kind = ConflictError if "InferenceError]" in cause else RunError
+    return kind(f"ONNX Runtime cannot load the model: {cause}")
 
 
 def _spelled(node: ir.Node) -> str:

@@ -11,7 +11,7 @@ from lowcast import progress, tasks
 from lowcast.backends.base import Runner
 from lowcast.data.samples import Samples
 from lowcast.data.spool import Spool
-from lowcast.errors import InputError, RunError, one_line
+from lowcast.errors import InputError, RunError, as_given, one_line
 from lowcast.numerics.arrays import Array, Tensors, is_float, is_numeric
 from lowcast.numerics.metrics import Agreement, decibels
 from lowcast.tasks import Lazy
@@ -175,11 +175,13 @@ def _trusted_runs(run: Runner | Lazy[Runner], label: str, samples: Samples) -> I
     results: Iterator[Tensors] = spread(_result, range(len(samples)), run, samples)
     for sample in progress.track(samples.labels, f"Running {label}"):
         try:
-            yield next(results)
+            with as_given(label):
+                outputs = next(results)
         except _SampleError as error:
             raise InputError(
                 f"{label} does not run on {sample}. Check the sample's shapes and values. {error}"
             ) from error
+        yield outputs
 
 
 def _are_scores(array: Array) -> bool:
