@@ -4,16 +4,18 @@ import os
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from onnxruntime.quantization import quantize_dynamic
 
 import lowcast
 from benchmarks.common import ort_quantised, without_vnni
 from lowcast.backends.hosted import HostedOrt
 from lowcast.graph.load import load
 from tests import cases, obvious
-from tests.models import cnn, graph, on_disk
+from tests.models import cnn, graph, on_disk, op_types
 
 TYPES = {np.uint8: "uint8", np.int8: "int8"}
 
@@ -93,6 +95,46 @@ def test_saturation_matches_the_obvious_way():
     clipped = lowcast.matmul(a, b, compute_type="int8-saturating")
     np.testing.assert_array_equal(clipped, obvious.matmul(a, b, "int8-saturating"))
     assert (clipped != lowcast.matmul(a, b)).any()
+
+
+@pytest.mark.parametrize("constant", [True, False], ids=["constant weights", "fed weights"])
+@pytest.mark.parametrize(
+    ("kind", "call", "expected"),
+    [
+        ("int32", "MatMulInteger(x, w)", 255 * 127 * 16),
+        ("int32", "MatMulInteger(x, w, , three)", 255 * 124 * 16),
+        ("uint8", "QLinearMatMul(x, one, zero, w, one, three, step, zero)", 124),
+        ("uint8", "QLinearConv(pixels, one, zero, kernel, one, three, step, zero)", 124),
+        ("float", "com.microsoft.MatMulIntegerToFloat(x, w, one, one)", 255 * 127 * 16),
+        ("float", "com.microsoft.DynamicQuantizeMatMul(floats, w, one)", 255 * 127 * 16),
+        ("float", "com.microsoft.QGemm(x, one, zero, w, one, three)", 255 * 124 * 16),
+    ],
+)
+def test_integer_ops_are_exact_on_a_cpu_that_saturates(kind, call, expected, constant):
+    weights, sample = {"w": np.full((16, 16), 127, np.int8)}, {"x": np.full((1, 16), 255, np.uint8)}
+    text = f"""(uint8[1,16] x {"" if constant else ", int8[16,16] w"}) => ({kind}[16] y) {{
+        floats = Cast<to=1>(x)  pixels = Unsqueeze(x, last)  kernel = Unsqueeze(w, last)
+        z = {call}  y = Squeeze(z) }}"""
+    scalars = {"one": 1.0, "step": 255.0 * 16, "zero": np.uint8(0), "three": np.int8(3), "last": [2, 3]}
+    model = graph(text, **scalars, **(weights if constant else {}))
+    (outputs,) = lowcast.run(model, sample if constant else sample | weights).outputs()
+    assert outputs["y"].tolist() == [expected] * 16
+
+
+def test_quantised_attention_over_one_token_gives_its_value_exactly():
+    text = """(uint8[1,1,16] x) => (float[1,1,16] y) { y = com.microsoft.QAttention<num_heads=2>(x, w, b, s, s) }"""
+    model = graph(text, w=np.full((16, 48), 127, np.int8), b=np.zeros(48, np.float32), s=2.0**-8)
+    (outputs,) = lowcast.run(model, np.full((1, 1, 16), 255, np.uint8)).outputs()
+    np.testing.assert_allclose(outputs["y"], 255 * 127 * 16 / 2**16, rtol=1e-6)
+
+
+def test_a_dynamically_quantised_lstm_stays_near_its_source():
+    text = "(float[3,1,64] x) => (float[3,1,1,8] y) { y = LSTM<hidden_size=8>(x, w, r) }"
+    source = graph(text, w=np.full((1, 32, 64), 0.01, np.float32), r=np.full((1, 32, 8), 0.01, np.float32))
+    onnx.save(source, "source.onnx")
+    quantize_dynamic("source.onnx", "int8.onnx")
+    assert op_types(onnx.load("int8.onnx")) == ["DynamicQuantizeLSTM"]
+    assert lowcast.compare(source, "int8.onnx", data=np.ones((3, 1, 64), np.float32)).sqnr_db > 40
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from lowcast.arithmetic.choose import choices, with_arithmetic
+from lowcast.arithmetic.unsigned import make_weights_unsigned
 from lowcast.backends.base import Runner
 from lowcast.backends.frugal import frugal_session
 from lowcast.backends.ort import Session, literally
@@ -57,6 +58,7 @@ class Emulator:
 
     def open(self, model: ir.Model) -> Runner:
         emulated = at_opset(with_fixed_draws(self.spelled_out(model)), _OLDEST_OPSET)
+        make_weights_unsigned(emulated)
         if self.chooser is not None:
             edit.prune(emulated.graph)
         _Widening(emulated, self.target, _widened_on_use(emulated) if is_large(emulated) else ()).run()
