@@ -11,8 +11,11 @@ import pytest
 import lowcast
 from benchmarks import judge
 from benchmarks.common import without_vnni
+from lowcast.backends.hosted import HostedOrt
+from lowcast.faults.trials import Case
+from lowcast.graph.load import load
 from tests import cases
-from tests.models import attention, buried, graph, mlp, normal, on_disk, op_types, run_reproducer, samples
+from tests.models import attention, buried, graph, mlp, normal, on_disk, op_types, rng, run_reproducer, samples
 
 either_depth = pytest.mark.parametrize("depth", [0, 120], ids=["bare", "buried"])
 
@@ -130,3 +133,13 @@ def test_no_false_alarm_on_integer_kernels(target):
     data = [draw() for _ in range(4)]
     result = lowcast.diagnose(lowcast.lower(model, precision="int8", data=data, target=target).model, data)
     assert result.verdict == "pass" or (result.cause == "saturation" and target != "ort-cpu")
+
+
+def test_cutting_out_an_integer_product_brings_in_no_other_kernel():
+    """ONNX Runtime gives a MatMul with only its weights packed to MatMulNBits, which rounds in its own way."""
+    text = """(uint8[4,64] x) => (uint8[4,32] y) { a = DequantizeLinear(x, step, middle)
+        b = DequantizeLinear<axis=1>(w, scales, zeros)  c = MatMul(a, b)  y = QuantizeLinear(c, step, middle) }"""
+    weights = {"w": rng.integers(-60, 60, (64, 32), np.int8), "scales": np.full(32, 0.002, np.float32)}
+    model = load(graph(text, step=0.05, middle=np.uint8(128), zeros=np.zeros(32, np.int8), **weights)).model
+    case = Case(model, {"x": rng.integers(0, 256, (4, 64), np.uint8)})
+    assert case.part([model.graph.node("c_MatMul")]).on(HostedOrt(60)) is None

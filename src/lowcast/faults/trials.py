@@ -7,10 +7,13 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
+from lowcast.arithmetic.integers import quantised_grids, quantiser_after
 from lowcast.backends.base import Backend, Runner
 from lowcast.errors import LaunchError
 from lowcast.graph import walk
 from lowcast.graph.cut import cut, fixed_values, needs
+from lowcast.graph.ops import op
+from lowcast.graph.qdq import dequantiser_behind
 from lowcast.graph.walk import name_of
 from lowcast.numerics.arrays import Array, Tensors
 from lowcast.numerics.formats import FLOAT32
@@ -137,7 +140,8 @@ class Case:
 
     def part(self, chosen: Collection[ir.Node]) -> "Case":
         """Those nodes alone. What depends on shapes and weights only is frozen, as a compiler would fold it."""
-        members = {*chosen, *(each for node in chosen for each in node.predecessors() if self.unpacks_weight(each))}
+        whole = [node for node in chosen if not _loses_its_quantisers(node, chosen)]
+        members = {*chosen, *(each for node in whole for each in node.predecessors() if self.unpacks_weight(each))}
         while opaque := [v for v in needs(list(members)) if v.name not in self.truth and not v.is_initializer()]:
             members.update(node for value in opaque if (node := value.producer()))  # sequences cannot be fed
         nodes = [node for node in self.nodes if node in members]
@@ -165,6 +169,14 @@ class Case:
             for value in walk.outer_reads(node):
                 readers.setdefault(value, []).append(node)
         return dict(readers)
+
+
+def _loses_its_quantisers(node: ir.Node, chosen: Collection[ir.Node]) -> bool:
+    """Such an integer product gets float weights. Packed ones would bring in a kernel that the model never runs."""
+    if op(node) not in ("MatMul", "Gemm") or quantised_grids(node) is None:
+        return False
+    before, after = dequantiser_behind(node.inputs[0]), quantiser_after(node)
+    return before not in chosen or (after is not None and after[0] not in chosen)
 
 
 def _within_last_digits(estimate: Estimate, got: Array) -> bool:
