@@ -93,7 +93,7 @@ def test_searching_needs_every_word_and_keeps_the_order(opened, demo):
     tab = opened(demo.lowered)
     sort_by(tab, "Peak")
     tab.locator(f"{LAYERS} input").fill("LAYER1_ matmul")
-    nodes = onnx.load(demo.folder / "model.onnx").graph.node
+    nodes = onnx.load(demo.output / "model.onnx").graph.node
     assert set(column(tab, "Node")) == {n.name for n in nodes if n.op_type == "MatMul" and "layer1" in n.name}
     assert column(tab, "Node")[-1] == "layer1_down"
     assert column(tab, "Why")[-1].startswith("rescaled by")
@@ -129,7 +129,7 @@ def test_every_kind_of_page_fits_a_phone_in_the_dark(opened, demo):
         lowcast.lower(attention()[0], precision="bf16"),
         lowcast.compare(model, model, data=data),
         lowcast.compare({"a": ones, "b": ones}, {"a": ones, "b": ones * 2}),
-        lowcast.diagnose(demo.folder / "plain.onnx", demo.folder / "samples"),
+        lowcast.diagnose(demo.output / "plain.onnx", demo.output / "samples"),
         lowcast.diagnose(lookalike, [draw_other()], mode="kernel"),
         lowcast.inspect(model),
         lowcast.InputError("x" * 500),
