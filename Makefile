@@ -15,7 +15,7 @@ demo: $(VENV)/.core
 	$(BIN)/lowcast demo
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test-paddle: $(VENV)/.dev $(VENV)-paddle3/.ready $(VENV)-paddle2/.ready
 	LOWCAST_TEST_PADDLE3_PYTHON=$(VENV)-paddle3/bin/python LOWCAST_TEST_PADDLE2_PYTHON=$(VENV)-paddle2/bin/python \
