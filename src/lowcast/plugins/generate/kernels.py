@@ -227,7 +227,7 @@ class _Writer:
 
     def _start(self, value: Expr, scope: Scope) -> str:
         """TVM starts a maximum from the lowest finite number, which is wrong for a row of minus infinities."""
-        if isinstance(value, tirx.FloatImm) and abs(value.value) >= np.finfo(np.float32).max * 0.99:
+        if isinstance(value, tirx.FloatImm) and abs(value.value) >= float(np.finfo(np.float32).max) * 0.99:
             return literal(value.value * np.inf, dtype_of(value.ty))
         return self.printer.text(value, scope)
 
