@@ -3,7 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BENCH ?= .bench
 BIN := $(VENV)/bin
-BENCHMARKS := bench-scale bench-plugins bench-half bench-integer bench-compute bench-faults
+ALONE := bench-scale bench-plugins
+WITH_PEERS := bench-half bench-integer bench-compute bench-faults
+BENCHMARKS := $(ALONE) $(WITH_PEERS)
 
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
@@ -29,7 +31,11 @@ lint: $(VENV)/.dev
 
 benchmarks: $(BENCHMARKS)
 
-$(BENCHMARKS): $(BENCH)/zoo/.built $(BENCH)/peers/.ready
+# The peers hold ONNX back, and with it the conformance cases.
+$(ALONE): $(VENV)/.dev
+	$(BIN)/python -m benchmarks.$(@:bench-%=%) $(BENCH)/zoo --write
+
+$(WITH_PEERS): $(BENCH)/zoo/.built $(BENCH)/peers/.ready
 	$(BENCH)/peers/bin/python -m benchmarks.$(@:bench-%=%) $(BENCH)/zoo --write
 
 picture: $(BENCH)/zoo/.built $(VENV)/.dev
@@ -63,6 +69,6 @@ $(BENCH)/zoo/.built:
 
 $(BENCH)/peers/.ready: pyproject.toml
 	$(PYTHON) -m venv $(BENCH)/peers
-	$(BENCH)/peers/bin/pip install --quiet --editable '.[openvino,plugin]' 'nvidia-modelopt[onnx]' nncf polygraphy onnx-graphsurgeon
+	$(BENCH)/peers/bin/pip install --quiet --editable '.[openvino]' 'nvidia-modelopt[onnx]' nncf polygraphy onnx-graphsurgeon
 	$(BENCH)/peers/bin/pip uninstall --quiet --yes openvino-telemetry
 	touch $@
