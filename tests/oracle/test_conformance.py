@@ -68,3 +68,10 @@ def test_it_really_computes_in_float64(op, formula):
 def test_softmax_before_opset_13_flattens():
     model = load(graph("(float[1,2,2] x) => (float[1,2,2] y) { y = Softmax(x) }", 11)).model
     assert Oracle(model).exact({"x": np.zeros((1, 2, 2), np.float32)})["y"].max() == pytest.approx(0.25)
+
+
+def test_an_op_whose_reference_is_too_slow_is_borrowed_and_named(monkeypatch):
+    monkeypatch.setattr("lowcast.oracle.evaluate._TOO_SLOW", {"Resize"})
+    oracle = Oracle(load(graph("(float[2] x) => (float[4] y) { y = Resize(x, , s) }", s=np.float32([2]))).model)
+    assert oracle.exact({"x": np.float32([1, 2])})["y"].tolist() == [1, 1, 2, 2]
+    assert list(oracle.borrowed) == ["Resize"]

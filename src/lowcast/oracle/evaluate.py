@@ -19,6 +19,8 @@ from lowcast.oracle.recurrent import recur
 WIDENED = {np.dtype(dtype.numpy()) for dtype in ir.DataType if dtype.name in ("FLOAT16", "BFLOAT16", "FLOAT", "DOUBLE")}
 """The types that the oracle holds as float64. It keeps 8-bit floats, like integers, as they are."""
 _TYPE_HINTS = ("stash_type", "precision", "softmax_precision")
+# There the reference loops over each element in Python, and one image takes hours.
+_TOO_SLOW = {"Resize"} if onnx.__version__.startswith("1.21.") else set()
 
 
 def as_float(item: Any, dtype: Any) -> Any:
@@ -39,7 +41,7 @@ class Evaluator:
         self._attributes = {name: attribute.value for name, attribute in node.attributes.items()}
         self._kernel = KERNELS.get(op(node)) if not any(value.name for value in node.outputs[1:]) else None
         self._programs: dict[tuple[Any, ...], Callable[[dict[str, Any]], Sequence[Any]]] = {}
-        self.borrowed = not is_standard(node)
+        self.borrowed = not is_standard(node) or op(node) in _TOO_SLOW
         """Whether ONNX Runtime computes it, so that the oracle is no judge of that runtime here."""
 
     def __call__(self, inputs: list[Any], nudge: float = 0.0) -> list[Any]:
