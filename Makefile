@@ -3,9 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BENCH ?= .bench
 BIN := $(VENV)/bin
+BENCHMARKS := bench-scale bench-plugins bench-half bench-integer bench-compute bench-faults
 ALONE := bench-scale bench-plugins
-WITH_PEERS := bench-half bench-integer bench-compute bench-faults
-BENCHMARKS := $(ALONE) $(WITH_PEERS)
 
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
@@ -35,7 +34,7 @@ benchmarks: $(BENCHMARKS)
 $(ALONE): $(VENV)/.dev
 	$(BIN)/python -m benchmarks.$(@:bench-%=%) $(BENCH)/zoo --write
 
-$(WITH_PEERS): $(BENCH)/zoo/.built $(BENCH)/peers/.ready
+$(filter-out $(ALONE),$(BENCHMARKS)): $(BENCH)/zoo/.built $(BENCH)/peers/.ready
 	$(BENCH)/peers/bin/python -m benchmarks.$(@:bench-%=%) $(BENCH)/zoo --write
 
 picture: $(BENCH)/zoo/.built $(VENV)/.dev
