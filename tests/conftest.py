@@ -22,8 +22,9 @@ def _own_folder_and_draws(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def cli(capsys):
+def cli(capsys, monkeypatch):
     """Runs a command line, and returns its exit code with all that it printed."""
+    monkeypatch.delenv("COLUMNS", raising=False)  # or tables would fold at the width of whoever runs the tests
 
     def run(*words):
         code = main([str(word) for word in words])
