@@ -65,6 +65,12 @@ def test_it_really_computes_in_float64(op, formula):
     np.testing.assert_allclose(got, [formula(each) for each in x.tolist()], rtol=0, atol=1e-12)
 
 
+def test_gather_elements_from_the_last_axis_of_some_rows():
+    text = "(float[3,80] x) => (float[2,1] y) { y = GatherElements<axis=-1>(x, at) }"
+    oracle = Oracle(load(graph(text, at=[[70], [-1]])).model)
+    assert oracle.exact({"x": np.arange(240, dtype=np.float32).reshape(3, 80)})["y"].tolist() == [[70], [159]]
+
+
 def test_softmax_before_opset_13_flattens():
     model = load(graph("(float[1,2,2] x) => (float[1,2,2] y) { y = Softmax(x) }", 11)).model
     assert Oracle(model).exact({"x": np.zeros((1, 2, 2), np.float32)})["y"].max() == pytest.approx(0.25)

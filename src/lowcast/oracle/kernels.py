@@ -169,6 +169,14 @@ def _centred(integers: Array, zero: Array | None, axis: int) -> Array:
     return np.asarray(wide - (_by_channel(zero, wide, axis) if zero.ndim == 1 else zero).astype(np.float64))
 
 
+@_kernel("GatherElements")
+def _gather_elements(call: Call, x: Array, indices: Array) -> Array:
+    """ONNX 1.21's reference refuses a negative axis, and indices that are smaller than the data."""
+    axis = call.attributes.get("axis", 0) % x.ndim
+    covered = tuple(slice(None if each == axis else size) for each, size in enumerate(indices.shape))
+    return np.take_along_axis(x[covered], indices, axis)
+
+
 @_kernel("ConvInteger")
 def _conv_integer(call: Call, x: Array, weight: Array, x_zero: Any = None, weight_zero: Any = None) -> Array:
     return _conv(call, _centred(x, x_zero, 1), _centred(weight, weight_zero, 0)).astype(np.int32)
