@@ -20,7 +20,7 @@ test: $(VENV)/.dev
 
 test-paddle: $(VENV)/.dev $(VENV)-paddle3/.ready $(VENV)-paddle2/.ready
 	LOWCAST_TEST_PADDLE3_PYTHON=$(VENV)-paddle3/bin/python LOWCAST_TEST_PADDLE2_PYTHON=$(VENV)-paddle2/bin/python \
-		$(BIN)/python -m pytest tests/compat/test_paddle.py
+		$(BIN)/python -m pytest tests/extensions/test_paddle.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

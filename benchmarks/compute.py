@@ -12,7 +12,7 @@ import onnx
 from benchmarks import judge
 from benchmarks.common import FIVE, feeds, main, ort_quantised, without_vnni
 from benchmarks.half import per_sample
-from lowcast.commands.shared import emulator_for
+from lowcast.api.shared import emulator_for
 from lowcast.graph.load import load
 
 _FLOAT_TYPES = ("tf32", "tf32-truncated", "float16", "bfloat16", "int16")

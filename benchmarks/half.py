@@ -52,8 +52,8 @@ def bfloat16(zoo: Path, models: Sequence[str], scratch: Path) -> Iterator[list[s
 
 def emulation(zoo: Path, models: Sequence[str], scratch: Path) -> Iterator[list[str]]:
     import lowcast
-    from lowcast.backends.emulator import Emulator
     from lowcast.graph.load import load
+    from lowcast.runtime.emulator import Emulator
     from lowcast.targets import load_target
 
     output = scratch / "lowered.onnx"

@@ -15,10 +15,10 @@ import onnxruntime
 
 import lowcast
 from benchmarks.common import main
-from lowcast.plugins import projects
-from lowcast.plugins.groups import SETTINGS
-from lowcast.plugins.sources import check
-from lowcast.plugins.toolchain import Toolchain
+from lowcast.extensions.plugins import projects
+from lowcast.extensions.plugins.groups import SETTINGS
+from lowcast.extensions.plugins.sources import check
+from lowcast.extensions.plugins.toolchain import Toolchain
 from tests import conformance
 from tests.models import graph, normal, rng
 

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import pytest
 
-from lowcast.files import atomic, temporary_folder, write_bytes
+from lowcast.support.files import atomic, temporary_folder, write_bytes
 from tests.models import graph, mlp, normal, on_disk, samples
 
 LOWER = ["lower", "model.onnx", "-o", "out/m.onnx", "--precision", "fp16", "--data", "model_data"]
@@ -127,7 +127,7 @@ def test_a_signal_while_the_second_file_is_written(command, sent, code, cli):
 
 
 def test_the_next_run_clears_a_killed_runs_temporary_folder(monkeypatch):
-    prelude = "from lowcast.files import temporary_folder\nwith temporary_folder(): os.kill(os.getpid(), 9)"
+    prelude = "from lowcast.support.files import temporary_folder\nwith temporary_folder(): os.kill(os.getpid(), 9)"
     assert launch([], prelude).wait() == -9
     assert len(list(Path("tmp").iterdir())) == 1
     Path("tmp/lowcast-demo").mkdir()
@@ -151,7 +151,8 @@ def test_an_old_model_is_never_left_beside_new_weights(monkeypatch):
 
 def test_another_run_leaves_alone_a_file_that_is_being_written():
     other = (
-        "from pathlib import Path\nfrom lowcast.files import write_bytes\nsys.exit(write_bytes(Path('out/b'), b'b'))"
+        "from pathlib import Path\nfrom lowcast.support.files import write_bytes\n"
+        "sys.exit(write_bytes(Path('out/b'), b'b'))"
     )
     with atomic(Path("out/a")) as file:
         file.write(b"a")

@@ -17,7 +17,7 @@ from PIL import Image
 import lowcast
 from benchmarks.common import with_table
 from lowcast.cli.parser import build_parser, parse
-from lowcast.plugins.toolchain import Toolchain
+from lowcast.extensions.plugins.toolchain import Toolchain
 from tests.models import cnn, graph, normal, rng
 
 ROOT = Path(__file__).parents[1]

@@ -17,13 +17,13 @@ import safetensors.numpy
 
 import lowcast
 from lowcast import targets
-from lowcast.compat.pulsar2.binding import read_request
 from lowcast.data.archives import files_in, unpacked
 from lowcast.data.checkpoints import read_checkpoints
 from lowcast.data.pickles import read_numpy_objects
+from lowcast.extensions.pulsar2.binding import read_request
 from lowcast.graph.load import load
 from tests import cases
-from tests.compat.test_pulsar2_config import RELAXED, TOML, YAML
+from tests.extensions.test_pulsar2_config import RELAXED, TOML, YAML
 from tests.models import attention, cnn, mlp, normal
 
 ROUNDS = int(os.environ.get("LOWCAST_TEST_ROUNDS", "1"))

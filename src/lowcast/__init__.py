@@ -13,25 +13,25 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from lowcast.backends.libraries import custom_ops
-    from lowcast.commands.arrays import assert_close, conv, matmul
-    from lowcast.commands.build import BuildResult, build
-    from lowcast.commands.compare import CompareResult, compare
-    from lowcast.commands.demo import DemoResult, demo
-    from lowcast.commands.diagnose import DiagnoseResult, diagnose
-    from lowcast.commands.extract import ExtractResult, extract
-    from lowcast.commands.inspect import InspectResult, inspect
-    from lowcast.commands.lower import lower
-    from lowcast.commands.lowered import LowerResult
-    from lowcast.commands.plugin import PluginResult, plugin
-    from lowcast.commands.probe import ProbeResult, probe
-    from lowcast.commands.rebatch import RebatchResult, rebatch
-    from lowcast.commands.run import RunResult, run
+    from lowcast.api.arrays import assert_close, conv, matmul
+    from lowcast.api.build import BuildResult, build
+    from lowcast.api.compare import CompareResult, compare
+    from lowcast.api.demo import DemoResult, demo
+    from lowcast.api.diagnose import DiagnoseResult, diagnose
+    from lowcast.api.extract import ExtractResult, extract
+    from lowcast.api.inspect import InspectResult, inspect
+    from lowcast.api.lower import lower
+    from lowcast.api.lowered import LowerResult
+    from lowcast.api.plugin import PluginResult, plugin
+    from lowcast.api.probe import ProbeResult, probe
+    from lowcast.api.rebatch import RebatchResult, rebatch
+    from lowcast.api.run import RunResult, run
     from lowcast.data.checkpoints import Checkpoints
     from lowcast.data.images import Images
-    from lowcast.errors import InputError, LowcastError, RunError
     from lowcast.plan import Plan
     from lowcast.report.files import write_report
+    from lowcast.runtime.backends.libraries import custom_ops
+    from lowcast.support.errors import InputError, LowcastError, RunError
     from lowcast.targets.choice import compute_type
 
 __all__ = [
@@ -73,23 +73,23 @@ __all__ = [
 
 # Imported on first use: ONNX takes over a second to load, and `lowcast --help` should not wait for it.
 _HOMES = {
-    "backends.libraries": ("custom_ops",),
-    "commands.arrays": ("assert_close", "conv", "matmul"),
-    "commands.build": ("BuildResult", "build"),
-    "commands.compare": ("CompareResult", "compare"),
-    "commands.demo": ("DemoResult", "demo"),
-    "commands.diagnose": ("DiagnoseResult", "diagnose"),
-    "commands.extract": ("ExtractResult", "extract"),
-    "commands.inspect": ("InspectResult", "inspect"),
-    "commands.lower": ("lower",),
-    "commands.lowered": ("LowerResult",),
-    "commands.plugin": ("PluginResult", "plugin"),
-    "commands.probe": ("ProbeResult", "probe"),
-    "commands.rebatch": ("RebatchResult", "rebatch"),
-    "commands.run": ("RunResult", "run"),
+    "runtime.backends.libraries": ("custom_ops",),
+    "api.arrays": ("assert_close", "conv", "matmul"),
+    "api.build": ("BuildResult", "build"),
+    "api.compare": ("CompareResult", "compare"),
+    "api.demo": ("DemoResult", "demo"),
+    "api.diagnose": ("DiagnoseResult", "diagnose"),
+    "api.extract": ("ExtractResult", "extract"),
+    "api.inspect": ("InspectResult", "inspect"),
+    "api.lower": ("lower",),
+    "api.lowered": ("LowerResult",),
+    "api.plugin": ("PluginResult", "plugin"),
+    "api.probe": ("ProbeResult", "probe"),
+    "api.rebatch": ("RebatchResult", "rebatch"),
+    "api.run": ("RunResult", "run"),
     "data.checkpoints": ("Checkpoints",),
     "data.images": ("Images",),
-    "errors": ("InputError", "LowcastError", "RunError"),
+    "support.errors": ("InputError", "LowcastError", "RunError"),
     "plan": ("Plan",),
     "report.files": ("write_report",),
     "targets.choice": ("compute_type",),

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import lowcast
-from lowcast.faults.surroundings import surroundings
+from lowcast.diagnosis.surroundings import surroundings
 from lowcast.graph.load import load
 from lowcast.report.html import as_html
 from lowcast.report.page import Page, Table

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import lowcast
-from lowcast.errors import RunError
-from lowcast.faults import survey
+from lowcast.diagnosis import survey
 from lowcast.report.page import Beside, Chart, Diagram, Table, Views
 from lowcast.report.pages import describe
+from lowcast.support.errors import RunError
 from tests import cases
 from tests.models import attention, cnn, graph, judged, mlp, normal, on_disk, result_types, samples
 

@@ -4,17 +4,17 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from lowcast.api.build import BuildResult
+from lowcast.api.compare import CompareResult
+from lowcast.api.demo import DemoResult
+from lowcast.api.diagnose import DiagnoseResult
+from lowcast.api.extract import ExtractResult
+from lowcast.api.inspect import InspectResult
+from lowcast.api.lowered import LowerResult
+from lowcast.api.plugin import PluginResult
+from lowcast.api.probe import ProbeResult
+from lowcast.api.rebatch import RebatchResult
 from lowcast.cli.parser import IMAGE_OPTIONS
-from lowcast.commands.build import BuildResult
-from lowcast.commands.compare import CompareResult
-from lowcast.commands.demo import DemoResult
-from lowcast.commands.diagnose import DiagnoseResult
-from lowcast.commands.extract import ExtractResult
-from lowcast.commands.inspect import InspectResult
-from lowcast.commands.lowered import LowerResult
-from lowcast.commands.plugin import PluginResult
-from lowcast.commands.probe import ProbeResult
-from lowcast.commands.rebatch import RebatchResult
 
 
 def next_command(result: object, options: dict[str, Any]) -> str:

@@ -16,12 +16,12 @@ from lowcast.cli.advice import next_command
 from lowcast.cli.imports import import_object
 from lowcast.cli.parser import IMAGE_OPTIONS
 from lowcast.cli.status import showing_progress
-from lowcast.compat.paddle.saved import paddle_files, refuse_paddle
-from lowcast.errors import InputError, LowcastError, RunError
-from lowcast.files import paths_among
+from lowcast.extensions.paddle.saved import paddle_files, refuse_paddle
 from lowcast.report.files import check_report_path, write_report
 from lowcast.report.pages import describe
 from lowcast.report.terminal import plain, show
+from lowcast.support.errors import InputError, LowcastError, RunError
+from lowcast.support.files import paths_among
 
 _EXIT_CODES = {"pass": 0, "unverified": 0, "fail": 1, "error": 3}
 _FILE_OPTIONS = ("model", "reference", "candidate", "data", "plan", "target", "output", "golden", "passes", "config")

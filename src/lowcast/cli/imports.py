@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from lowcast.errors import InputError, did_you_mean, one_line
+from lowcast.support.errors import InputError, did_you_mean, one_line
 
 
 def import_object(spec: str, option: str) -> Any:

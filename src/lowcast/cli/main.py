@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from lowcast.cli.parser import build_parser, parse
-from lowcast.errors import InputError
+from lowcast.support.errors import InputError
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from lowcast import __version__
-from lowcast.errors import InputError
+from lowcast.support.errors import InputError
 
 _EXIT_CODES = "Exit codes: 0 within tolerance; 1 measured and outside it; 2 bad input or usage; 3 could not run."
 IMAGE_OPTIONS = ("resize", "mean", "std", "pixel_range", "colours", "layout")

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from lowcast import progress
 from lowcast.report.terminal import plain
+from lowcast.support import progress
 
 _LOG_EVERY = 10.0  # seconds
 

@@ -18,9 +18,9 @@ from lowcast.data.archives import files_in, is_archive, unpacked
 from lowcast.data.polygraphy import is_polygraphy
 from lowcast.data.readers import holds_arrays, numbered, read_runs, read_tensors, tensor_files
 from lowcast.data.writers import storable
-from lowcast.errors import InputError, RunError
-from lowcast.files import PathLike, atomic, check_writable, read_text, write_text
-from lowcast.numerics.arrays import Array, Tensors, is_numeric
+from lowcast.formats.arrays import Array, Tensors, is_numeric
+from lowcast.support.errors import InputError, RunError
+from lowcast.support.files import PathLike, atomic, check_writable, read_text, write_text
 
 VERSION = 1
 MANIFEST = "checkpoints.jsonl"

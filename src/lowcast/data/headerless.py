@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from lowcast.data.signature import Input, spell_shape
-from lowcast.errors import InputError
-from lowcast.files import check_contents
-from lowcast.numerics.arrays import Array
+from lowcast.formats.arrays import Array
+from lowcast.support.errors import InputError
+from lowcast.support.files import check_contents
 
 RAW_SUFFIXES = (".bin", ".raw")
 _WIDEST_SPREAD = 12  # octaves between the quartiles of real magnitudes

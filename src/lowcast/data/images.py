@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lowcast.data.signature import Input
-from lowcast.errors import InputError, one_line
-from lowcast.files import PathLike, check_contents
-from lowcast.numerics.arrays import Array, is_float
+from lowcast.formats.arrays import Array, is_float
+from lowcast.support.errors import InputError, one_line
+from lowcast.support.files import PathLike, check_contents
 
 if TYPE_CHECKING:
     from PIL.Image import Image

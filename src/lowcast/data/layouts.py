@@ -11,9 +11,9 @@ from lowcast.data.headerless import RAW_SUFFIXES, read_raw
 from lowcast.data.images import IMAGE_SUFFIXES, Images, read_image
 from lowcast.data.readers import READERS, holds_arrays, read_runs, read_tensors
 from lowcast.data.signature import Input
-from lowcast.errors import InputError, some_of
-from lowcast.files import PathLike
-from lowcast.numerics.arrays import Array, Tensors
+from lowcast.formats.arrays import Array, Tensors
+from lowcast.support.errors import InputError, some_of
+from lowcast.support.files import PathLike
 
 Labelled = Iterator[tuple[str, Tensors]]
 _BARE = (*RAW_SUFFIXES, *IMAGE_SUFFIXES)

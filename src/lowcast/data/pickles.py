@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from lowcast.errors import InputError, one_line
-from lowcast.numerics.arrays import Array, Tensors
+from lowcast.formats.arrays import Array, Tensors
+from lowcast.support.errors import InputError, one_line
 
 # fmt: off
 _LITERALS = {

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from lowcast.data.torch_files import read_torch
-from lowcast.errors import InputError, some_of
-from lowcast.files import read_json
-from lowcast.numerics.arrays import Array, Tensors
+from lowcast.formats.arrays import Array, Tensors
+from lowcast.support.errors import InputError, some_of
+from lowcast.support.files import read_json
 
 
 def is_polygraphy(path: Path) -> bool:

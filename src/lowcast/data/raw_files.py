@@ -9,8 +9,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from lowcast.files import read_text
-from lowcast.numerics.arrays import Array, Tensors
+from lowcast.formats.arrays import Array, Tensors
+from lowcast.support.files import read_text
 
 # fmt: off
 _SAFETENSORS = {

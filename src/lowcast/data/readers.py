@@ -16,9 +16,9 @@ from lowcast.data.archives import natural_order as natural_order
 from lowcast.data.polygraphy import is_polygraphy, read_iterations
 from lowcast.data.raw_files import read_pypto, read_safetensors
 from lowcast.data.torch_files import read_torch
-from lowcast.errors import InputError, one_line
-from lowcast.files import check_contents
-from lowcast.numerics.arrays import Array, Tensors
+from lowcast.formats.arrays import Array, Tensors
+from lowcast.support.errors import InputError, one_line
+from lowcast.support.files import check_contents
 
 # NumPy reads a header as a Python literal, and allocates what it says.
 _FAILURES = (OSError, ValueError, TypeError, OverflowError, MemoryError, SyntaxError, tokenize.TokenError, *DAMAGE)

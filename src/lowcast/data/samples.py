@@ -9,13 +9,13 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from lowcast import progress
 from lowcast.data.layouts import samples_at
 from lowcast.data.signature import Input, fit, inputs_of
 from lowcast.data.spool import Spool
-from lowcast.errors import InputError, one_line, some_of
-from lowcast.files import PathLike
-from lowcast.numerics.arrays import Array, Tensors
+from lowcast.formats.arrays import Array, Tensors
+from lowcast.support import progress
+from lowcast.support.errors import InputError, one_line, some_of
+from lowcast.support.files import PathLike
 
 Sample = Mapping[str, ArrayLike] | Array
 DataSource = PathLike | Sample | Iterable[Sample | PathLike]

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from lowcast.errors import InputError, did_you_mean
+from lowcast.formats.arrays import Array, Tensors, is_float
 from lowcast.graph.walk import name_of
-from lowcast.numerics.arrays import Array, Tensors, is_float
+from lowcast.support.errors import InputError, did_you_mean
 
 
 @dataclass(frozen=True)

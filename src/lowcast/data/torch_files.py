@@ -11,7 +11,7 @@ import numpy as np
 
 from lowcast.data import pickles
 from lowcast.data.archives import check_expansion
-from lowcast.numerics.arrays import Array, Tensors
+from lowcast.formats.arrays import Array, Tensors
 
 # fmt: off
 _STORAGES = {

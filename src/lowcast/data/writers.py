@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from lowcast.files import atomic
-from lowcast.numerics.arrays import Array, Tensors, is_float
+from lowcast.formats.arrays import Array, Tensors, is_float
+from lowcast.support.files import atomic
 
 
 def write_npz(path: Path, tensors: Tensors) -> None:

@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from lowcast.formats.arrays import Array
 from lowcast.graph import edit, walk
 from lowcast.graph.infer import infer_types
 from lowcast.graph.ops import RANDOM, SHAPE_ONLY, op
 from lowcast.graph.walk import name_of
-from lowcast.numerics.arrays import Array
 
 
 def ancestors(results: Iterable[ir.Value], known: Collection[ir.Value] = ()) -> list[ir.Node]:

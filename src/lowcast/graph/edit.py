@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from lowcast.formats.arrays import Array
 from lowcast.graph import walk
 from lowcast.graph.walk import name_of
-from lowcast.numerics.arrays import Array
 
 
 class Names:

@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from lowcast.errors import InputError
-from lowcast.files import check_contents
-from lowcast.numerics.arrays import Array
+from lowcast.formats.arrays import Array
+from lowcast.support.errors import InputError
+from lowcast.support.files import check_contents
 
 _SMALL = 1 << 20  # bytes. Smaller files are read, since each mapped one holds a descriptor and there may be thousands.
 _BLOB = re.compile(r"(.*)/(blobs/[0-9a-f]{2}|[^/]+--[^/]+/blobs)/[0-9a-f]{40,64}")

@@ -6,9 +6,9 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from lowcast.errors import InputError, one_line
 from lowcast.graph import walk
 from lowcast.graph.skeleton import is_standard, proto_graphs, skeleton
+from lowcast.support.errors import InputError, one_line
 
 _FAILURES = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError)
 

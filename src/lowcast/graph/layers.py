@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from lowcast.formats.arrays import Array
 from lowcast.graph import edit, walk
 from lowcast.graph.ops import BILINEAR, op
 from lowcast.graph.schemas import is_float32
-from lowcast.numerics.arrays import Array
-from lowcast.numerics.windows import Window
+from lowcast.graph.windows import Window
 
 _SMALLEST_TABLE = 4096  # elements
 

@@ -5,7 +5,7 @@ from functools import cache
 
 import onnx
 
-from lowcast.errors import InputError
+from lowcast.support.errors import InputError
 
 MOST_NODES = 1_000_000
 """Once functions are inlined: a few small ones that call each other can stand for billions."""

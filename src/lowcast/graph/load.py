@@ -9,15 +9,15 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from lowcast import progress
-from lowcast.errors import InputError, LowcastError, one_line, some_of
-from lowcast.files import PathLike, check_contents
 from lowcast.graph import edit, walk
 from lowcast.graph.external import attach_weights
 from lowcast.graph.limits import check_size, too_deep
 from lowcast.graph.normalise import normalise
 from lowcast.graph.skeleton import is_standard, proto_graphs
 from lowcast.graph.unknown import unknown_op_notes
+from lowcast.support import progress
+from lowcast.support.errors import InputError, LowcastError, one_line, some_of
+from lowcast.support.files import PathLike, check_contents
 
 ModelSource = PathLike | onnx.ModelProto | ir.Model
 

@@ -8,10 +8,10 @@ values are typed, and no size is -1 or "?".
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from lowcast.errors import InputError, one_line
 from lowcast.graph import edit, walk
 from lowcast.graph.infer import infer_types
 from lowcast.graph.ops import op
+from lowcast.support.errors import InputError, one_line
 
 
 def normalise(model: ir.Model, label: str) -> None:

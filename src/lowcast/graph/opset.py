@@ -6,10 +6,10 @@ import onnx
 import onnx.version_converter
 import onnx_ir as ir
 
-from lowcast.errors import InputError, one_line
 from lowcast.graph import edit, walk
 from lowcast.graph.normalise import normalise
 from lowcast.graph.skeleton import proto_graphs, skeleton
+from lowcast.support.errors import InputError, one_line
 
 _ALWAYS_RUNS = 23  # in every ONNX Runtime that lowcast accepts
 _ASIDE = "lowcast.aside"

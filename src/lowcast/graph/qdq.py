@@ -3,10 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
+from lowcast.formats.grids import Grid
 from lowcast.graph import walk
 from lowcast.graph.ops import only_moves, op
 from lowcast.graph.schemas import is_float32
-from lowcast.numerics.grids import Grid
 
 _RESHAPES = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze", "Relu", "Concat"})
 

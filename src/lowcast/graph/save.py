@@ -7,11 +7,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from lowcast.errors import one_line
-from lowcast.files import as_written, atomic
 from lowcast.graph import walk
 from lowcast.graph.skeleton import is_weight, skeleton, to_proto
 from lowcast.graph.tensors import wide_bytes
+from lowcast.support.errors import one_line
+from lowcast.support.files import as_written, atomic
 
 INLINE_LIMIT = 1900 << 20  # bytes of weights; protobuf stops at 2 GiB in all
 _ALIGNMENT = 4096  # so that runtimes can map each weight

@@ -5,8 +5,8 @@ import mmap
 import numpy as np
 import onnx_ir as ir
 
+from lowcast.formats.floats import FloatFormat
 from lowcast.graph import walk
-from lowcast.numerics.formats import FloatFormat
 
 LARGE = 1 << 30  # bytes of weights in float32
 

@@ -4,10 +4,10 @@ from collections import Counter
 
 import onnx_ir as ir
 
-from lowcast.errors import ConflictError, RunError, UnknownOpError, some_of
 from lowcast.graph import walk
 from lowcast.graph.infer import vendor_schemas
 from lowcast.graph.skeleton import is_standard
+from lowcast.support.errors import ConflictError, RunError, UnknownOpError, some_of
 
 
 def unknown_nodes(model: ir.Model) -> list[ir.Node]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 import onnx
 import onnx_ir as ir
 
-from lowcast.numerics.arrays import Array
+from lowcast.formats.arrays import Array
 
 _WITH_BODIES = frozenset(
     schema.name

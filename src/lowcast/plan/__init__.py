@@ -6,9 +6,9 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from lowcast.files import PathLike
-from lowcast.numerics.arrays import Array
-from lowcast.numerics.formats import HALF_FORMATS
+from lowcast.formats.arrays import Array
+from lowcast.formats.floats import HALF_FORMATS
+from lowcast.support.files import PathLike
 from lowcast.targets.scheme import QUANTISED, Scheme
 
 FULL = "fp32"

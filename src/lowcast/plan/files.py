@@ -11,11 +11,11 @@ import onnx
 
 from lowcast.data.readers import read_tensors
 from lowcast.data.writers import write_npz
-from lowcast.errors import InputError, as_known, did_you_mean
-from lowcast.files import as_written, read_json, together, write_text
-from lowcast.numerics.arrays import Array, Tensors
-from lowcast.numerics.formats import FLOAT32, HALF_FORMATS
+from lowcast.formats.arrays import Array, Tensors
+from lowcast.formats.floats import FLOAT32, HALF_FORMATS
 from lowcast.plan import FULL, PRECISIONS, TABLES, Plan
+from lowcast.support.errors import InputError, as_known, did_you_mean
+from lowcast.support.files import as_written, read_json, together, write_text
 from lowcast.targets.scheme import Scheme
 
 VERSION = 1

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from lowcast.errors import InputError
-from lowcast.files import PathLike, check_writable, write_text
+from lowcast.api.serialise import write_json
 from lowcast.report.html import as_html
 from lowcast.report.pages import describe
-from lowcast.serialise import write_json
+from lowcast.support.errors import InputError
+from lowcast.support.files import PathLike, check_writable, write_text
 
 
 def check_report_path(path: Path, inputs: Iterable[Path] = ()) -> None:

@@ -10,8 +10,8 @@ from typing import Any
 
 import onnx
 
-from lowcast.errors import InputError, as_known, did_you_mean
-from lowcast.files import PathLike, not_valid, read_text
+from lowcast.support.errors import InputError, as_known, did_you_mean
+from lowcast.support.files import PathLike, not_valid, read_text
 from lowcast.targets.compute import BUILT_IN, INPUT_TYPES, ComputeType, Support
 from lowcast.targets.scheme import QUANTISED, Scheme
 

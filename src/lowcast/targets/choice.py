@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from lowcast.errors import InputError, did_you_mean
+from lowcast.support.errors import InputError, did_you_mean
 from lowcast.targets import Target
 from lowcast.targets.compute import BUILT_IN, INPUT_TYPES, ComputeType
 

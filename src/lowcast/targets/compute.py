@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lowcast.numerics.arrays import Array
-from lowcast.numerics.formats import BFLOAT16, FLOAT16, FLOAT32
+from lowcast.formats.arrays import Array
+from lowcast.formats.floats import BFLOAT16, FLOAT16, FLOAT32
 
 INPUT_TYPES = ("float32", "float16", "bfloat16", "int8")
 SIGNIFICANT_BITS = {"float32": 24, "tf32": 11, "float16": 11, "bfloat16": 8}

@@ -6,7 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from lowcast.numerics.grids import FLOAT8, Grid, WeightFormat, limits
+from lowcast.formats.grids import FLOAT8, Grid, WeightFormat, limits
 
 QUANTISED = ("int8", "int16", "fp8", "int4")
 _CHOICES = {"placement": ("operands", "kernels", "everything"), "activations": ("int8", "uint8"), "weight_bits": (7, 8)}

@@ -2,7 +2,6 @@
 
 from functools import singledispatch
 
-from lowcast.errors import InputError
 from lowcast.report.page import Page
 from lowcast.report.pages.build import build_page
 from lowcast.report.pages.compare import compare_page
@@ -13,6 +12,7 @@ from lowcast.report.pages.plugin import plugin_page
 from lowcast.report.pages.probe import probe_page
 from lowcast.report.pages.rebatch import rebatch_page
 from lowcast.report.pages.short import demo_page, error_page, extract_page, run_page
+from lowcast.support.errors import InputError
 
 
 @singledispatch

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
-from lowcast.commands.build import BuildResult
-from lowcast.compat.pulsar2.analysis import COLUMNS, table_cells
+from lowcast.api.build import BuildResult
+from lowcast.extensions.pulsar2.analysis import COLUMNS, table_cells
 from lowcast.report.page import Block, Page, Table, count, db, fixed
 from lowcast.report.pages.lower import lowering
 

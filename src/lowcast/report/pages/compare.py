@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from lowcast.commands.compare import CompareResult
-from lowcast.faults.damage import TensorFigures
-from lowcast.numerics.formats import spell
+from lowcast.api.compare import CompareResult
+from lowcast.diagnosis.damage import TensorFigures
+from lowcast.formats.floats import spell
 from lowcast.report.page import (
     Axis,
     Beside,

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from lowcast.commands.lowered import LowerResult
-from lowcast.faults.survey import Survey
-from lowcast.numerics.metrics import decibels
+from lowcast.api.lowered import LowerResult
+from lowcast.diagnosis.survey import Survey
+from lowcast.evaluate.agreement import decibels
 from lowcast.report.page import Axis, Chart, Point, Series, count, db, percent
 from lowcast.report.pages.survey import asked
 

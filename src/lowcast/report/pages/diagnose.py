@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from lowcast.commands.diagnose import DiagnoseResult
-from lowcast.faults.finding import Fault, Stage
+from lowcast.api.diagnose import DiagnoseResult
+from lowcast.diagnosis.finding import Fault, Stage
 from lowcast.report.page import Beside, Block, Code, Fact, Facts, Notes, Page, Views, count, visible
 from lowcast.report.pages.survey import depth_chart, fault_diagram, layer_table, range_charts
 

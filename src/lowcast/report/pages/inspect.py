@@ -1,6 +1,6 @@
 """The page of `inspect`."""
 
-from lowcast.commands.inspect import InspectResult
+from lowcast.api.inspect import InspectResult
 from lowcast.data.signature import spell_shape
 from lowcast.report.page import Block, Page, Table, count, shares
 from lowcast.report.pages.parts import compute_type_tables, snapshot_blocks, spell_bytes

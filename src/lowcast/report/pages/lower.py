@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from lowcast.commands.lowered import LowerResult
-from lowcast.numerics.formats import spell
+from lowcast.api.lowered import LowerResult
+from lowcast.formats.floats import spell
 from lowcast.plan import Plan
 from lowcast.report.page import Beside, Block, Fact, Facts, Notes, Page, Table, Views, count, db, percent, shares
 from lowcast.report.pages.cost import cost_chart

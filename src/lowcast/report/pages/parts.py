@@ -4,11 +4,11 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from lowcast.commands.compare import CompareResult
-from lowcast.commands.lowered import LowerResult
-from lowcast.measure.figures import Figures
-from lowcast.measure.snapshot import Snapshot
-from lowcast.numerics.formats import spell
+from lowcast.api.compare import CompareResult
+from lowcast.api.lowered import LowerResult
+from lowcast.evaluate.figures import Figures
+from lowcast.evaluate.snapshot import Snapshot
+from lowcast.formats.floats import spell
 from lowcast.report.page import Fact, Table, Tone, db, fixed, percent
 
 FIGURE_COLUMNS = ("SQNR", "Cosine", "Largest error", "NaN", "Inf")

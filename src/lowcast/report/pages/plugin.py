@@ -1,6 +1,6 @@
 """The page of `plugin`."""
 
-from lowcast.commands.plugin import PluginResult
+from lowcast.api.plugin import PluginResult
 from lowcast.report.page import Block, Page, Table, count, db
 from lowcast.report.pages.parts import and_more
 

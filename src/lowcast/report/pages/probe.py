@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from lowcast.commands.probe import ProbeResult
+from lowcast.api.probe import ProbeResult
 from lowcast.report.page import Block, Page, Table
 from lowcast.targets.compute import ComputeType
 

@@ -1,6 +1,6 @@
 """The page of `rebatch`."""
 
-from lowcast.commands.rebatch import RebatchResult
+from lowcast.api.rebatch import RebatchResult
 from lowcast.report.page import Block, Page, Table, count, db
 
 

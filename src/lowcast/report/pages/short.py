@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from lowcast.commands.demo import DemoResult
-from lowcast.commands.extract import ExtractResult
-from lowcast.commands.run import RunResult
-from lowcast.errors import LowcastError
+from lowcast.api.demo import DemoResult
+from lowcast.api.extract import ExtractResult
+from lowcast.api.run import RunResult
 from lowcast.report.page import Block, Page, Views, count
 from lowcast.report.pages.compare import compare_page
 from lowcast.report.pages.lower import lower_page
+from lowcast.support.errors import LowcastError
 
 
 def error_page(error: LowcastError) -> Page:

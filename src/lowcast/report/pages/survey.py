@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from lowcast.faults.storage import Storage
-from lowcast.faults.surroundings import MOST_FAULTS, Surroundings
-from lowcast.faults.survey import Measured, Survey, Surveyed
-from lowcast.measure.tolerance import Tolerance
-from lowcast.numerics.formats import FLOAT32, spell
-from lowcast.numerics.metrics import decibels
+from lowcast.diagnosis.storage import Storage
+from lowcast.diagnosis.surroundings import MOST_FAULTS, Surroundings
+from lowcast.diagnosis.survey import Measured, Survey, Surveyed
+from lowcast.evaluate.agreement import decibels
+from lowcast.evaluate.tolerance import Tolerance
+from lowcast.formats.floats import FLOAT32, spell
 from lowcast.report.page import Axis, Box, Chart, Diagram, Point, Series, Table, db, percent
 
 _NEGLIGIBLE_DB = 100.0  # what float32's own rounding leaves; plotted, it would squeeze the rest

@@ -1,0 +1,98 @@
+"""What several commands check or return alike."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Literal
+
+import onnx_ir as ir
+
+from lowcast.evaluate.score import Metric, Score
+from lowcast.evaluate.tolerance import Tolerance
+from lowcast.graph import walk
+from lowcast.graph.load import Loaded
+from lowcast.runtime.emulator import Emulator
+from lowcast.support.errors import InputError
+from lowcast.support.files import PathLike, check_writable
+from lowcast.targets import load_target
+from lowcast.targets.choice import Chooser, Setting
+
+Verdict = Literal["pass", "fail", "unverified", "error"]
+
+_DEFAULT_MIN_METRIC = 0.99
+
+
+def tolerance_of(
+    min_sqnr: float | None, min_cosine: float | None, metric: Metric | None, min_metric: float | None
+) -> Tolerance:
+    if metric is None and min_metric is not None:
+        raise InputError("--min-metric needs a metric to apply to. Give --metric MODULE:FUNCTION.")
+    if metric is not None and not callable(metric):
+        raise InputError(f"The metric must be a function of two dicts of outputs, not {metric!r}.")
+    return Tolerance(min_sqnr, min_cosine, _DEFAULT_MIN_METRIC if metric and min_metric is None else min_metric)
+
+
+def emulator_for(target: PathLike, compute_type: Setting | None, *, most_exact: bool = False) -> Emulator:
+    hardware = load_target(target)
+    return Emulator(hardware, Chooser(hardware, compute_type, most_exact))
+
+
+def arithmetic_notes(emulator: Emulator) -> list[str]:
+    unknown = ", ".join(emulator.target.unknown)
+    guessed = [f"The target does not know {unknown}, so the usual is assumed there."] if unknown else []
+    return [*guessed, *(emulator.chooser.warnings if emulator.chooser else ())]
+
+
+def check_emulated(backend: str, *settings: object) -> None:
+    if backend != "emulator" and any(settings):
+        raise InputError(f"A compute type steers only the emulator, and {backend} has its own. Leave one out.")
+
+
+def verdict_of(score: Score | None, tolerance: Tolerance, notes: list[str]) -> Verdict:
+    if score is None:
+        return "unverified"
+    if not tolerance.met_by(score):
+        return "fail"
+    if any(agreement.elements for agreement in score.outputs.values()):
+        return "pass"
+    notes.append("The outputs hold no finite element on these samples, so nothing was measured.")
+    return "unverified"
+
+
+def check_outputs(outputs: Iterable[Path | None], inputs: Sequence[Path]) -> None:
+    for path in outputs:
+        if path is not None:
+            check_writable(path, inputs)
+
+
+def sample_files(folder: Path, count: int, inputs: list[Path]) -> list[Path]:
+    """000.npz, 001.npz and so on, once it is sure that they can be written."""
+    check_writable(folder, inputs, folder=True)
+    files = [folder / f"{index:03}.npz" for index in range(count)]
+    for file in files:
+        check_writable(file, inputs)
+    for stale in sorted({file for file in folder.glob("*.npz") if re.fullmatch(r"\d{3,}", file.stem)} - set(files)):
+        raise InputError(f"{stale} would pass for an output of this run. Remove it, or choose another folder.")
+    return files
+
+
+def check_signatures(reference: Loaded, candidate: Loaded) -> list[str]:
+    """Refuse models that cannot be compared. Returns notes on what is left out."""
+
+    def names(values: list[ir.Value]) -> list[str]:
+        return [walk.name_of(value) for value in values]
+
+    takes, gives = names([*reference.model.graph.inputs]), names([*reference.model.graph.outputs])
+    also_takes, also_gives = names([*candidate.model.graph.inputs]), names([*candidate.model.graph.outputs])
+    for name in sorted(set(also_takes) - set(takes)):
+        raise InputError(
+            f"{candidate.label} takes '{name}', but {reference.label} takes {', '.join(takes) or 'nothing'}. "
+            "Compare two versions of one model."
+        )
+    for name in sorted(set(gives) - set(also_gives)):
+        raise InputError(
+            f"{reference.label} gives '{name}', but {candidate.label} gives {', '.join(also_gives)}. "
+            "Compare two versions of one model, with the same output names."
+        )
+    extra = [name for name in also_gives if name not in gives]
+    return [f"Not compared, as only the candidate gives them: {', '.join(extra)}."] if extra else []

@@ -1,1 +1,0 @@
-"""Other tools' files, translated: Paddle models and Pulsar2 configs."""

@@ -1,0 +1,61 @@
+"""A config's quantisation settings, in lowcast's terms."""
+
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from lowcast.extensions.pulsar2.layers import precisions
+from lowcast.extensions.pulsar2.schema import Config
+from lowcast.graph.walk import name_of
+from lowcast.lowering.integer import Recipe
+from lowcast.lowering.pins import Pinned
+from lowcast.passes.batchnorm import can_fold
+from lowcast.passes.placement import came_quantised, candidates
+from lowcast.passes.tidy import tidy
+from lowcast.plan import FULL
+from lowcast.runtime.emulator import Emulator
+from lowcast.targets import Target, load_target
+from lowcast.targets.choice import Chooser
+
+
+def emulator_of(config: Config) -> Emulator:
+    """All of the vendor's chips quantise alike."""
+    npu = load_target("npu")
+    target = replace(
+        npu, quantisation=replace(npu.quantisation, integer_bias=config.quant.conv_bias_data_type == "S32")
+    )
+    return Emulator(target, Chooser(target))
+
+
+def recipe_of(config: Config, notes: list[str]) -> Recipe:
+    quant = config.quant
+    rounds = quant.enable_adaround or quant.enable_brecq
+    refines = quant.enable_lsq or quant.enable_easy_quant
+    if not quant.input_configs and (rounds or refines or quant.enable_smooth_quant):
+        notes.append("Without calibration data, the switches for smoothing and rounding have no effect.")
+        rounds = refines = False
+    if rounds:
+        notes.append("For AdaRound and BRECQ, weights are rounded with error feedback and biases are corrected.")
+    if refines:
+        notes.append("For LSQ and EasyQuant, ranges are chosen by MSE and refined by the error at the outputs.")
+    wanted = {
+        "smoothing": quant.enable_smooth_quant,
+        "feedback": rounds,
+        "bias-correction": rounds,
+        "refinement": refines,
+    }
+    skipped = [step for step, on in wanted.items() if not on]
+    method = "mse" if refines else quant.calibration_method.lower()
+    return Recipe(method, skipped, folds=not config.onnx_opt.disable_onnx_optimization)
+
+
+def pins_of(model: ir.Model, config: Config, target: Target, notes: list[str]) -> Pinned:
+    if config.quant.layer_configs and not config.quant.input_configs:
+        notes.append("Without calibration data no layer can take another type, so layer_configs has no effect.")
+        return Pinned()
+    tidy(model := model.clone())
+    nodes = [node for node in candidates(model.graph, "int8", target.quantisation) if not came_quantised(node)]
+    eligible = {name_of(node) for node in nodes if config.onnx_opt.disable_onnx_optimization or not can_fold(node)}
+    chosen = precisions(model, config.quant.layer_configs, eligible, notes)
+    kept, wide = (frozenset(name for name in chosen if chosen[name] == each) for each in (FULL, "int16"))
+    return Pinned(kept, frozenset(chosen) - kept, in_int16=wide)

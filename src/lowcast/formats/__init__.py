@@ -1,0 +1,1 @@
+"""Number formats and rounding. Nothing here knows of graphs."""

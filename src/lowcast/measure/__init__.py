@@ -1,1 +1,0 @@
-"""Run models on samples and keep statistics."""

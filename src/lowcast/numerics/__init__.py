@@ -1,1 +1,0 @@
-"""Number formats and error measures. Knows nothing of ONNX."""

@@ -1,0 +1,78 @@
+"""Fold BatchNormalization into the layer before it, or else into its own scale.
+
+Its variances often lie outside float16's range, while the factor that they make does not.
+"""
+
+from collections.abc import Collection
+
+import numpy as np
+import onnx_ir as ir
+
+from lowcast.formats.arrays import Array
+from lowcast.graph import edit, walk
+from lowcast.graph.ops import op
+from lowcast.graph.schemas import is_float32
+from lowcast.graph.walk import array_of, operand
+
+_EPSILON = 2.0**-10  # with a variance of 1 - 2^-10, which float16 holds, the divisor is exactly 1
+
+
+def can_fold(node: ir.Node) -> bool:
+    return (
+        op(node) == "BatchNormalization"
+        and len(node.outputs) == 1
+        and not node.attributes.get_int("training_mode", 0)
+        and all(is_float32(value) for value in node.inputs)
+        and all((array := array_of(value)) is not None and array.ndim == 1 for value in node.inputs[1:])
+    )
+
+
+def fold_batch_norms(model: ir.Model, names: Collection[str]) -> None:
+    editor = edit.Editor(model)
+    for node in walk.nodes(model.graph):
+        if node.name in names:
+            scale, shift, mean, variance = (_wide(value) for value in node.inputs[1:])
+            factor = scale / np.sqrt(variance + (node.attributes.get_float("epsilon", 1e-5) or 0.0))
+            if (layer := _layer_before(node)) is not None:
+                _fold_into(editor, layer, factor, shift - mean * factor)
+                edit.replace(node, layer.outputs[0])
+            else:
+                _set_input(editor, node, 1, factor)
+                _set_input(editor, node, 4, np.full_like(variance, 1 - _EPSILON))
+                node.attributes["epsilon"] = ir.AttrFloat32("epsilon", _EPSILON)
+    edit.prune(model.graph)
+
+
+def _layer_before(norm: ir.Node) -> ir.Node | None:
+    source = norm.inputs[0]
+    layer = source.producer() if source is not None else None
+    if source is None or layer is None or op(layer) not in ("Conv", "ConvTranspose", "Gemm"):
+        return None
+    alone = len(source.uses()) == 1 and not source.is_graph_output() and layer.graph is norm.graph
+    return layer if alone and all(value.const_value is not None for value in walk.inputs_of(layer)[1:]) else None
+
+
+def _fold_into(editor: edit.Editor, layer: ir.Node, factor: Array, offset: Array) -> None:
+    weight = _wide(layer.inputs[1])
+    bias = _wide(operand(layer, 2)) if operand(layer, 2) is not None else np.zeros(())
+    if op(layer) == "ConvTranspose":  # [inputs, outputs / groups, ...]
+        groups = layer.attributes.get_int("group", 1) or 1
+        grouped = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
+        weight = (grouped * factor.reshape(groups, 1, -1, 1)).reshape(weight.shape)
+    elif op(layer) == "Gemm":
+        weight = weight * (factor[:, None] if layer.attributes.get_int("transB", 0) else factor)
+        bias = bias * (beta.as_float() if (beta := layer.attributes.pop("beta", None)) else 1.0)
+    else:
+        weight = weight * factor.reshape(-1, *[1] * (weight.ndim - 1))
+    _set_input(editor, layer, 1, weight)
+    _set_input(editor, layer, 2, bias * factor + offset)
+
+
+def _set_input(editor: edit.Editor, node: ir.Node, index: int, array: Array) -> None:
+    editor.set_operand(node, index, array.astype(np.float32))
+
+
+def _wide(value: ir.Value | None) -> Array:
+    array = array_of(value)
+    assert array is not None
+    return array.astype(np.float64)

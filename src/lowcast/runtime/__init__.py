@@ -1,0 +1,1 @@
+"""Run models: backends, the emulator, the oracle, workloads, observers, and the cluster."""

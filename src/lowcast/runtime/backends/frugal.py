@@ -1,0 +1,35 @@
+"""Sessions for large models. ONNX Runtime copies each initializer and then packs it, but reads an input in place."""
+
+from collections.abc import Callable
+from typing import Any
+
+import onnx_ir as ir
+import onnxruntime
+
+from lowcast.graph import edit, walk
+from lowcast.graph.skeleton import is_weight
+from lowcast.runtime.backends.base import Runner
+from lowcast.runtime.backends.ort import CPU, Session
+from lowcast.runtime.backends.portable import with_portable_io
+
+
+def frugal_session(model: ir.Model, configure: Callable[[Any], None] | None = None) -> Runner:
+    """Feeds the weights with every sample, so it holds no copy of them, and runs matrix ops a little slower."""
+    model, weights = with_portable_io(model).clone(), {}
+    for value in walk.constants(model.graph):
+        array = walk.array_of(value)
+        if array is not None and is_weight(value.const_value) and array.dtype.isbuiltin != 2:  # not ml_dtypes'
+            weights[walk.name_of(value)] = array
+            del edit.graph_of(value).initializers[walk.name_of(value)]
+            value.const_value = None
+            model.graph.inputs.append(value)
+
+    def sparing(options: Any) -> None:
+        # In the order written, a weight is widened just before its use. A pattern would reserve its room twice.
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+        options.enable_mem_pattern = False
+        if configure is not None:
+            configure(options)
+
+    session = Session(model, CPU, sparing)
+    return lambda sample: session(sample | weights)

@@ -1,0 +1,183 @@
+"""ONNX Runtime and OpenVINO in a worker process, which is started again after a crash or a hang."""
+
+import contextlib
+import importlib.util
+import json
+import re
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from lowcast.runtime.backends.libraries import libraries_in_use
+from lowcast.runtime.backends.ort import CPU
+from lowcast.runtime.backends.remote import Remote, how_it_ended, last_words, stop
+from lowcast.support.errors import LaunchError, RunError, one_line
+from lowcast.support.files import scratch_folder
+
+_ORT_SCRIPT = """import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+import onnxruntime as ort
+
+
+def run(model, inputs):
+{session}
+    return dict(zip([output.name for output in session.get_outputs()], session.run(None, dict(np.load(inputs)))))
+"""
+_OPENVINO_SCRIPT = """sys.modules["openvino_telemetry"] = None
+import openvino
+
+
+def run(model, inputs):
+    compiled = openvino.Core().compile_model(model, {device!r}, {config!r})
+    results = compiled(dict(np.load(inputs)))
+    return {{name: results[port] for port in compiled.outputs for name in port.names}}
+"""
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[str] | None = None
+        self._log = scratch_folder(self) / "log"
+        self.said = ""
+        """What the runtime logged during the last request."""
+
+    def ask(self, title: str, request: dict[str, Any], timeout: float) -> None:
+        process, start = self._started(), self._log.stat().st_size
+        assert process.stdin is not None and process.stdout is not None
+        late = threading.Event()
+
+        def give_up() -> None:
+            late.set()
+            process.kill()
+
+        alarm = threading.Timer(timeout, give_up)
+        alarm.start()
+        line = ""
+        try:
+            with contextlib.suppress(BrokenPipeError):
+                print(json.dumps(request), file=process.stdin, flush=True)
+            line = process.stdout.readline()
+        finally:
+            alarm.cancel()
+            if not line:
+                _end(process)
+        with self._log.open("rb") as log:
+            log.seek(start)
+            self.said = log.read().decode(errors="replace")
+        if not line and late.is_set():
+            raise LaunchError("hang", f"{title} gave no result within {timeout:g} s.")
+        if not line:
+            said = last_words(re.sub(r".*\[I:.*", "", self.said))
+            raise LaunchError("crash", f"{title} {how_it_ended(process.returncode)}.{said}")
+        if answer := json.loads(line):
+            cause, verb = (
+                ("refusal to load", "cannot load the model") if answer["stage"] == "load" else ("crash", "failed")
+            )
+            raise LaunchError(cause, f"{title} {verb}: {one_line(RuntimeError(answer['error']), 600)}")
+
+    def _started(self) -> "subprocess.Popen[str]":
+        if self._process is None or self._process.poll() is not None:
+            with self._log.open("ab") as log:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=log,
+                    text=True,
+                    start_new_session=True,
+                )
+            weakref.finalize(self, _end, self._process)
+        return self._process
+
+
+def _end(process: "subprocess.Popen[str]") -> None:
+    if process.poll() is None:
+        stop(process)
+    with contextlib.suppress(BrokenPipeError), process:
+        pass  # closes its pipes
+
+
+class _Hosted(Remote):
+    _runtime: str
+    title: str
+
+    def __init__(self, timeout: float, settings: dict[str, Any]) -> None:
+        super().__init__(timeout)
+        self._worker, self._settings, self._counter = Worker(), settings, self
+
+    def _launch(self, model: Path, inputs: Path, outputs: Path, names: Sequence[str]) -> None:
+        self._counter.launches += 1
+        request = {"runtime": self._runtime, "settings": self._settings, "names": names}
+        request |= {"model": str(model), "inputs": str(inputs), "outputs": str(outputs)}
+        self._worker.ask(self.title, request, self.timeout)
+
+
+class HostedOrt(_Hosted):
+    _runtime, title = "ort", "ONNX Runtime"
+
+    def __init__(self, timeout: float, provider: str = CPU) -> None:
+        settings = {"provider": provider, "optimise": True, "disabled": [], "config": {}, "dump": ""}
+        super().__init__(timeout, settings | {"libraries": libraries_in_use()})
+
+    @property
+    def name(self) -> str:
+        return "ort" if self._settings["provider"] == CPU else f"ort:{self._settings['provider']}"
+
+    def variant(
+        self,
+        *,
+        optimise: bool = True,
+        disabled: Collection[str] = (),
+        config: Mapping[str, str] | None = None,
+        dump: Path | None = None,
+    ) -> "HostedOrt":
+        """Other session options, in the same worker. `dump` gets the graph as optimised."""
+        other = HostedOrt(self.timeout)
+        other._worker, other._counter = self._worker, self._counter
+        changes = {"optimise": optimise, "disabled": list(disabled), "config": dict(config or {})}
+        other._settings = self._settings | changes | {"dump": str(dump or "")}
+        return other
+
+    @property
+    def optimisers(self) -> dict[str, bool]:
+        """Those of the session that was just opened, in order, and whether each changed the graph."""
+        found: dict[str, bool] = {}
+        for name, changed in re.findall(r"GraphTransformer (\S+) modified: (\d)", self._worker.said):
+            found[name] = found.get(name, False) or changed == "1"
+        return found
+
+    def session_code(self) -> list[str]:
+        """The lines that open `model` with these options."""
+        settings, lines = self._settings, ["options = ort.SessionOptions()"]
+        if not settings["optimise"]:
+            lines.append("options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL")
+        lines += [f"options.add_session_config_entry{entry!r}" for entry in settings["config"].items()]
+        lines += [f"options.register_custom_ops_library({path!r})" for path in settings["libraries"]]
+        disabled = f", disabled_optimizers={settings['disabled']!r}" if settings["disabled"] else ""
+        return [*lines, f"session = ort.InferenceSession(model, options, [{settings['provider']!r}]{disabled})"]
+
+    def script(self) -> str:
+        return _ORT_SCRIPT.format(session="\n".join(f"    {line}" for line in self.session_code()))
+
+
+class OpenVino(_Hosted):
+    """Asked to compute in the model's own types: by default, some devices lower float32 by themselves."""
+
+    _runtime, title = "openvino", "OpenVINO"
+
+    def __init__(self, timeout: float, device: str) -> None:
+        if importlib.util.find_spec("openvino") is None:
+            raise RunError("OpenVINO is not installed. Install it with: pip install 'lowcast[openvino]'")
+        super().__init__(timeout, {"device": device.upper() or "CPU", "config": {"EXECUTION_MODE_HINT": "ACCURACY"}})
+
+    @property
+    def name(self) -> str:
+        return f"openvino:{self._settings['device']}"
+
+    def script(self) -> str:
+        return _OPENVINO_SCRIPT.format(**self._settings)

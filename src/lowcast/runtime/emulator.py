@@ -1,0 +1,199 @@
+"""Run any model as an accelerator would: compute each op in float32, then really round its result.
+
+ONNX Runtime's CPU provider keeps float32 between most float16 nodes, which hides overflow. So the emulator gives it
+a float32 model in which each rounding is an explicit pair of casts, with all optimisations off.
+"""
+
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from lowcast.formats.floats import BFLOAT16, FLOAT16, FLOAT32
+from lowcast.graph import edit, walk
+from lowcast.graph.ops import CONTROL_FLOW, QUANTISERS, SHAPE_ONLY, TYPE_ATTRIBUTES, is_exact, op
+from lowcast.graph.opset import at_opset, one_opset_earlier
+from lowcast.graph.skeleton import is_weight
+from lowcast.graph.tensors import converted, is_large
+from lowcast.passes.draws import with_fixed_draws
+from lowcast.passes.tidy import drop_idle_casts
+from lowcast.runtime.arithmetic.choose import choices, with_arithmetic
+from lowcast.runtime.arithmetic.unsigned import make_weights_unsigned
+from lowcast.runtime.backends.base import Runner
+from lowcast.runtime.backends.frugal import frugal_session
+from lowcast.runtime.backends.ort import Session, literally
+from lowcast.runtime.backends.portable import feeder, with_portable_io
+from lowcast.runtime.tasks import Lazy
+from lowcast.support.errors import InputError, RunError
+from lowcast.targets import Target
+from lowcast.targets.choice import Chooser, by_input_type
+from lowcast.targets.compute import INPUT_TYPES
+
+_WIDE = ir.DataType.FLOAT
+_HALVES = {ir.DataType.FLOAT16: FLOAT16, ir.DataType.BFLOAT16: BFLOAT16}
+_FLOAT8 = {dtype for dtype in ir.DataType if dtype.name.startswith("FLOAT8")}
+_OLDEST_OPSET = 7  # ONNX Runtime has no kernels for earlier ones
+
+
+@dataclass(frozen=True)
+class Emulator:
+    target: Target
+    chooser: Chooser | None = None
+    """Without one, matrix ops compute in float32, as a reference's must."""
+
+    @property
+    def literal(self) -> "Emulator":
+        return Emulator(self.target)
+
+    def spelled_out(self, model: ir.Model) -> ir.Model:
+        """A model that computes in the literal emulator as this one does here."""
+        return model if self.chooser is None else with_arithmetic(model, self.chooser)
+
+    @property
+    def name(self) -> str:
+        return "emulator"
+
+    def open(self, model: ir.Model) -> Runner:
+        emulated = at_opset(with_fixed_draws(self.spelled_out(model)), _OLDEST_OPSET)
+        make_weights_unsigned(emulated)
+        if self.chooser is not None:
+            edit.prune(emulated.graph)
+        _Widening(emulated, self.target, _widened_on_use(emulated) if is_large(emulated) else ()).run()
+        session, rounded = _literal_session(with_portable_io(emulated)), feeder(model)
+        return lambda sample: session(rounded(sample))
+
+    def later(self, model: ir.Model | Lazy[ir.Model]) -> Lazy[Runner]:
+        """`open`, for tasks. They may run where this process's guard and environment do not hold."""
+        if self.chooser is not None and isinstance(model, ir.Model):
+            choices(model, self.chooser)  # for its errors and warnings, which belong here
+        return Lazy(Emulator.open, Emulator(self.target, self.chooser and _settled(self.chooser)), model)
+
+
+def _configure(options: Any) -> None:
+    literally(options)
+    options.enable_mem_pattern = False  # planning one takes time with the square of the tensors that are alive
+
+
+def _settled(chooser: Chooser) -> Chooser:
+    """One that is told, by its argument, all that this one would choose."""
+    quiet, chosen = replace(chooser, warnings=[]), by_input_type(chooser.argument)
+    for kind in INPUT_TYPES:
+        with suppress(InputError):  # which matters only if the model has such inputs
+            chosen[kind] = quiet.choose(kind).name
+    return Chooser(chooser.target, chosen, chooser.most_exact)
+
+
+def _literal_session(model: ir.Model) -> Runner:
+    try:
+        return (frugal_session if is_large(model) else Session)(model, configure=_configure)
+    except RunError as error:
+        if (earlier := one_opset_earlier(model, str(error))) is None:
+            raise
+    return _literal_session(earlier)
+
+
+def widened(model: ir.Model) -> ir.Model:
+    """A copy that has float32 wherever the model has a 16-bit float, and rounds nothing."""
+    model = model.clone()
+    for node in walk.nodes(model.graph):
+        if op(node) != "BitCast" and any(value.dtype in _HALVES for value in node.outputs):
+            _widen_attributes(node)
+    for value in walk.values(model.graph):
+        if value.dtype in _HALVES and value.const_value is not None:
+            edit.set_contents(value, converted(value.const_value, FLOAT32))
+        elif value.dtype in _HALVES:
+            edit.set_type(value, _WIDE)
+    return model
+
+
+def _widened_on_use(model: ir.Model) -> set[ir.Value]:
+    """Put a Cast before each reader of a 16-bit weight, so that one at a time is in float32. Returns those weights."""
+    editor = edit.Editor(model)
+    weights = [each for each in walk.constants(model.graph) if each.dtype in _HALVES and is_weight(each.const_value)]
+    for weight in weights:
+        assert weight.dtype is not None
+        for node, index in list(weight.uses()):
+            node.replace_input_with(index, editor.before(node).cast(weight, weight.dtype))
+    return set(weights)
+
+
+def _widen_attributes(node: ir.Node) -> None:
+    for name, attribute in list(node.attributes.items()):
+        if name == TYPE_ATTRIBUTES.get(op(node)):
+            edit.set_int(node, name, _WIDE)
+        elif attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype in _HALVES:
+            node.attributes[name] = ir.AttrTensor(name, converted(attribute.value, FLOAT32))
+        elif attribute.type == ir.AttributeType.TYPE_PROTO:  # an empty Optional
+            held = attribute.value.type
+            wide = ir.SequenceType(ir.TensorType(_WIDE)) if isinstance(held, ir.SequenceType) else ir.TensorType(_WIDE)
+            node.attributes[name] = ir.AttrTypeProto(name, ir.TypeAndShape(wide, None))
+
+
+class _Widening:
+    """Rewrites a model so that float32 tensors carry its 16-bit values. Every value keeps its name."""
+
+    def __init__(self, model: ir.Model, target: Target, spared: Collection[ir.Value]) -> None:
+        self._model, self._flush, self._between = model, target.flush_subnormals, target.rounds_between_nodes
+        self._editor = edit.Editor(model)
+        self._was = {v: v.dtype for v in walk.values(model.graph) if v.dtype in _HALVES and v not in spared}
+
+    def run(self) -> None:
+        for value, dtype in self._was.items():
+            if value.const_value is None:
+                edit.set_type(value, _WIDE)
+                continue
+            tensor = converted(value.const_value, FLOAT32)
+            edit.set_contents(value, ir.Tensor(_HALVES[dtype].flush(tensor.numpy())) if self._flush else tensor)
+        for node in walk.nodes(self._model.graph):
+            if op(node) == "BitCast":
+                self._restore_inputs(node)
+            elif op(node) not in QUANTISERS | SHAPE_ONLY | CONTROL_FLOW | {"Cast"} and not node.domain:
+                self._widen_float8(node)
+            if any(value in self._was for value in node.outputs):
+                self._round_results(node)
+        drop_idle_casts(self._model)
+
+    def _round_results(self, node: ir.Node) -> None:
+        rounds_itself = op(node) in ("Cast", "BitCast")
+        if not rounds_itself:
+            _widen_attributes(node)
+        if self._between and (is_exact(node) or op(node) == "ConstantOfShape"):
+            return
+        for value in node.outputs:
+            seen = self._between or rounds_itself or (value.is_graph_output() and value.graph is self._model.graph)
+            if seen and value in self._was and isinstance(value.type, ir.TensorType):
+                if rounds_itself:
+                    edit.set_type(value, self._was[value])
+                self._round(value, self._was[value])
+
+    def _round(self, value: ir.Value, dtype: ir.DataType) -> None:
+        def build(add: edit.Cursor) -> ir.Value:
+            rounded = add.cast(value if value.dtype == dtype else add.cast(value, dtype), _WIDE)
+            if not self._flush:
+                return rounded
+            tiny = add("Less", add("Abs", rounded), np.float32(_HALVES[dtype].smallest_normal), type=ir.DataType.BOOL)
+            return add("Where", tiny, np.float32(0), rounded, type=_WIDE)
+
+        self._was[self._editor.follow_with(value, "unrounded", build)] = dtype
+
+    def _restore_inputs(self, node: ir.Node) -> None:
+        for index, value in enumerate(node.inputs):
+            if value is not None and value in self._was:
+                node.replace_input_with(index, self._editor.before(node).cast(value, self._was[value]))
+
+    def _widen_float8(self, node: ir.Node) -> None:
+        """Float8 values stay as they are, but few ops have a kernel for them. Widening and narrowing back is exact."""
+        narrow = [(index, value) for index, value in enumerate(node.inputs) if value and value.dtype in _FLOAT8]
+        for index, value in narrow:
+            node.replace_input_with(index, self._editor.before(node).cast(value, _WIDE))
+        for value in node.outputs if narrow else ():
+            if (dtype := value.dtype) is not None and dtype in _FLOAT8:
+                edit.set_type(value, _WIDE)
+                self._editor.follow_with(
+                    value,
+                    "wide",
+                    lambda add: add("Cast", value, type=dtype, to=int(dtype), saturate=0),  # noqa: B023
+                )
