@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from lowcast.report.files import write_report
     from lowcast.runtime.backends.libraries import custom_ops
     from lowcast.support.errors import InputError, LowcastError, RunError
-    from lowcast.targets.choice import compute_type
+    from lowcast.targets.resolver import compute_type
 
 __all__ = [
     "BuildResult",
@@ -92,7 +92,7 @@ _HOMES = {
     "support.errors": ("InputError", "LowcastError", "RunError"),
     "plan": ("Plan",),
     "report.files": ("write_report",),
-    "targets.choice": ("compute_type",),
+    "targets.resolver": ("compute_type",),
 }
 
 if not TYPE_CHECKING:

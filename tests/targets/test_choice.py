@@ -7,7 +7,7 @@ import pytest
 
 import lowcast
 from lowcast.targets import built_in_names, load_target
-from lowcast.targets.choice import Chooser
+from lowcast.targets.resolver import ComputeTypeResolver
 from tests.models import graph, mlp, normal, on_disk, samples
 
 XPU = load_target("kunlun-xpu")
@@ -31,9 +31,9 @@ def test_every_combination_of_paddles_variables(kind, monkeypatch):
         with monkeypatch.context() as patch:
             for suffix in present:
                 patch.setenv(f"XPU_PADDLE_FC_{suffix}", "0")  # being set is all that counts
-            chooser = Chooser(XPU)
-            assert chooser.choose(kind).name == next(name for key, name in order.items() if key in [*present, ""])
-            assert len(chooser.warnings) == len(set(present) - set(order))
+            resolver = ComputeTypeResolver(XPU)
+            assert resolver.resolve(kind).name == next(name for key, name in order.items() if key in [*present, ""])
+            assert len(resolver.warnings) == len(set(present) - set(order))
 
 
 @pytest.mark.parametrize("kind", PADDLE)
@@ -42,19 +42,19 @@ def test_every_combination_of_settings(kind, monkeypatch):
     for *explicit, variable in itertools.product([None, "int16", "float16", "float32"], repeat=4):
         node, guard, argument = explicit
         monkeypatch.setenv("LOWCAST_COMPUTE_TYPE", variable or "")
-        chooser, first = Chooser(XPU, argument), next(filter(None, explicit), None)
+        resolver, first = ComputeTypeResolver(XPU, argument), next(filter(None, explicit), None)
         with lowcast.compute_type(guard) if guard else contextlib.nullcontext():
             if first is not None and first not in supported:
                 with pytest.raises(lowcast.InputError, match=f"cannot compute {kind} inputs in {first}"):
-                    chooser.choose(kind, node)
+                    resolver.resolve(kind, node)
                 continue
-            chosen = chooser.choose(kind, node)
+            chosen = resolver.resolve(kind, node)
         if first is not None:
             assert (chosen.name, chosen.why) == (first, sources[explicit.index(first)])
         elif variable in supported:
             assert (chosen.name, chosen.why) == (variable, "the environment's LOWCAST_COMPUTE_TYPE")
         else:
-            assert (chosen.name, len(chooser.warnings)) == (PADDLE[kind].rpartition("=")[2], int(bool(variable)))
+            assert (chosen.name, len(resolver.warnings)) == (PADDLE[kind].rpartition("=")[2], int(bool(variable)))
 
 
 def test_a_useless_variable_is_a_warning_on_arrays(monkeypatch):

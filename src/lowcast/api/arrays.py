@@ -17,8 +17,8 @@ from lowcast.runtime.oracle.estimate import distance
 from lowcast.support.errors import InputError, RunError
 from lowcast.support.files import PathLike
 from lowcast.targets import load_target
-from lowcast.targets.choice import Chooser, Chosen
 from lowcast.targets.compute import INPUT_TYPES, INTEGER_LIMITS, SIGNIFICANT_BITS, ComputeType
+from lowcast.targets.resolver import ComputeTypeResolver, ResolvedComputeType
 
 _SIGMAS = 6.0
 _OUTSIZED = 100.0  # times the median
@@ -53,9 +53,9 @@ def conv(
 def _emulate(
     op_type: str, given: list[ArrayLike], attributes: dict[str, Any], asked: str | None, target: PathLike
 ) -> Array:
-    arrays, chooser = [np.asarray(each) for each in given], Chooser(load_target(target), asked)
+    arrays, resolver = [np.asarray(each) for each in given], ComputeTypeResolver(load_target(target), asked)
     kind = _input_type(arrays[0], arrays[1])
-    _chosen(chooser, kind)
+    _chosen(resolver, kind)
     if op_type == "MatMul":
         _check_product(*arrays)
     if kind == "int8" and (op_type == "ConvTranspose" or len(arrays) > 2):
@@ -70,7 +70,7 @@ def _emulate(
         result = add(op_type, x, *(array.astype(arrays[0].dtype) for array in arrays[1:]), **attributes)
     model.graph.outputs.append(result)
     try:
-        (found,) = Emulator(chooser.target, chooser).open(model)({"x": arrays[0]}).values()
+        (found,) = Emulator(resolver.target, resolver).open(model)({"x": arrays[0]}).values()
     except (RunError, ValueError) as error:
         shapes = " and ".join(str(list(array.shape)) for array in arrays)
         raise InputError(f"{op_type} does not take the shapes {shapes} with these settings. {error}") from error
@@ -92,9 +92,9 @@ def _input_type(first: Array, second: Array) -> str:
     return kinds.pop()
 
 
-def _chosen(chooser: Chooser, kind: str) -> Chosen:
-    chosen = chooser.choose(kind)
-    for warning in chooser.warnings:
+def _chosen(resolver: ComputeTypeResolver, kind: str) -> ResolvedComputeType:
+    chosen = resolver.resolve(kind)
+    for warning in resolver.warnings:
         warnings.warn(warning, stacklevel=4)
     return chosen
 
@@ -114,15 +114,15 @@ def assert_close(
     of its own; without them, all products are taken to be of about one size. The guard does not override the argument
     here, since it is usually around the baseline.
     """
-    got, want, chooser = (
+    got, want, resolver = (
         np.asarray(actual),
         np.asarray(expected, np.float64),
-        Chooser(load_target(target), compute_type),
+        ComputeTypeResolver(load_target(target), compute_type),
     )
     kind = got.dtype.name if got.dtype.name in INPUT_TYPES else "float32" if is_float(got.dtype) else "int8"
     if not isinstance(compute_type, str | None):
         raise InputError(f"compute_type must be a name, such as 'tf32', not {compute_type!r}.")
-    name = chooser.choose(kind, compute_type).name if compute_type else _chosen(chooser, kind).name
+    name = resolver.resolve(kind, compute_type).name if compute_type else _chosen(resolver, kind).name
     if (length is None) == (operands is None) or (length is not None and length < 1):
         raise InputError("Give either length, the number of products in each sum, or operands, the two of a matmul.")
     if got.shape != want.shape:
@@ -133,11 +133,13 @@ def assert_close(
         _check_product(first, second)
         pair = first, second
     length = pair[0].shape[-1] if pair is not None else length or 1
-    allowed = np.zeros(want.shape) if kind == "int8" else _allowance(chooser.known[name], want, length, pair, got.dtype)
+    allowed = (
+        np.zeros(want.shape) if kind == "int8" else _allowance(resolver.known[name], want, length, pair, got.dtype)
+    )
     errors = np.where(np.isnan(want) & (got != got), 0, distance(want, got))
     if (wrong := errors > allowed).any():
         at = np.unravel_index(np.where(wrong, errors / np.maximum(allowed, 1e-300), 0).argmax(), want.shape)
-        hint = _hint(errors, want, length, pair, got.dtype, chooser)
+        hint = _hint(errors, want, length, pair, got.dtype, resolver)
         raise AssertionError(
             f"{wrong.sum():,} of {wrong.size:,} elements are off by more than {name} explains over {length:,} "
             f"products. The worst is at {list(map(int, at))}: {got[at]:.7g} for {want[at]:.7g}, off by "
@@ -184,13 +186,13 @@ def _usual_size(sizes: Array) -> Array:
 
 
 def _hint(
-    errors: Array, want: Array, length: int, pair: tuple[Array, Array] | None, dtype: Any, chooser: Chooser
+    errors: Array, want: Array, length: int, pair: tuple[Array, Array] | None, dtype: Any, resolver: ComputeTypeResolver
 ) -> str:
     if not is_float(dtype):
         return ""
     fitting = {
         name: float(bound.mean())
-        for name, unit in chooser.known.items()
+        for name, unit in resolver.known.items()
         if unit.operands != "int8" and (errors <= (bound := _allowance(unit, want, length, pair, dtype))).all()
     }
     if fitting and (errors > errors.max() / 30).mean() > 0.25:

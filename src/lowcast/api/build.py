@@ -10,11 +10,13 @@ import onnx_ir as ir
 
 from lowcast.api.lowered import LowerResult, conclude
 from lowcast.api.serialise import write_json
-from lowcast.api.shared import Verdict, check_outputs, tolerance_of, verdict_of
+from lowcast.api.shared import check_outputs, tolerance_of
 from lowcast.data.samples import Samples, made_up_sample
 from lowcast.data.signature import inputs_of
-from lowcast.evaluate.score import Bench, Score
+from lowcast.evaluate.evaluator import Evaluator
+from lowcast.evaluate.score import Score
 from lowcast.evaluate.tolerance import Tolerance
+from lowcast.evaluate.verdict import Measurement, Verdict, reasons_unverified, verdict_of
 from lowcast.extensions.pulsar2 import analysis
 from lowcast.extensions.pulsar2.analysis import Check, LayerPrecision
 from lowcast.extensions.pulsar2.binding import Request, read_request
@@ -37,6 +39,7 @@ from lowcast.graph.save import checker_complaint, data_path, save
 from lowcast.graph.skeleton import to_proto
 from lowcast.lowering.job import Job, Outcome
 from lowcast.plan.files import arrays_path
+from lowcast.runtime.workload import SingleCall, first_call
 from lowcast.support import progress
 from lowcast.support.errors import InputError, RunError, as_given
 from lowcast.support.files import PathLike, check_writable, paths_among, together, write_text
@@ -95,18 +98,18 @@ def build(
     model = opened(sized, settings, emulator.literal, notes)
     reference = with_processors(model, stages, outputs)
     notes += [note for stage in stages.values() for note in stage.notes()]
-    pinned, bench = pins_of(model, settings, emulator.target, notes), None
+    pinned, evaluator = pins_of(model, settings, emulator.target, notes), None
     if settings.quant.input_configs:
         samples = Samples(calibration_samples(request, stages, notes), model)
         with as_given(source.label):
-            bench = Bench.of(emulator.literal.open(model), source.label, samples)
-    trials = _trials(request, sized, bench, notes)
+            evaluator = Evaluator.against(emulator.literal.open(model), source.label, SingleCall(samples))
+    trials = _trials(request, sized, evaluator, notes)
 
-    job = Job(emulator, bench, asked or _ADVISED, pinned, bool(asked), [])
+    job = Job(emulator, evaluator, asked or _ADVISED, pinned, bool(asked), [])
     outcome = job.quantise(model, "int8", recipe_of(settings, notes))
     progress.announce("Attaching the processors")
     whole = with_processors(outcome.model, stages, outputs)
-    score = None if bench is None else _score(reference, whole, stages, outputs, outcome, job)
+    score = None if evaluator is None else _score(reference, whole, stages, outputs, outcome, job)
     shipped = with_integer_outputs(whole, outputs, notes)
     if (complaint := checker_complaint(shipped)) is not None and checker_complaint(model) is None:
         raise RunError(f"The result fails ONNX's checker, so it was not written: {complaint}")
@@ -117,7 +120,9 @@ def build(
     if settings.compiler.check:
         checks.append(analysis.integer_check(outcome.model, settings.compiler, emulator, trials))
 
-    verdict = verdict_of(score, job.tolerance, notes)
+    measurements = job.tolerance.measure(score)
+    notes += reasons_unverified(measurements)
+    verdict = verdict_of(measurements)
     if score is not None and outcome.score is not None and score.sqnr_db < outcome.score.sqnr_db - _PROCESSOR_LOSS_DB:
         notes.append(
             f"Without its processors the model gives {outcome.score.sqnr_db:.1f} dB, so they cannot give it what it "
@@ -126,7 +131,11 @@ def build(
     elif verdict == "fail" and not asked:
         notes.append("With --min-cosine 0.98, lowcast finds the fewest layers to widen.")
     result = BuildResult(
-        verdict=verdict if all(check.passed for check in checks) else "fail",
+        verdict=verdict_of(
+            [*measurements, Measurement.counting("failed checks", [c for c in checks if not c.passed])]
+            if measurements or not all(c.passed for c in checks)
+            else []
+        ),
         sqnr_db=score.sqnr_db if score else None,
         cosine=score.cosine if score else None,
         lowered=conclude(job, outcome, replace(source, model=model, files=()), None, None),
@@ -160,7 +169,7 @@ def _source(request: Request) -> Loaded:
     return source
 
 
-def _trials(request: Request, model: ir.Model, bench: Bench | None, notes: list[str]) -> list[Tensors]:
+def _trials(request: Request, model: ir.Model, evaluator: Evaluator | None, notes: list[str]) -> list[Tensors]:
     """The samples for the analysis and the checks."""
     config = request.config
     if not (config.quant.precision_analysis or config.compiler.check or config.onnx_opt.model_check):
@@ -170,8 +179,8 @@ def _trials(request: Request, model: ir.Model, bench: Bench | None, notes: list[
         return []
     if config.quant.input_sample_dir:
         return list(Samples(folder_samples(request.locate(config.quant.input_sample_dir), inputs_of(model)), model))
-    if bench is not None:
-        return [bench.samples[index] for index in range(min(len(bench.samples), _ANALYSED))]
+    if evaluator is not None:
+        return [first_call(evaluator.workload, index) for index in range(min(len(evaluator), _ANALYSED))]
     notes.append("There is no data, so the analysis and the checks ran on made-up inputs.")
     return [made_up_sample(model, _MADE_UP_EXTENT)]
 
@@ -185,21 +194,24 @@ def _score(
     job: Job,
 ) -> Score:
     """On the same samples as the quantised model alone, but as the device would be given them."""
-    assert outcome.score is not None and job.bench is not None
-    bench, chosen = job.bench, outcome.score.samples
+    assert outcome.score is not None and job.evaluator is not None
+    evaluator, chosen = job.evaluator, outcome.score.samples
     given = Samples(
-        ({name: stages[name].source_of(x) for name, x in bench.samples[at].items()} for at in chosen), whole
+        ({name: stages[name].source_of(x) for name, x in first_call(evaluator.workload, at).items()} for at in chosen),
+        whole,
     )
     if any(stage.loses_detail for stage in stages.values()):
-        bench = Bench.of(job.emulator.literal.open(reference), "the float model with its processors", given)
+        evaluator = Evaluator.against(
+            job.emulator.literal.open(reference), "the float model with its processors", SingleCall(given)
+        )
     else:
         orders = {name: entry.dst_perm for name, entry in outputs.items() if entry.dst_perm}
         moved = (
-            {name: x.transpose(orders.get(name, range(x.ndim))) for name, x in bench.expected[at].items()}
+            {name: x.transpose(orders.get(name, range(x.ndim))) for name, x in evaluator.answers[at].items()}
             for at in chosen
         )
-        bench = Bench(given, list(moved))
-    return bench.score(job.emulator.open(whole), activity="Measuring with the processors")
+        evaluator = Evaluator(SingleCall(given), list(moved))
+    return evaluator.score(job.emulator.open(whole), activity="Measuring with the processors")
 
 
 @dataclass(frozen=True)

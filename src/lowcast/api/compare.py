@@ -6,36 +6,31 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from lowcast.api.shared import (
-    Verdict,
-    arithmetic_notes,
-    check_emulated,
-    check_signatures,
-    emulator_for,
-    tolerance_of,
-    verdict_of,
-)
+from lowcast.api.shared import arithmetic_notes, check_emulated, check_signatures, emulator_for, tolerance_of
 from lowcast.data.checkpoints import holds_tensors, read_checkpoints
 from lowcast.data.samples import DataSource, Samples, made_up_sample
 from lowcast.diagnosis.checkpoints import CheckpointFigures, compare_checkpoints
 from lowcast.diagnosis.damage import Origin, TensorFigures
 from lowcast.diagnosis.survey import Survey, survey
+from lowcast.evaluate.evaluator import Evaluator, Metric
 from lowcast.evaluate.figures import Figures, output_figures
-from lowcast.evaluate.score import Bench, Metric
 from lowcast.evaluate.tolerance import FLOAT32_TOLERANCE, Tolerance, tolerance_of_arrays, usual_tolerance
+from lowcast.evaluate.verdict import Measurement, Verdict, reasons_unverified, verdict_of
 from lowcast.graph.load import ModelSource, load
 from lowcast.passes.compute_types import set_compute_types
 from lowcast.passes.draws import random_nodes, with_fixed_draws
-from lowcast.runtime import tasks
-from lowcast.runtime.arithmetic.choose import choices
+from lowcast.runtime.arithmetic.rewrite import compute_types_of
 from lowcast.runtime.backends.remote import DEFAULT_TIMEOUT
 from lowcast.runtime.choose import choose_backend
+from lowcast.runtime.tasks import open_executor
+from lowcast.runtime.workload import SingleCall
 from lowcast.support.errors import InputError
 from lowcast.support.files import PathLike
-from lowcast.targets.choice import Setting
+from lowcast.targets.resolver import Setting
 
 _TRACED_SAMPLES = 3
 _MADE_UP_EXTENT = 32
+_MADE_UP = "There was no data, so the inputs are made up. Real ones may reach other ranges."
 
 
 @dataclass(frozen=True)
@@ -102,11 +97,15 @@ def compare(
     trusted, tested = load(reference, "the reference"), load(candidate, "the candidate")
     notes = check_signatures(trusted, tested)
     set_compute_types(tested.model, node_compute_types or {})
-    tolerance = asked or usual_tolerance(tested.model, trusted.model, emulator.chooser if runtime is emulator else None)
+    tolerance = asked or usual_tolerance(
+        tested.model, trusted.model, emulator.resolver if runtime is emulator else None
+    )
     samples = Samples(made_up_sample(trusted.model, _MADE_UP_EXTENT) if data is None else data, trusted.model)
-    with tasks.running(scheduler, notes):
+    with open_executor(scheduler) as executor:
         try:
-            bench = Bench.of(emulator.literal.later(trusted.model), trusted.label, samples, metric)
+            evaluator = Evaluator.against(
+                emulator.literal.later(trusted.model), trusted.label, SingleCall(samples), metric, executor
+            )
         except InputError as error:
             if data is None:
                 raise InputError(
@@ -114,23 +113,24 @@ def compare(
                 ) from error
             raise
         opened = emulator.later if runtime is emulator else runtime.open
-        score = bench.score(opened(with_fixed_draws(tested.model)), activity=f"Running {tested.label}")
+        score = evaluator.score(opened(with_fixed_draws(tested.model)), activity=f"Running {tested.label}")
     if scheduler is not None and runtime is not emulator:
         notes.append(f"Only the reference ran on the cluster; {runtime.name} ran on this machine.")
-    notes += samples.notes
+    measurements = tolerance.measure(score)
     if data is None:
-        notes.append("There was no data, so the inputs are made up. Real ones may reach other ranges.")
+        measurements.append(Measurement.missing(_MADE_UP))
+    notes += [*executor.notes, *samples.notes, *reasons_unverified(measurements)]
     if random_nodes(trusted.model):
         notes.append("Random ops were given the same fixed draws on both sides.")
 
-    if runtime is emulator and emulator.chooser is not None:
-        used = Counter(chosen.name for _, chosen in choices(tested.model, emulator.chooser).values())
+    if runtime is emulator and emulator.resolver is not None:
+        used = Counter(chosen.name for _, chosen in compute_types_of(tested.model, emulator.resolver).values())
         if used.keys() - {"float32"} or compute_type:
             counts = ", ".join(f"{number} in {name}" for name, number in used.items()) or "there are none"
             notes.append(f"The candidate's MatMul, Gemm and Conv ops: {counts}.")
-    passed = tolerance.met_by(score)
-    to_blame = not passed
-    if to_blame and runtime != emulator and tolerance.met_by(bench.score(emulator.open(tested.model))):
+    verdict = verdict_of(measurements)
+    to_blame = verdict == "fail"
+    if to_blame and runtime != emulator and tolerance.met_by(evaluator.score(emulator.open(tested.model))):
         notes.append(
             f"In the emulator the candidate is within tolerance, so {runtime.name} is at fault, not the graph."
         )
@@ -138,7 +138,7 @@ def compare(
     worst = [samples[index] for index in score.worst_samples()[:_TRACED_SAMPLES]]
     found = survey(trusted.model, tested.model, emulator, worst, tolerance if to_blame else None)
     return CompareResult(
-        verdict="unverified" if passed and data is None else verdict_of(score, tolerance, notes),
+        verdict=verdict,
         backend=runtime.name,
         tolerance=tolerance,
         sqnr_db=score.sqnr_db,
@@ -166,8 +166,9 @@ def _compare_checkpoints(reference: Any, candidate: Any, asked: Tolerance) -> Co
         raise InputError("No checkpoint of one side matches one of the other, by name, value or shape.")
     bad = next((index for index, each in enumerate(found) if not each.passed), len(found))
     lone = [name for name in trusted if name not in {each.name for each in found}]
-    # A run that died early agrees as far as it went.
-    unfinished = list(trusted)[-1] in lone
+    measurements = [Measurement.counting("checkpoints that differ", [each for each in found if not each.passed])]
+    if list(trusted)[-1] in lone:  # a run that died early agrees as far as it went
+        measurements.append(Measurement.missing("The last checkpoint has no match."))
     notes = [f"Not compared, as nothing matches them: {', '.join(lone)}."] if lone else []
     notes += [
         f"'{each.name}' agrees only once it is transposed."
@@ -176,7 +177,7 @@ def _compare_checkpoints(reference: Any, candidate: Any, asked: Tolerance) -> Co
     ]
     cosines = [each.cosine for each in found]
     return CompareResult(
-        verdict="fail" if bad < len(found) else "unverified" if unfinished else "pass",
+        verdict=verdict_of(measurements),
         backend="checkpoints",
         tolerance=tolerance,
         sqnr_db=min(each.sqnr_db for each in found),

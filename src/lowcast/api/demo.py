@@ -10,8 +10,8 @@ import onnx.parser
 from lowcast.api.compare import CompareResult, compare
 from lowcast.api.lower import lower
 from lowcast.api.lowered import LowerResult
-from lowcast.api.shared import Verdict
 from lowcast.data.writers import write_npz
+from lowcast.evaluate.verdict import Verdict
 from lowcast.formats.arrays import Array, Tensors
 from lowcast.graph.load import load
 from lowcast.graph.save import save

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from lowcast.api.serialise import write_json
-from lowcast.api.shared import Verdict, check_signatures
+from lowcast.api.shared import check_signatures
 from lowcast.data.samples import DataSource, Samples
 from lowcast.diagnosis.finding import Fault, Stage
 from lowcast.diagnosis.golden import GoldenCheck, GoldenSource, golden_runs
@@ -14,8 +14,9 @@ from lowcast.diagnosis.pipeline import Pipeline, first_bad_pass
 from lowcast.diagnosis.reproducer import FILES
 from lowcast.diagnosis.runtime import runtime_faults
 from lowcast.diagnosis.surroundings import surroundings
-from lowcast.evaluate.score import Bench
-from lowcast.evaluate.tolerance import Tolerance, narrowest_precision
+from lowcast.evaluate.evaluator import Evaluator
+from lowcast.evaluate.tolerance import Tolerance, is_in_half_floats
+from lowcast.evaluate.verdict import Measurement, Verdict, verdict_of
 from lowcast.graph.load import Loaded, ModelSource, load
 from lowcast.passes.draws import with_fixed_draws
 from lowcast.runtime.backends.command import Command
@@ -23,6 +24,7 @@ from lowcast.runtime.backends.hosted import HostedOrt
 from lowcast.runtime.backends.remote import DEFAULT_TIMEOUT, Remote
 from lowcast.runtime.choose import choose_remote
 from lowcast.runtime.emulator import Emulator
+from lowcast.runtime.workload import SingleCall
 from lowcast.support.errors import InputError, did_you_mean
 from lowcast.support.files import PathLike, check_writable, paths_among
 from lowcast.targets import load_target
@@ -85,7 +87,7 @@ def diagnose(
 
     faults: list[Fault] = []
     checked: list[Stage] = []
-    comparable = trusted is not None or golden is not None or narrowest_precision(source.model) in ("fp16", "bf16")
+    comparable = trusted is not None or golden is not None or is_in_half_floats(source.model)
     if mode in ("auto", "graph") and comparable:
         checked.append("graph")
         faults += filter(None, [_graph_fault(source, trusted, golden, check, asked)])
@@ -100,7 +102,7 @@ def diagnose(
         faults += _runtime_faults(source, runtime, check, folder, optimisers=optimisers)
 
     result = DiagnoseResult(
-        verdict="fail" if faults else "pass",
+        verdict=verdict_of([Measurement.counting("faults", faults)]),
         stage=faults[0].stage if faults else None,
         passes=tuple(dict.fromkeys(name for fault in faults for name in fault.passes)),
         nodes=tuple(dict.fromkeys(name for fault in faults for name in fault.nodes)),
@@ -139,9 +141,9 @@ def _graph_fault(
         return GoldenCheck(check, source.model, asked).fault(golden_runs(golden, len(check.samples)))
     if trusted is None:
         return check.alone(source.model)
-    bench = Bench.of(check.emulator.open(trusted.model), trusted.label, check.samples)
+    evaluator = Evaluator.against(check.emulator.open(trusted.model), trusted.label, SingleCall(check.samples))
     tolerance = asked or tolerance_between(trusted.model, source.model, check.samples[0])
-    return check.against(trusted.model, source.model, bench, tolerance)
+    return check.against(trusted.model, source.model, evaluator, tolerance)
 
 
 def _runtime_faults(

@@ -9,14 +9,14 @@ from typing import TypeVar
 import onnx
 import onnx_ir as ir
 
-from lowcast.api.shared import Verdict, check_outputs, sample_files
+from lowcast.api.shared import check_outputs, sample_files
 from lowcast.data.samples import DataSource, Samples, made_up_sample
 from lowcast.data.spool import Spool
 from lowcast.data.writers import write_npz
+from lowcast.evaluate.verdict import Verdict, verdict_of
 from lowcast.formats.arrays import Tensors
-from lowcast.graph import edit, walk
+from lowcast.graph import walk
 from lowcast.graph.cut import ancestors, cut, fixed_values, needs, with_branches
-from lowcast.graph.expose import Exposer
 from lowcast.graph.load import ModelSource, load
 from lowcast.graph.ops import op
 from lowcast.graph.save import checker_complaint, data_path, save
@@ -24,6 +24,7 @@ from lowcast.graph.skeleton import to_proto
 from lowcast.graph.walk import name_of
 from lowcast.runtime.backends.base import Runner
 from lowcast.runtime.emulator import Emulator
+from lowcast.runtime.observer import Observer
 from lowcast.support import progress
 from lowcast.support.errors import InputError, RunError, did_you_mean
 from lowcast.support.files import PathLike, paths_among, together
@@ -111,7 +112,7 @@ def extract(
                 write_npz(file, {name: found[name] for name in names})
     names = tuple(map(name_of, members))
     return ExtractResult(
-        "unverified", names, inputs, outputs, len(values), path, fed_in, given_out, tuple(notes), part, values
+        verdict_of([]), names, inputs, outputs, len(values), path, fed_in, given_out, tuple(notes), part, values
     )
 
 
@@ -125,9 +126,9 @@ def _find(names: Sequence[str], items: Iterable[_Item], what: str) -> list[_Item
 
 def _branches(model: ir.Model, named: Sequence[ir.Node | ir.Value]) -> dict[str, str]:
     """The branch of each If that holds something named."""
-    exposer, taken = Exposer(edit.Editor(model)), dict[str, str]()
+    nesting, taken = walk.Nesting(model.graph), dict[str, str]()
     for item in named:
-        owners = exposer.enclosing(item)
+        owners = nesting.around(item)
         for inner, owner in zip([item, *owners], owners, strict=False):
             if op(owner) != "If":
                 raise InputError(
@@ -195,18 +196,7 @@ def _values_at(
 
 def _watch(model: ir.Model, names: Collection[str]) -> Runner:
     """Runs only what those tensors need, since what comes later may be the part that fails."""
-    model = model.clone()
-    exposer = Exposer(edit.Editor(model))
-    model.graph.outputs.clear()
-    ports = {name_of(value): exposer.tensor(value) for value in list(walk.values(model.graph)) if value.name in names}
-    edit.prune(model.graph)
-    run = Emulator(load_target("generic")).open(model)
-
-    def watch(sample: Tensors) -> Tensors:
-        results = run(sample)
-        return {name: results[port] for name, port in ports.items()}
-
-    return watch
+    return Observer(model, Emulator(load_target("generic")), names, outputs=False)
 
 
 def _shapes(model: ir.Model, ports: list[ir.Value], values: Spool, *, real: bool) -> dict[str, list[int | str | None]]:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from lowcast.api.shared import Verdict, arithmetic_notes, emulator_for
+from lowcast.api.shared import arithmetic_notes, emulator_for
 from lowcast.data.samples import DataSource, Samples
 from lowcast.data.signature import declared_shape
-from lowcast.evaluate.profile import estimate_macs, mac_shares
 from lowcast.evaluate.rules import broken_rules
-from lowcast.evaluate.snapshot import Snapshot, snapshot_of
+from lowcast.evaluate.snapshot import Snapshot, mac_shares, snapshot_of
+from lowcast.evaluate.verdict import Measurement, Verdict, verdict_of
 from lowcast.formats.arrays import is_float
 from lowcast.formats.floats import FLOAT16, peak, spell
 from lowcast.graph import walk
@@ -25,9 +25,10 @@ from lowcast.graph.walk import name_of
 from lowcast.lowering.structure import lost_magnitude
 from lowcast.passes.compute_types import set_compute_types
 from lowcast.passes.tidy import tidy
-from lowcast.runtime.arithmetic.choose import choices
+from lowcast.runtime.arithmetic.rewrite import compute_types_of
+from lowcast.runtime.profile import count_macs
 from lowcast.support.files import PathLike
-from lowcast.targets.choice import Setting
+from lowcast.targets.resolver import Setting
 
 
 @dataclass(frozen=True)
@@ -90,10 +91,10 @@ def inspect(
     emulator, source = emulator_for(target, compute_type), load(model).model
     hardware = emulator.target
     set_compute_types(source, node_compute_types or {})
-    picked = choices(source, emulator.chooser).items() if emulator.chooser else ()
+    picked = compute_types_of(source, emulator.resolver).items() if emulator.resolver else ()
     graph, nodes = source.graph, walk.nodes(source.graph)
     samples = None if data is None else Samples(data, source)
-    macs = estimate_macs(source, emulator.literal, samples[0] if samples else None)
+    macs = count_macs(source, emulator.literal, samples[0] if samples else None)
     counted = bool(macs) or not any(map(is_heavy, nodes))
     notes = [*unknown_op_notes(source), *(samples.notes if samples else ()), *arithmetic_notes(emulator)]
     if not counted:
@@ -109,7 +110,9 @@ def inspect(
         weights[type_name(value.dtype)] += value.const_value.nbytes if value.const_value is not None else 0
     violations = tuple(Finding(name_of(node), problem) for node, problem in broken_rules(source, hardware))
     return InspectResult(
-        verdict="fail" if violations else "unverified",
+        verdict=verdict_of(
+            [Measurement.counting("broken rules", violations), Measurement.missing("No accuracy is measured.")]
+        ),
         target=hardware.name,
         opset=opset_of(source),
         inputs=tuple(map(_port, graph.inputs)),

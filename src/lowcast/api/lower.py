@@ -12,13 +12,14 @@ from lowcast.api.shared import (
     tolerance_of,
 )
 from lowcast.data.samples import DataSource, Samples
-from lowcast.evaluate.score import Bench, Metric
-from lowcast.evaluate.tolerance import USUAL
+from lowcast.evaluate.evaluator import Evaluator, Metric
+from lowcast.evaluate.tolerance import Tolerance
 from lowcast.extensions.paddle.export import export_if_paddle
 from lowcast.extensions.paddle.layer import PaddleLayer
 from lowcast.extensions.paddle.options import PaddleOptions
 from lowcast.extensions.paddle.reference import reference_for
 from lowcast.formats.floats import HALF_FORMATS
+from lowcast.formats.precisions import LADDERS
 from lowcast.graph import walk
 from lowcast.graph.load import Loaded, ModelSource, load
 from lowcast.graph.ops import op
@@ -33,12 +34,13 @@ from lowcast.lowering.pins import Pins
 from lowcast.passes.compute_types import set_compute_types
 from lowcast.plan import PRECISIONS, Plan
 from lowcast.plan.files import arrays_path
-from lowcast.runtime import tasks
 from lowcast.runtime.emulator import Emulator
+from lowcast.runtime.tasks import Executor, open_executor
+from lowcast.runtime.workload import SingleCall
 from lowcast.support.errors import InputError, UnknownOpError, did_you_mean
 from lowcast.support.files import PathLike, paths_among, same_file
 from lowcast.targets import Target
-from lowcast.targets.choice import Setting
+from lowcast.targets.resolver import Setting
 
 
 def lower(
@@ -91,7 +93,7 @@ def lower(
     if replayed is not None and any(shaping):
         raise InputError("A plan is replayed as it stands, so no option that shapes one can go with it. Edit the plan.")
     _check_recipe(precision, emulator.target, rest, calibration, skip, lower_io=lower_io)
-    tolerance = tolerance_of(min_sqnr, min_cosine, metric, min_metric) or USUAL[precision]
+    tolerance = tolerance_of(min_sqnr, min_cosine, metric, min_metric) or Tolerance.usual_for(LADDERS[precision])
     export = export_if_paddle(model, paddle, lower_io=lower_io, plan=replayed)
     source = export.source if export else load(cast(ModelSource, model))
     path = None if output is None else Path(output)
@@ -106,17 +108,17 @@ def lower(
         raise InputError(f"{precision} needs samples to calibrate on. Give --data; 32 real ones are enough.")
     samples = None if data is None else Samples(data, source.model)
     notes = [*source.notes, *pinned.notes, *(samples.notes if samples else ())]
-    with tasks.running(scheduler, notes, path):
+    with open_executor(scheduler, path) as executor:
         if export is not None:
             if export_file is not None:  # first, since a fault of the export is looked for in it
                 save(source.model, export_file)
-            reference = reference_for(export, samples, emulator.literal, tolerance, metric)
-            bench, widen = reference.bench, widen and reference.reachable
+            reference = reference_for(export, samples, emulator.literal, tolerance, metric, executor)
+            evaluator, widen = reference.evaluator, widen and reference.reachable
             pinned = pinned.over(export.listed.kept, export.listed.forced)
             notes.append(reference.note)
-        elif (bench := _bench(source, samples, emulator, metric, notes, needed=needs_data)) is None:
+        elif (evaluator := _evaluator(source, samples, emulator, metric, executor, notes, needed=needs_data)) is None:
             emulator = emulator_for(target, compute_type)
-        job = Job(emulator, bench, tolerance, pinned, widen, notes)
+        job = Job(emulator, evaluator, tolerance, pinned, widen, notes)
         if replayed is not None:
             outcome = job.replay(source.model, replayed)
         elif precision in HALF_FORMATS:
@@ -140,17 +142,22 @@ def _companions(path: Path | None, inputs: list[Path], plan: object, export: obj
     return plan_file, export_file
 
 
-def _bench(
+def _evaluator(
     source: Loaded,
     samples: Samples | None,
     emulator: Emulator,
     metric: Metric | None,
+    executor: Executor,
     notes: list[str],
     *,
     needed: bool,
-) -> Bench | None:
+) -> Evaluator | None:
     try:
-        return Bench.of(emulator.literal.later(source.model), source.label, samples, metric) if samples else None
+        return (
+            Evaluator.against(emulator.literal.later(source.model), source.label, SingleCall(samples), metric, executor)
+            if samples
+            else None
+        )
     except UnknownOpError as error:
         if needed:
             raise

@@ -8,17 +8,13 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from lowcast.api.shared import (
-    Verdict,
-    arithmetic_notes,
-    verdict_of,
-)
+from lowcast.api.shared import arithmetic_notes
 from lowcast.diagnosis.survey import Survey, survey_later
 from lowcast.evaluate.figures import Figures, output_figures
-from lowcast.evaluate.profile import estimate_macs, mac_shares
 from lowcast.evaluate.rules import broken_rules
-from lowcast.evaluate.snapshot import Snapshot, snapshot_of
+from lowcast.evaluate.snapshot import Snapshot, mac_shares, snapshot_of
 from lowcast.evaluate.tolerance import Tolerance
+from lowcast.evaluate.verdict import Verdict, reasons_unverified, verdict_of
 from lowcast.formats.floats import FLOAT16, peak
 from lowcast.graph import walk
 from lowcast.graph.load import Loaded
@@ -26,6 +22,8 @@ from lowcast.graph.save import checker_complaint, save
 from lowcast.graph.skeleton import skeleton, to_proto
 from lowcast.lowering.job import CurvePoint, Job, Outcome, Sensitivity
 from lowcast.plan import Plan
+from lowcast.runtime.profile import count_macs
+from lowcast.runtime.workload import first_call
 from lowcast.support.errors import RunError
 from lowcast.support.files import together
 
@@ -90,9 +88,14 @@ def conclude(job: Job, outcome: Outcome, source: Loaded, path: Path | None, plan
             size = written / source.size if source.files else size
         if plan_file is not None:
             outcome.plan.save(plan_file)
-    macs = outcome.macs or estimate_macs(model, job.emulator.literal, job.bench.samples[0] if job.bench else None)
+    macs = outcome.macs or count_macs(
+        model, job.emulator.literal, first_call(job.evaluator.workload) if job.evaluator else None
+    )
+    measurements = job.tolerance.measure(score)
+    notes += reasons_unverified(measurements)
+    notes[:0] = job.evaluator.executor.notes if job.evaluator else []
     return LowerResult(
-        verdict=verdict_of(score, job.tolerance, notes),
+        verdict=verdict_of(measurements),
         precision=outcome.plan.precision,
         tolerance=job.tolerance,
         sqnr_db=score.sqnr_db if score else None,
@@ -113,7 +116,9 @@ def conclude(job: Job, outcome: Outcome, source: Loaded, path: Path | None, plan
         export_file=None,
         _model=model,
         _subject=source.label,
-        _survey=survey_later(source.model, outcome.plan, model, job.emulator, job.bench, score, job.tolerance, macs),
+        _survey=survey_later(
+            source.model, outcome.plan, model, job.emulator, job.evaluator, score, job.tolerance, macs
+        ),
     )
 
 

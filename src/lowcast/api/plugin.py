@@ -10,11 +10,12 @@ from pathlib import Path
 import onnx_ir as ir
 
 from lowcast.api.serialise import write_json
-from lowcast.api.shared import Verdict, check_outputs, emulator_for
+from lowcast.api.shared import check_outputs, emulator_for
 from lowcast.data.samples import DataSource, Samples, made_up_sample
 from lowcast.data.signature import spell_shape
 from lowcast.evaluate.score import Score, agreements_of
-from lowcast.evaluate.tolerance import USUAL, Tolerance, narrowest_precision
+from lowcast.evaluate.tolerance import Tolerance, coarsest_ladder
+from lowcast.evaluate.verdict import Measurement, Verdict, verdict_of
 from lowcast.extensions.plugins import deliver
 from lowcast.extensions.plugins.groups import Group, select, swapped
 from lowcast.extensions.plugins.make import Made, Workshop, require_tvm
@@ -165,7 +166,7 @@ class _Delivery:
         deliver.write_check(staged / "check", plugins)
         self._publish(staged, model)
         return PluginResult(
-            verdict="fail" if self.refused else "pass",
+            verdict=verdict_of([Measurement.counting("refused nodes", self.refused)]),
             plugins=tuple(_describe(each, [group for group in made if made[group] is each]) for each in plugins),
             refused=tuple(self.refused),
             notes=tuple(self.notes),
@@ -184,12 +185,18 @@ class _Delivery:
         earlier = [f"The model and projects in {self.folder} are from an earlier run."] * (
             self.folder / "model.onnx"
         ).exists()
-        return PluginResult("fail", (), refused, (*self.notes, *earlier), self.folder)
+        return PluginResult(
+            verdict_of([Measurement.counting("refused nodes", refused)]),
+            (),
+            refused,
+            (*self.notes, *earlier),
+            self.folder,
+        )
 
     @property
     def _tolerance(self) -> Tolerance:
-        precision = narrowest_precision(self.source)
-        return USUAL[precision] if precision else _FLOAT32
+        ladder = coarsest_ladder(self.source)
+        return Tolerance.usual_for(ladder) if ladder else _FLOAT32
 
     def _score(self, model: ir.Model, library: Path) -> Score | None:
         """Against the source in the same runtime or, since that may be the very thing at fault, in the oracle.

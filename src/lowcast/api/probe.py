@@ -11,7 +11,8 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from lowcast.api.shared import Verdict, check_outputs
+from lowcast.api.shared import check_outputs
+from lowcast.evaluate.verdict import Verdict, verdict_of
 from lowcast.formats.arrays import Array, Tensors
 from lowcast.formats.floats import FloatFormat
 from lowcast.graph import edit
@@ -22,9 +23,10 @@ from lowcast.runtime.emulator import Emulator
 from lowcast.support import progress
 from lowcast.support.errors import RunError
 from lowcast.support.files import PathLike, paths_among, write_text
-from lowcast.targets import VERSION, load_target
-from lowcast.targets.choice import Chooser
+from lowcast.targets import load_target
 from lowcast.targets.compute import BUILT_IN, EXACT, INTEGER_LIMITS, TIES, ComputeType
+from lowcast.targets.files import VERSION
+from lowcast.targets.resolver import ComputeTypeResolver
 
 _SIDE, _LONG = 32, 1024  # large enough that a runtime uses its matrix unit
 _FLOATS: dict[str, Any] = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
@@ -55,7 +57,7 @@ def probe(
     """`target` matters only if the backend is the emulator."""
     path, hardware = None if output is None else Path(output), load_target(target)
     check_outputs([path], paths_among(target))
-    prober = _Prober(choose_backend(backend, Emulator(hardware, Chooser(hardware)), timeout))
+    prober = _Prober(choose_backend(backend, Emulator(hardware, ComputeTypeResolver(hardware)), timeout))
     found = {kind: prober.floats(kind) for kind in progress.track(_FLOATS, "Probing")} | {"int8": prober.integers()}
     units, rounds = {kind: unit for kind, unit in found.items() if unit is not None}, prober.rounds_between_nodes()
     if not units and prober.ran == 0:
@@ -64,7 +66,7 @@ def probe(
     if path is not None:
         write_text(path, text)
     return ProbeResult(
-        "unverified", prober.backend.name, units, rounds, tuple(prober.unknown), path, tuple(prober.notes), text
+        verdict_of([]), prober.backend.name, units, rounds, tuple(prober.unknown), path, tuple(prober.notes), text
     )
 
 

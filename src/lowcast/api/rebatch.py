@@ -8,11 +8,12 @@ from typing import Literal
 import onnx
 import onnx_ir as ir
 
-from lowcast.api.shared import Verdict, check_outputs, emulator_for
+from lowcast.api.shared import check_outputs, emulator_for
 from lowcast.data.samples import DataSource, Samples, made_up_sample
 from lowcast.data.signature import declared_shape, inputs_of, spell_shape
 from lowcast.evaluate.score import Score, agreements_of
-from lowcast.evaluate.tolerance import USUAL, Tolerance, narrowest_precision
+from lowcast.evaluate.tolerance import Tolerance, coarsest_ladder
+from lowcast.evaluate.verdict import Measurement, Verdict, verdict_of
 from lowcast.extensions.batching.follow import StuckError
 from lowcast.extensions.batching.job import Rebatched, rebatched
 from lowcast.extensions.batching.resize import fix_dimensions
@@ -79,14 +80,17 @@ def rebatch(
             done = rebatched(source.model if samples else fixed, _number(batch), batch_axes or {}, samples, emulator)
             fix_dimensions(done.model, dims)
     except StuckError as stuck:
-        return RebatchResult("fail", {}, {}, (), (), None, name_of(stuck.node), str(stuck), tuple(notes), None, None)
-    precision = narrowest_precision(fixed)
-    tolerance = USUAL[precision] if precision else _FLOAT32
-    passed = all(tolerance.met_by(done.score.only([size])) for size in done.score.samples)
+        verdict = verdict_of([Measurement.counting("nodes that cannot be batched", [stuck.node])])
+        return RebatchResult(verdict, {}, {}, (), (), None, name_of(stuck.node), str(stuck), tuple(notes), None, None)
+    ladder = coarsest_ladder(fixed)
+    tolerance = Tolerance.usual_for(ladder) if ladder else _FLOAT32
+    missed = [size for size in done.score.samples if not tolerance.met_by(done.score.only([size]))]
+    verdict = verdict_of([Measurement.counting("batch sizes outside the tolerance", missed)])
+    passed = verdict == "pass"
     if passed and path is not None:
         save(done.model, path)
     return RebatchResult(
-        verdict="pass" if passed else "fail",
+        verdict=verdict,
         input_shapes=_shapes(done.model.graph.inputs),
         output_shapes=_shapes(done.model.graph.outputs),
         rewritten=done.rewritten,

@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from lowcast.api.shared import Verdict, arithmetic_notes, check_emulated, emulator_for, sample_files
+from lowcast.api.shared import arithmetic_notes, check_emulated, emulator_for, sample_files
 from lowcast.data.samples import DataSource, Samples
 from lowcast.data.spool import Spool
 from lowcast.data.writers import write_npz
+from lowcast.evaluate.verdict import Verdict, verdict_of
 from lowcast.formats.arrays import Tensors, is_float
 from lowcast.graph.load import ModelSource, load
 from lowcast.passes.compute_types import set_compute_types
@@ -19,7 +20,7 @@ from lowcast.runtime.choose import choose_backend
 from lowcast.support import progress
 from lowcast.support.errors import RunError, as_given
 from lowcast.support.files import PathLike, paths_among, together
-from lowcast.targets.choice import Setting
+from lowcast.targets.resolver import Setting
 
 
 @dataclass(frozen=True)
@@ -70,4 +71,4 @@ def run(
             write_npz(file, results)
     notes = [*source.notes, *samples.notes, *arithmetic_notes(emulator)]
     notes += [*(f"The output '{name}' holds NaN or infinity." for name in sorted(unsound))]
-    return RunResult("unverified", runtime.name, len(samples), tuple(files), tuple(notes), outputs)
+    return RunResult(verdict_of([]), runtime.name, len(samples), tuple(files), tuple(notes), outputs)

@@ -3,11 +3,10 @@
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Literal
 
 import onnx_ir as ir
 
-from lowcast.evaluate.score import Metric, Score
+from lowcast.evaluate.evaluator import Metric
 from lowcast.evaluate.tolerance import Tolerance
 from lowcast.graph import walk
 from lowcast.graph.load import Loaded
@@ -15,9 +14,7 @@ from lowcast.runtime.emulator import Emulator
 from lowcast.support.errors import InputError
 from lowcast.support.files import PathLike, check_writable
 from lowcast.targets import load_target
-from lowcast.targets.choice import Chooser, Setting
-
-Verdict = Literal["pass", "fail", "unverified", "error"]
+from lowcast.targets.resolver import ComputeTypeResolver, Setting
 
 _DEFAULT_MIN_METRIC = 0.99
 
@@ -34,29 +31,18 @@ def tolerance_of(
 
 def emulator_for(target: PathLike, compute_type: Setting | None, *, most_exact: bool = False) -> Emulator:
     hardware = load_target(target)
-    return Emulator(hardware, Chooser(hardware, compute_type, most_exact))
+    return Emulator(hardware, ComputeTypeResolver(hardware, compute_type, most_exact))
 
 
 def arithmetic_notes(emulator: Emulator) -> list[str]:
     unknown = ", ".join(emulator.target.unknown)
     guessed = [f"The target does not know {unknown}, so the usual is assumed there."] if unknown else []
-    return [*guessed, *(emulator.chooser.warnings if emulator.chooser else ())]
+    return [*guessed, *(emulator.resolver.warnings if emulator.resolver else ())]
 
 
 def check_emulated(backend: str, *settings: object) -> None:
     if backend != "emulator" and any(settings):
         raise InputError(f"A compute type steers only the emulator, and {backend} has its own. Leave one out.")
-
-
-def verdict_of(score: Score | None, tolerance: Tolerance, notes: list[str]) -> Verdict:
-    if score is None:
-        return "unverified"
-    if not tolerance.met_by(score):
-        return "fail"
-    if any(agreement.elements for agreement in score.outputs.values()):
-        return "pass"
-    notes.append("The outputs hold no finite element on these samples, so nothing was measured.")
-    return "unverified"
 
 
 def check_outputs(outputs: Iterable[Path | None], inputs: Sequence[Path]) -> None:

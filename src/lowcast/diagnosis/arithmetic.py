@@ -5,13 +5,13 @@ from contextlib import suppress
 import numpy as np
 
 from lowcast.diagnosis.trials import Failure, Miss
-from lowcast.runtime.arithmetic.choose import input_type
+from lowcast.runtime.arithmetic.rewrite import input_type
 from lowcast.runtime.emulator import Emulator
 from lowcast.runtime.oracle.estimate import distance
 from lowcast.support.errors import LowcastError
 from lowcast.targets import Target
-from lowcast.targets.choice import Chooser
 from lowcast.targets.compute import BUILT_IN, EXACT
+from lowcast.targets.resolver import ComputeTypeResolver
 
 _NEARLY = 1 / 30  # of the error, that a different order of summation may leave
 _DESCRIPTIONS = {
@@ -31,7 +31,9 @@ def explain_by_arithmetic(failure: Failure) -> tuple[str, str] | None:
     for name, unit in BUILT_IN.items():
         if unit != EXACT and unit.takes(kind):
             with suppress(LowcastError):
-                emulated = Emulator(target, Chooser(target, name)).open(case.model)(case.sample)[miss.tensor]
+                emulated = Emulator(target, ComputeTypeResolver(target, name)).open(case.model)(case.sample)[
+                    miss.tensor
+                ]
                 residues[name] = float(distance(emulated, miss.got).mean())
     best = min(residues, key=residues.__getitem__, default=None)
     if best is None or not np.isfinite(error) or residues[best] > error * _NEARLY:

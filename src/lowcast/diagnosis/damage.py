@@ -16,7 +16,6 @@ from lowcast.diagnosis.causes import evidence_at, explain
 from lowcast.evaluate.agreement import Agreement
 from lowcast.evaluate.figures import Figures
 from lowcast.evaluate.score import Score, agreements_of
-from lowcast.evaluate.taps import TAPPING_OPSET, Tapped, watchable
 from lowcast.evaluate.tolerance import Tolerance
 from lowcast.formats.arrays import Array, Tensors, is_float
 from lowcast.graph import walk
@@ -26,6 +25,7 @@ from lowcast.graph.walk import name_of
 from lowcast.passes.masks import find_masks
 from lowcast.passes.tidy import tidy
 from lowcast.runtime.emulator import Emulator
+from lowcast.runtime.observer import REPLACING_OPSET, Observer, observable_results
 from lowcast.support import progress
 from lowcast.support.errors import RunError
 
@@ -68,12 +68,12 @@ class Origin:
 class Damage:
     def __init__(self, reference: ir.Model, candidate: ir.Model, emulator: Emulator) -> None:
         # Before names are paired, since ONNX's converter changes some.
-        reference, candidate = (at_opset(model, TAPPING_OPSET) for model in (reference, candidate))
+        reference, candidate = (at_opset(model, REPLACING_OPSET) for model in (reference, candidate))
         self.models = reference, candidate
         """The two whose names the figures use."""
         self._reference, self._candidate, self._emulator = reference, emulator.spelled_out(candidate), emulator.literal
-        self._values = watchable(candidate)
-        self._known = watchable(reference) | {name_of(value): value for value in reference.graph.inputs}
+        self._values = observable_results(candidate)
+        self._known = observable_results(reference) | {name_of(value): value for value in reference.graph.inputs}
         self.pairs = _pair_by_name(self._values, self._known)
         """The reference's name for each of the candidate's tensors."""
         tidy(tidied := reference.clone())
@@ -92,13 +92,13 @@ class Damage:
     def measure(self, samples: Sequence[Tensors]) -> tuple[TensorFigures, ...]:
         """Figures for every paired tensor. The first sample should be the worst: `origin` looks at it alone."""
         inner = [name for name, value in self._known.items() if value.producer() is not None]
-        run_reference = Tapped(self._reference, self._emulator, inner)
+        run_reference = Observer(self._reference, self._emulator, inner)
         run_candidate = None
         for sample in progress.track(samples[::-1], "Comparing tensors"):
             truth = sample | run_reference(sample)
             usable = {name: truth[twin] for name, twin in self.pairs.items() if truth[twin].size}
             usable |= {name: _softened(array) for name, array in usable.items() if self.pairs[name] in self.masks}
-            run_candidate = run_candidate or Tapped(self._candidate, self._emulator, self.pairs, usable)
+            run_candidate = run_candidate or Observer(self._candidate, self._emulator, self.pairs, replace=usable)
             free = run_candidate(sample)
             # A twin of another size is either a mere namesake, or a changed shape that the outputs show too.
             fitting = {name: array for name, array in usable.items() if array.size == free[name].size}
@@ -129,7 +129,7 @@ class Damage:
         suspects = self._suspects(errors)
         if any(self._total[name_of(value)].broken for value in self._candidate.graph.outputs):
             suspects.sort(key=lambda name: not errors[name].broken)  # only these can make a NaN by themselves
-        planted = Tapped(self._reference, self._emulator, (), {self.pairs[name] for name in suspects})
+        planted = Observer(self._reference, self._emulator, replace={self.pairs[name] for name in suspects})
         expected = {name_of(value): truth[name_of(value)] for value in self._reference.graph.outputs}
         impacts: dict[str, float] = {}
         for name in progress.track(suspects, "Tracing errors to the outputs"):

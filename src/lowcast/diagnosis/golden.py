@@ -14,13 +14,13 @@ from lowcast.diagnosis.finding import Fault
 from lowcast.diagnosis.graph import GraphCheck, rounding_tolerance, segment
 from lowcast.diagnosis.pairing import Match, align, pair, pair_the_rest
 from lowcast.evaluate.score import Score
-from lowcast.evaluate.taps import Tapped, watchable
-from lowcast.evaluate.tolerance import Tolerance, narrowest_precision, tolerance_of_arrays, usual_tolerance
+from lowcast.evaluate.tolerance import Tolerance, coarsest_ladder, tolerance_of_arrays, usual_tolerance
 from lowcast.formats.arrays import Array, Tensors
 from lowcast.graph import walk
 from lowcast.graph.cut import fixed_values
 from lowcast.graph.ops import only_moves
 from lowcast.graph.walk import name_of
+from lowcast.runtime.observer import Observer, observable_results
 from lowcast.support import progress
 from lowcast.support.errors import InputError
 from lowcast.support.files import PathLike
@@ -39,9 +39,9 @@ class GoldenCheck:
     def __init__(self, check: GraphCheck, model: ir.Model, tolerance: Tolerance) -> None:
         self._check, self._model, self._tolerance = check, model, tolerance
         fixed = fixed_values(model.graph, given_shapes=False)
-        self._values = {n: v for n, v in watchable(model).items() if v.graph is model.graph and v not in fixed}
+        self._values = {n: v for n, v in observable_results(model).items() if v.graph is model.graph and v not in fixed}
         self._outputs = [name_of(value) for value in model.graph.outputs]
-        self._run = Tapped(model, check.emulator, self._values)
+        self._run = Observer(model, check.emulator, self._values)
 
     def fault(self, runs: list[Any]) -> Fault | None:
         samples = self._check.samples
@@ -60,7 +60,7 @@ class GoldenCheck:
         return None
 
     def _usual(self, sample: Tensors, golden: Tensors) -> Tolerance:
-        if narrowest_precision(self._model) is not None:
+        if coarsest_ladder(self._model) is not None:
             return usual_tolerance(self._model)
         return tolerance_of_arrays(golden.values()) or rounding_tolerance(self._model, sample)
 
@@ -80,7 +80,7 @@ class GoldenCheck:
             raise InputError(f"No golden tensor matches one of the model's on {label}. Are they from that sample?")
         truth = {twin: self._aligned(golden[name], seen[twin], twin) for name, (twin, _) in pairs.items()}
         usable = {twin: array for twin, array in truth.items() if array.shape == seen[twin].shape}
-        forced = Tapped(self._model, self._check.emulator, truth, usable)(sample, usable)
+        forced = Observer(self._model, self._check.emulator, truth, replace=usable)(sample, usable)
         own = {twin: agreement_beside_masks(truth[twin], forced[twin]) for twin in seen if twin in truth}
         bad = [twin for twin, error in own.items() if not self._tolerance.met_by(Score({0: {twin: error}}))]
         if not bad and all(self._fits(truth[twin], seen[twin], twin) for twin in truth):

@@ -13,13 +13,13 @@ from lowcast.diagnosis.finding import Fault, spell_nodes
 from lowcast.diagnosis.reproducer import Bounds, Reproducer
 from lowcast.diagnosis.survey import Survey
 from lowcast.evaluate.agreement import Agreement
-from lowcast.evaluate.score import Bench, Score
-from lowcast.evaluate.tolerance import FLOAT32_TOLERANCE, Tolerance, narrowest_precision, usual_tolerance
+from lowcast.evaluate.evaluator import Evaluator
+from lowcast.evaluate.score import Score
+from lowcast.evaluate.tolerance import FLOAT32_TOLERANCE, Tolerance, coarsest_ladder, is_in_half_floats, usual_tolerance
 from lowcast.formats.arrays import Tensors, is_numeric
 from lowcast.formats.floats import FLOAT32, peak
 from lowcast.graph import edit, walk
 from lowcast.graph.cut import ancestors, cut, needs
-from lowcast.graph.expose import Exposer
 from lowcast.graph.schemas import is_float32
 from lowcast.graph.walk import name_of
 from lowcast.runtime.backends.hosted import HostedOrt
@@ -27,6 +27,7 @@ from lowcast.runtime.backends.remote import DEFAULT_TIMEOUT
 from lowcast.runtime.emulator import Emulator, widened
 from lowcast.runtime.oracle.estimate import distance
 from lowcast.runtime.oracle.interpreter import Oracle
+from lowcast.runtime.workload import SingleCall
 from lowcast.support.errors import InputError, RunError
 
 _ROUNDING_MARGIN_DB = 20.0
@@ -46,7 +47,7 @@ def rounding_tolerance(model: ir.Model, sample: Tensors) -> Tolerance:
 
 def tolerance_between(reference: ir.Model, model: ir.Model, sample: Tensors) -> Tolerance:
     """A model in lower precision may lose what is usual there. Otherwise it may differ by rounding alone."""
-    if narrowest_precision(model) is not None:
+    if coarsest_ladder(model) is not None:
         return usual_tolerance(model, reference)
     return rounding_tolerance(reference, sample)
 
@@ -57,37 +58,37 @@ class GraphCheck:
     samples: Samples
     notes: list[str]
 
-    def against(self, reference: ir.Model, model: ir.Model, bench: Bench, tolerance: Tolerance) -> Fault | None:
+    def against(self, reference: ir.Model, model: ir.Model, evaluator: Evaluator, tolerance: Tolerance) -> Fault | None:
         try:
-            score = bench.score(self.emulator.open(model), activity="Running the model in the emulator")
+            score = evaluator.score(self.emulator.open(model), activity="Running the model in the emulator")
         except RunError as error:
             return Fault("graph", (), "crash", f"The reference runs, but the model does not. {error}")
         return None if tolerance.met_by(score) else self.trace(reference, model, score, tolerance)
 
     def alone(self, model: ir.Model) -> Fault | None:
         """With no reference, a 16-bit model can still be held against itself in float32. Only range faults count."""
-        if narrowest_precision(model) not in ("fp16", "bf16"):
+        if not is_in_half_floats(model):
             return None
         with suppress(RunError):
-            reference, bench = self._in_float32(model)
-            fault = self.against(reference, model, bench, usual_tolerance(model))
+            reference, evaluator = self._in_float32(model)
+            fault = self.against(reference, model, evaluator, usual_tolerance(model))
             if fault is not None and fault.cause not in ("overflow", "underflow") and _NOT_FINITE not in fault.detail:
                 self.notes.append(f"Against itself in float32: {fault.detail}")
                 return None
             return fault
         return None
 
-    def _in_float32(self, model: ir.Model) -> tuple[ir.Model, Bench]:
+    def _in_float32(self, model: ir.Model) -> tuple[ir.Model, Evaluator]:
         reference = widened(model)
         try:
-            return reference, Bench.of(self.emulator.open(reference), "the model", self.samples)
+            return reference, Evaluator.against(self.emulator.open(reference), "the model", SingleCall(self.samples))
         except InputError:
             # A constant that overflowed when the model was converted makes NaN in any type.
             if not (names := _make_finite(reference)):
                 raise
-        bench = Bench.of(self.emulator.open(reference), "the model", self.samples)
+        evaluator = Evaluator.against(self.emulator.open(reference), "the model", SingleCall(self.samples))
         self.notes.append(f"Infinite constants were taken to stand for float32's largest value: {', '.join(names)}.")
-        return reference, bench
+        return reference, evaluator
 
     def trace(self, reference: ir.Model, model: ir.Model, score: Score, tolerance: Tolerance) -> Fault:
         worst = score.worst_samples()[0]
@@ -108,7 +109,7 @@ class GraphCheck:
 
     def with_reproducer(self, fault: Fault, model: ir.Model, node: ir.Node, truth: Tensors) -> Fault:
         """Cut from the nearest tensors whose right values are known, up to the node."""
-        node = [node, *Exposer(edit.Editor(model)).enclosing(node)][-1]
+        node = [node, *walk.Nesting(model.graph).around(node)][-1]
         outputs = [value for value in walk.outputs_of(node) if value.name in truth]
         if not outputs:
             return fault

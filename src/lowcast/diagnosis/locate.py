@@ -15,7 +15,7 @@ from lowcast.diagnosis.reduce import Reducer
 from lowcast.diagnosis.symptoms import describe_symptom
 from lowcast.diagnosis.trials import Case, Failure, Miss
 from lowcast.evaluate.score import Score, agreements_of
-from lowcast.evaluate.tolerance import FLOAT32_TOLERANCE, narrowest_precision
+from lowcast.evaluate.tolerance import FLOAT32_TOLERANCE, coarsest_ladder
 from lowcast.formats.arrays import Array, Tensors, is_numeric
 from lowcast.graph import walk
 from lowcast.graph.cut import ancestors, fixed_values
@@ -86,7 +86,7 @@ class Locator:
         """Whether exposing changed the outputs by more than rounding."""
         # One index near a tie can make the oracle's bounds wide. A needless look costs only launches.
         changes = Score({0: agreements_of(got, seen)})
-        if narrowest_precision(self.case.model) is None and not FLOAT32_TOLERANCE.met_by(changes):
+        if coarsest_ladder(self.case.model) is None and not FLOAT32_TOLERANCE.met_by(changes):
             return True
         for name, expected in self.case.expected.items():
             if expected.draws is None or not isinstance(expected.exact, np.ndarray) or not is_numeric(got[name]):

@@ -14,8 +14,9 @@ import onnx_ir as ir
 from lowcast.data.readers import natural_order
 from lowcast.diagnosis.finding import Fault, spell_nodes
 from lowcast.diagnosis.graph import GraphCheck, segment, tolerance_between
-from lowcast.evaluate.score import Bench
-from lowcast.evaluate.tolerance import Tolerance, narrowest_precision
+from lowcast.evaluate.evaluator import Evaluator
+from lowcast.evaluate.tolerance import Tolerance, coarsest_ladder
+from lowcast.formats.precisions import Ladder
 from lowcast.graph import walk
 from lowcast.graph.infer import type_name
 from lowcast.graph.load import Loaded, ModelSource, as_saved, load
@@ -25,6 +26,7 @@ from lowcast.graph.tensors import is_large
 from lowcast.graph.walk import name_of
 from lowcast.passes.apply import steps
 from lowcast.plan import Plan
+from lowcast.runtime.workload import SingleCall
 from lowcast.support import progress
 from lowcast.support.errors import InputError, LowcastError, one_line
 from lowcast.support.files import PathLike
@@ -92,8 +94,8 @@ def _takes_ir(transform: Callable[..., Any]) -> bool:
 
 
 def first_bad_pass(source: Loaded, pipeline: Pipeline, check: GraphCheck, asked: Tolerance) -> Fault | None:
-    bench = Bench.of(check.emulator.open(source.model), source.label, check.samples)
-    before, checked, tolerances = source.model, 0, dict[str | None, Tolerance]()
+    evaluator = Evaluator.against(check.emulator.open(source.model), source.label, SingleCall(check.samples))
+    before, checked, tolerances = source.model, 0, dict[Ladder | None, Tolerance]()
     strict = _complaint(source.files[0] if source.files else before, before) is None
     for checked, (name, run) in enumerate(stages_of(pipeline, source), 1):
         progress.announce(f"Checking the pass {name}", checked)
@@ -109,9 +111,9 @@ def first_bad_pass(source: Loaded, pipeline: Pipeline, check: GraphCheck, asked:
         if complaint is not None:
             named = [name_of(node) for node in walk.nodes(before.graph) if name_of(node) in complaint]
             return Fault("pass", tuple(named), "invalid model", complaint, (name,))
-        if (precision := narrowest_precision(after)) not in tolerances:
-            tolerances[precision] = asked or tolerance_between(source.model, after, check.samples[0])
-        if (fault := check.against(before, after, bench, tolerances[precision])) is not None:
+        if (ladder := coarsest_ladder(after)) not in tolerances:
+            tolerances[ladder] = asked or tolerance_between(source.model, after, check.samples[0])
+        if (fault := check.against(before, after, evaluator, tolerances[ladder])) is not None:
             return _as_pass(fault, name, before)
         before = after
     check.notes.append(f"The model is valid and right after each of the {checked} passes.")

@@ -12,7 +12,8 @@ from lowcast.diagnosis.damage import COPIES, Damage, Origin, TensorFigures
 from lowcast.diagnosis.storage import Storage, precision_of, tightest
 from lowcast.diagnosis.surroundings import Surroundings, surroundings
 from lowcast.evaluate.agreement import decibels
-from lowcast.evaluate.score import Bench, Score
+from lowcast.evaluate.evaluator import Evaluator
+from lowcast.evaluate.score import Score
 from lowcast.evaluate.tolerance import Tolerance
 from lowcast.formats.arrays import Tensors
 from lowcast.graph import walk
@@ -22,6 +23,7 @@ from lowcast.graph.walk import name_of
 from lowcast.passes.apply import prepare
 from lowcast.plan import Plan
 from lowcast.runtime.emulator import Emulator
+from lowcast.runtime.workload import first_call
 from lowcast.support.errors import RunError
 
 _LOWERING_SAMPLES = 2
@@ -103,13 +105,17 @@ def survey_later(
     plan: Plan,
     lowered: ir.Model,
     emulator: Emulator,
-    bench: Bench | None,
+    evaluator: Evaluator | None,
     score: Score | None,
     tolerance: Tolerance,
     macs: Mapping[str, float],
 ) -> Callable[[], Survey]:
     """For a lowering, which runs nothing for it until it is called."""
-    samples = [bench.samples[index] for index in score.worst_samples()[:_LOWERING_SAMPLES]] if bench and score else []
+    samples = (
+        [first_call(evaluator.workload, index) for index in score.worst_samples()[:_LOWERING_SAMPLES]]
+        if evaluator and score
+        else []
+    )
     broken = tolerance if score and not tolerance.met_by(score) else None
 
     @cache

@@ -69,3 +69,23 @@ def snapshot_of(model: ir.Model) -> Snapshot | None:
         ((op_type, tuple(names)) for op_type, names in in_float.items() if names), key=lambda e: -len(e[1])
     )
     return Snapshot(dict(Counter(states.values()).most_common()), dict((+tensors).most_common()), dict(by_count))
+
+
+def mac_shares(model: ir.Model, macs: Mapping[str, float]) -> dict[str, float]:
+    """The share of multiply-adds by the type in which operands are stored, such as 'float16' or 'float32 x int4'."""
+    by_type: defaultdict[str, float] = defaultdict(float)
+    for node in walk.nodes(model.graph):
+        if count := macs.get(name_of(node)):
+            # A QLinear op follows each operand with its scale and zero point.
+            operands = walk.inputs_of(node)[::3] if op(node).startswith("QLinear") else walk.inputs_of(node)
+            by_type[" x ".join(sorted({_stored_type(value) for value in operands[:2]}))] += count
+    total = sum(by_type.values())
+    return {name: count / total for name, count in sorted(by_type.items(), key=lambda item: -item[1])}
+
+
+def _stored_type(value: ir.Value) -> str:
+    node = value.producer()
+    while node is not None and (only_moves(node) or op(node) == "MaxPool") and op(node) not in ("Where", "Concat"):
+        node = walk.inputs_of(node)[0].producer()
+    stored = walk.inputs_of(node)[0] if node is not None and op(node) == "DequantizeLinear" else value
+    return stored.dtype.numpy().name.replace("uint", "int") if stored.dtype else "unknown"

@@ -1,4 +1,4 @@
-"""How close is close enough."""
+"""A tolerance: the bounds that a user sets, or the usual ones for a precision, as a list of criteria."""
 
 import math
 from collections.abc import Iterable
@@ -6,19 +6,24 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from lowcast.evaluate.agreement import decibels
+from lowcast.evaluate.criteria import Criterion, Intact, MinCosine, MinMetric, MinSqnr
 from lowcast.evaluate.score import Score
+from lowcast.evaluate.verdict import Measurement, verdict_of
 from lowcast.formats.arrays import Array, is_float
+from lowcast.formats.precisions import BF16, FP16, INT8, Ladder
 from lowcast.graph import walk
 from lowcast.graph.ops import INTEGER_MATRIX, QUANTISERS
-from lowcast.runtime.arithmetic.choose import choices
+from lowcast.runtime.arithmetic.rewrite import compute_types_of
 from lowcast.support.errors import InputError
-from lowcast.targets.choice import Chooser
+from lowcast.targets.resolver import ComputeTypeResolver
+
+_QUANTISING_OPS = QUANTISERS | INTEGER_MATRIX | {"MatMulNBits"}
+_COARSEST_FIRST = (INT8, BF16, FP16)
 
 
 @dataclass(frozen=True)
 class Tolerance:
-    """Every bound that is set must hold, for every output."""
+    """Every bound that is set must hold, for every output. One with no bound set is false."""
 
     min_sqnr: float | None = None
     min_cosine: float | None = None
@@ -31,6 +36,10 @@ class Tolerance:
         if self.min_cosine is not None and not -1 <= self.min_cosine <= 1:
             raise InputError(f"--min-cosine must lie between -1 and 1, not {self.min_cosine:g}. A usual one is 0.99.")
 
+    @classmethod
+    def usual_for(cls, ladder: Ladder) -> "Tolerance":
+        return cls(ladder.min_sqnr, ladder.min_cosine)
+
     def __bool__(self) -> bool:
         return any(bound is not None for bound in vars(self).values())
 
@@ -38,66 +47,87 @@ class Tolerance:
         forms = {"{:g} dB": self.min_sqnr, "cosine {:g}": self.min_cosine, "metric {:g}": self.min_metric}
         return " and ".join(form.format(bound) for form, bound in forms.items() if bound is not None)
 
-    def met_by(self, score: Score, margin: float = 1.0) -> bool:
-        """`margin` multiplies the error that was measured."""
-        if score.broken:
-            return False
-        metric = score.metric
-        return (
-            (self.min_sqnr is None or decibels(score.relative_noise * margin) >= self.min_sqnr)
-            and (self.min_cosine is None or (1 - score.cosine) * margin <= 1 - self.min_cosine)
-            and (self.min_metric is None or metric is None or metric >= self.min_metric)
-        )
-
     @property
     def noise(self) -> float | None:
-        """About how much relative noise it allows; None if only a metric bounds it."""
-        allowed = [10 ** (-min(max(self.min_sqnr, -300), 300) / 10)] if self.min_sqnr is not None else []
-        allowed += [2 * (1 - self.min_cosine)] if self.min_cosine is not None else []
+        """About how much noise over signal it allows, or None if only a metric bounds it."""
+        allowed = []
+        if self.min_sqnr is not None:
+            allowed.append(MinSqnr(self.min_sqnr).allowed_noise)
+        if self.min_cosine is not None:
+            allowed.append(2 * (1 - self.min_cosine))
         return min(allowed, default=None)
 
+    def criteria(self) -> list[Criterion]:
+        criteria: list[Criterion] = [Intact()]
+        if self.min_sqnr is not None:
+            criteria.append(MinSqnr(self.min_sqnr))
+        if self.min_cosine is not None:
+            criteria.append(MinCosine(self.min_cosine))
+        if self.min_metric is not None:
+            criteria.append(MinMetric(self.min_metric))
+        return criteria
 
-USUAL = {
-    "fp16": Tolerance(min_sqnr=40),
-    "bf16": Tolerance(min_sqnr=22),  # three bits fewer than float16 is 18 dB
-    "int16": Tolerance(min_sqnr=40),
-    **dict.fromkeys(("int8", "fp8", "int4"), Tolerance(min_cosine=0.99)),
-}
-"""By precision, where the user gives no tolerance."""
+    def measure(self, score: Score | None) -> list[Measurement]:
+        """One measurement for each criterion, or none without a score."""
+        return [] if score is None else [criterion.measure(score) for criterion in self.criteria()]
+
+    def met_by(self, score: Score, margin: float = 1.0) -> bool:
+        """Whether no criterion fails. This steers a search or a diagnosis, and is not yet a pass."""
+        return verdict_of(self.measure(score), margin) != "fail"
+
+
 FLOAT32_TOLERANCE = Tolerance(min_sqnr=80)
-_HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
-def usual_tolerance(model: ir.Model, reference: ir.Model | None = None, chooser: Chooser | None = None) -> Tolerance:
-    """The one for the coarsest precision that the model uses. Quantisers that only came with its reference are free."""
-    precision = narrowest_precision(model)
-    if reference is not None and precision == "int8" and _quantisers(model) <= _quantisers(reference):
-        halves = [{v.dtype for v in walk.values(each.graph) if v.dtype in _HALVES} for each in (model, reference)]
-        precision = _narrowest({dtype for dtype in halves[0] - halves[1] if dtype}) or precision
-    if precision is None and chooser is not None:
-        operands = {chosen.type.operands for _, chosen in choices(model, chooser).values()} - {"float32", "int31"}
-        precision = "int8" if "int8" in operands else "bf16" if "bfloat16" in operands else "fp16" if operands else None
-    return USUAL[precision] if precision else FLOAT32_TOLERANCE
+def usual_tolerance(
+    model: ir.Model, reference: ir.Model | None = None, resolver: ComputeTypeResolver | None = None
+) -> Tolerance:
+    """The tolerance of the coarsest precision that the model uses, or else that its matrix ops compute in.
 
-
-def _quantisers(model: ir.Model) -> int:
-    return sum(node.op_type in QUANTISERS | INTEGER_MATRIX | {"MatMulNBits"} for node in walk.nodes(model.graph))
+    If the reference is just as quantised, only the 16-bit floats that the model adds to it count.
+    """
+    ladder = coarsest_ladder(model)
+    if reference is not None and ladder is INT8 and _count_quantisers(model) <= _count_quantisers(reference):
+        added = _float_types(model) - _float_types(reference)
+        ladder = _ladder_of_floats({dtype for dtype in added if dtype.bitwidth == 16}) or ladder
+    if ladder is None and resolver is not None:
+        ladder = _coarsest([chosen.type.ladder for _, chosen in compute_types_of(model, resolver).values()])
+    return Tolerance.usual_for(ladder) if ladder else FLOAT32_TOLERANCE
 
 
 def tolerance_of_arrays(arrays: Iterable[Array]) -> Tolerance:
-    """The one for the coarsest float type among them; unset if none is narrow."""
-    precision = _narrowest({ir.DataType.from_numpy(array.dtype) for array in arrays if is_float(array.dtype)})
-    return USUAL[precision] if precision else Tolerance()
+    """The tolerance of the coarsest float type among the arrays. No bound is set if none is narrower than float32."""
+    ladder = _ladder_of_floats({ir.DataType.from_numpy(array.dtype) for array in arrays if is_float(array.dtype)})
+    return Tolerance.usual_for(ladder) if ladder else Tolerance()
 
 
-def narrowest_precision(model: ir.Model) -> str | None:
-    """A key of `USUAL`, or None for a model that is wholly in float32 or wider."""
-    if _quantisers(model):
-        return "int8"
-    return _narrowest({v.dtype for v in walk.values(model.graph) if v.dtype and v.dtype.is_floating_point()})
+def coarsest_ladder(model: ir.Model) -> Ladder | None:
+    """The ladder whose noise is most like the model's: int8's for any quantised one, and None for float32 or wider."""
+    return INT8 if _count_quantisers(model) else _ladder_of_floats(_float_types(model))
 
 
-def _narrowest(floats: set[ir.DataType]) -> str | None:
-    if any(dtype.bitwidth <= 8 for dtype in floats):
-        return "int8"
-    return "bf16" if ir.DataType.BFLOAT16 in floats else "fp16" if ir.DataType.FLOAT16 in floats else None
+def is_in_half_floats(model: ir.Model) -> bool:
+    """Whether the model uses 16-bit floats, and nothing coarser."""
+    ladder = coarsest_ladder(model)
+    return ladder is not None and not ladder.start.is_quantised
+
+
+def _count_quantisers(model: ir.Model) -> int:
+    return sum(node.op_type in _QUANTISING_OPS for node in walk.nodes(model.graph))
+
+
+def _float_types(model: ir.Model) -> set[ir.DataType]:
+    dtypes = {value.dtype for value in walk.values(model.graph)}
+    return {dtype for dtype in dtypes if dtype and dtype.is_floating_point()}
+
+
+def _ladder_of_floats(dtypes: set[ir.DataType]) -> Ladder | None:
+    if any(dtype.bitwidth <= 8 for dtype in dtypes):
+        return INT8
+    if ir.DataType.BFLOAT16 in dtypes:
+        return BF16
+    return FP16 if ir.DataType.FLOAT16 in dtypes else None
+
+
+def _coarsest(ladders: list[Ladder | None]) -> Ladder | None:
+    return next((ladder for ladder in _COARSEST_FIRST if ladder in ladders), None)

@@ -103,9 +103,19 @@ def writes(node: ir.Node) -> list[ir.Value]:
     return [*outputs_of(node), *(value for body in subgraphs(node) for value in body.inputs)]
 
 
-def owners(graph: ir.Graph) -> dict[ir.Graph, ir.Node]:
-    """The node that holds each subgraph."""
-    return {body: node for node in nodes(graph) for body in subgraphs(node)}
+class Nesting:
+    """Which nodes' subgraphs each node or value lies within."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self._owners = {body: node for node in nodes(graph) for body in subgraphs(node)}
+
+    def around(self, item: ir.Node | ir.Value) -> list[ir.Node]:
+        """The nodes that enclose it, innermost first."""
+        owner = self._owners.get(item.graph) if isinstance(item.graph, ir.Graph) else None
+        return [] if owner is None else [owner, *self.around(owner)]
+
+    def in_loop(self, item: ir.Node | ir.Value) -> bool:
+        return any(node.op_type != "If" for node in self.around(item))
 
 
 class Flow:

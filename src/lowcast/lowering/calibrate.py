@@ -6,7 +6,7 @@ from functools import partial
 
 import onnx_ir as ir
 
-from lowcast.evaluate.score import Bench
+from lowcast.evaluate.evaluator import Evaluator
 from lowcast.graph import walk
 from lowcast.graph.layers import Layer
 from lowcast.graph.walk import name_of
@@ -16,7 +16,6 @@ from lowcast.lowering.survey import Survey
 from lowcast.lowering.weights import fit_weights
 from lowcast.passes.smooth import smooth
 from lowcast.plan import Plan, Range, Smoothing, Weights
-from lowcast.runtime import tasks
 from lowcast.runtime.emulator import Emulator
 from lowcast.runtime.tasks import Lazy
 from lowcast.support import progress
@@ -31,7 +30,7 @@ _Input = tuple[Smoothing | None, dict[str, Moments]]
 @dataclass
 class Calibrator:
     emulator: Emulator
-    bench: Bench
+    evaluator: Evaluator
     samples: Sequence[int]
     method: str
     skipped: Collection[str]
@@ -39,8 +38,8 @@ class Calibrator:
     def run(self, model: ir.Model, plan: Plan) -> Plan:
         """`model` is the one that `prepare` gives for `plan`."""
         shared = Lazy.of(model)
-        options = self.emulator, self.bench.inputs, self.samples, self.method, sorted(self.skipped)
-        smoothing, ranges, weights = tasks.remembered(
+        options = self.emulator, self.evaluator.shared_workload, self.samples, self.method, sorted(self.skipped)
+        smoothing, ranges, weights = self.evaluator.executor.remember(
             partial(self._tables, shared, plan), ("calibration", shared, plan, options), (Smoothing, Range, Weights)
         )
         return replace(plan, smoothing=smoothing, ranges=ranges, weights=weights)
@@ -49,7 +48,7 @@ class Calibrator:
         narrow = plan.precision == "int8"
         rules = Rules(plan.scheme, self.method if narrow else "minmax", narrow and "smoothing" not in self.skipped)
         survey = Survey(plan, rules, self.emulator, self.samples)
-        findings = survey.findings(model, self.bench.inputs)
+        findings = survey.findings(model, self.evaluator.shared_workload, self.evaluator.executor)
         smoothing = {name: entry for each in findings for name, entry in each.decision.smoothing.items()}
         plan = replace(plan, smoothing=smoothing)
         smoothed = Lazy(_smoothed, model, plan)
@@ -66,13 +65,17 @@ class Calibrator:
         }
         # Smoothing renames each tensor that it changes, so only those need a second look.
         known = frozenset({*ranges, *(name for each in findings for name in each.watched)})
-        findings += replace(survey, plan=plan, known=known).findings(smoothed, self.bench.inputs)
+        findings += replace(survey, plan=plan, known=known).findings(
+            smoothed, self.evaluator.shared_workload, self.evaluator.executor
+        )
         return smoothing, {name: found for each in findings for name, found in each.plain.items()} | ranges, weights
 
     def _weights(self, model: Lazy[ir.Model], plan: Plan, inputs: list[_Input]) -> dict[str, Weights]:
         """Empties `inputs` as it goes, since moments are large."""
         count, steps = len(inputs), ("feedback" not in self.skipped, "bias-correction" not in self.skipped)
-        results = tasks.each(_rounded, (inputs.pop(0) for _ in range(count)), Lazy(_nodes_by_name, model), plan, *steps)
+        results = self.evaluator.executor.map(
+            _rounded, (inputs.pop(0) for _ in range(count)), Lazy(_nodes_by_name, model), plan, *steps
+        )
         weights: dict[str, Weights] = {}
         for _ in progress.track(range(count), "Rounding weights"):
             weights |= next(results)

@@ -5,34 +5,35 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from lowcast.evaluate.score import Bench, Score
+from lowcast.evaluate.evaluator import Evaluator
+from lowcast.evaluate.score import Score
 from lowcast.evaluate.tolerance import Tolerance
 from lowcast.graph.walk import name_of
 from lowcast.lowering.widen import Widening
 from lowcast.passes.compute_types import set_compute_types
 from lowcast.plan import Computed
-from lowcast.runtime.arithmetic.choose import choices
+from lowcast.runtime.arithmetic.rewrite import compute_types_of
 from lowcast.runtime.emulator import Emulator
 from lowcast.runtime.tasks import Lazy
 from lowcast.support import progress
-from lowcast.targets.choice import DEFAULT
+from lowcast.targets.resolver import DEFAULT
 
 
 @dataclass
 class ComputeSearch:
     model: Lazy[ir.Model]
     emulator: Emulator
-    bench: Bench
+    evaluator: Evaluator
     tolerance: Tolerance
     macs: Mapping[str, float]
 
     def open_choices(self) -> dict[str, tuple[str, ...]]:
         """The nodes that the user left to a target which offers several types, with those types."""
-        if (chooser := self.emulator.chooser) is None:
+        if (resolver := self.emulator.resolver) is None:
             return {}
         free = {
-            name_of(n): chooser.offered(kind)
-            for n, (kind, c) in choices(self.model.value, chooser).items()
+            name_of(n): resolver.offered(kind)
+            for n, (kind, c) in compute_types_of(self.model.value, resolver).items()
             if c.why == DEFAULT
         }
         return {name: offered for name, offered in free.items() if len(offered) > 1}
@@ -62,7 +63,7 @@ class ComputeSearch:
 
     def _score(self, settings: Mapping[str, Computed], indices: Sequence[int]) -> Score:
         model = Lazy(with_compute_types, self.model, {name: each.type for name, each in settings.items()})
-        return self.bench.score(self.emulator.later(model), indices)
+        return self.evaluator.score(self.emulator.later(model), indices)
 
 
 def with_compute_types(model: ir.Model, settings: Mapping[str, str]) -> ir.Model:

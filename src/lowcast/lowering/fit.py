@@ -10,7 +10,8 @@ import onnx_ir as ir
 
 from lowcast.data.samples import made_up_sample
 from lowcast.evaluate.agreement import decibels
-from lowcast.evaluate.score import Bench, Score
+from lowcast.evaluate.evaluator import Evaluator
+from lowcast.evaluate.score import Score
 from lowcast.evaluate.tolerance import Tolerance
 from lowcast.formats.arrays import Tensors
 from lowcast.graph import walk
@@ -22,6 +23,7 @@ from lowcast.runtime.backends.frugal import frugal_session
 from lowcast.runtime.backends.ort import OnnxRuntime
 from lowcast.runtime.emulator import Emulator
 from lowcast.runtime.tasks import Lazy
+from lowcast.runtime.workload import first_call
 from lowcast.support import progress
 from lowcast.support.bisection import minimal_subset
 from lowcast.support.errors import LowcastError, RunError
@@ -69,7 +71,7 @@ def split(count: int) -> tuple[list[int], list[int]]:
 class Fitting:
     planner: Planner
     emulator: Emulator
-    bench: Bench | None
+    evaluator: Evaluator | None
     tolerance: Tolerance
     widened: dict[str, Choice] = field(default_factory=dict)
     best_db: float = -math.inf
@@ -80,14 +82,14 @@ class Fitting:
         """Widen what the tolerance needs, to the cheapest precision that will do. Returns whether it could be met."""
         progress.announce("Trying the plan")
         self.best_db = -math.inf
-        planner, bench = self.planner, self.bench
-        assert bench is not None
+        planner, evaluator = self.planner, self.evaluator
+        assert evaluator is not None
 
         def widening(choose: Callable[[Collection[str]], dict[str, Choice]]) -> Widening:
             def trial(wide: Collection[str], samples: Sequence[int]) -> Score:
                 # Sorted, since a set's order changes from process to process, and the cache would miss the plan.
                 model = Lazy(finish, planner.prepared, planner.plan(choose(sorted(wide))))
-                score = bench.score(self.emulator.later(model), samples)
+                score = evaluator.score(self.emulator.later(model), samples)
                 if len(samples) == len(tuning):
                     self.best_db = max(self.best_db, min(score.sqnr_db, score.only(also or tuning).sqnr_db))
                 return score
@@ -150,9 +152,11 @@ class Fitting:
 
     def _choose_probes(self, source: ir.Model) -> None:
         """Some kernels refuse a type only when they run, and each branch needs a sample that takes it."""
-        if self.bench is not None:
-            samples, branches = self.bench.samples, len(walk.graphs(source.graph)) > 1
-            self._probes = [samples[index] for index in range(min(len(samples), _PROBES) if branches else 1)]
+        if self.evaluator is not None:
+            samples, branches = self.evaluator, len(walk.graphs(source.graph)) > 1
+            self._probes = [
+                first_call(samples.workload, index) for index in range(min(len(samples), _PROBES) if branches else 1)
+            ]
             return
         with suppress(LowcastError):
             sample = made_up_sample(source, 32)

@@ -6,8 +6,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from lowcast.evaluate.profile import Profile, profile_of
-from lowcast.evaluate.score import Bench
+from lowcast.evaluate.evaluator import Evaluator
 from lowcast.formats.floats import HALF_FORMATS, peak, spell
 from lowcast.graph import walk
 from lowcast.graph.ops import SHAPE_ONLY, is_heavy, op
@@ -26,6 +25,7 @@ from lowcast.passes.masks import find_masks
 from lowcast.passes.tidy import tidy
 from lowcast.plan import FULL, Choice, Mask, Plan, Rescale
 from lowcast.runtime.emulator import Emulator
+from lowcast.runtime.profile import Profile, Profiler
 from lowcast.runtime.tasks import Lazy
 from lowcast.support.errors import InputError
 from lowcast.targets import Target
@@ -145,26 +145,32 @@ class HalfPlanner:
         return [[name_of(node) for node in chosen if is_heavy(node) == heavy] for heavy in (True, False)]
 
 
-def with_safe_masks(source: ir.Model, base: Plan, emulator: Emulator, bench: Bench | None, notes: list[str]) -> Plan:
+def with_safe_masks(
+    source: ir.Model, base: Plan, emulator: Emulator, evaluator: Evaluator | None, notes: list[str]
+) -> Plan:
     """Without its masks, if softening them changes an output in float32."""
-    if bench is None or not base.masks:
+    if evaluator is None or not base.masks:
         return base
-    softened = bench.score(emulator.later(prepare(source, base)), activity="Checking the masks").sqnr_db
+    softened = evaluator.score(emulator.later(prepare(source, base)), activity="Checking the masks").sqnr_db
     # The source itself may fall short of a reference that another framework computed.
-    if softened >= _UNCHANGED_DB or softened >= bench.score(emulator.later(source)).sqnr_db - _SAME_DB:
+    if softened >= _UNCHANGED_DB or softened >= evaluator.score(emulator.later(source)).sqnr_db - _SAME_DB:
         return base
     notes.append("Masks keep their values, since smaller ones change the output, as where a whole row is masked.")
     return replace(base, masks={})
 
 
 def half_planner(
-    source: ir.Model, base: Plan, emulator: Emulator, pinned: Pinned, bench: Bench | None, tuning: Sequence[int]
+    source: ir.Model, base: Plan, emulator: Emulator, pinned: Pinned, evaluator: Evaluator | None, tuning: Sequence[int]
 ) -> HalfPlanner:
     """A planner that has seen the ranges on the tuning samples."""
     prepared = Lazy.of(model := prepare(source, base))
-    if bench is None:
+    if evaluator is None:
         return HalfPlanner(prepared, base, Profile(), emulator.target, pinned)
-    profile = profile_of(prepared, emulator, bench, tuning)
+    profile = evaluator.executor.remember(
+        lambda: Profile.pooled(evaluator.map_calls(Lazy(Profiler, prepared, emulator), tuning, "Measuring ranges")),
+        ("profile", prepared, emulator, evaluator.shared_workload, tuning),
+        (Profile,),
+    )
     planner = HalfPlanner(prepared, base, profile, emulator.target, pinned)
     inner = [node for node in walk.nodes(model.graph) if node.graph is not model.graph]
     if idle := [node for node in inner if is_float32(node.outputs[0]) and node.outputs[0].name not in profile.sizes]:

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from lowcast.evaluate.profile import Profile, estimate_macs
-from lowcast.evaluate.score import Bench
+from lowcast.evaluate.evaluator import Evaluator
 from lowcast.formats.floats import FLOAT16
 from lowcast.graph import walk
 from lowcast.graph.layers import is_table
@@ -27,7 +26,9 @@ from lowcast.passes.quantise import Grids, precisions_of
 from lowcast.passes.smooth import smooth
 from lowcast.plan import FULL, Choice, Plan
 from lowcast.runtime.emulator import Emulator
+from lowcast.runtime.profile import Profile, count_macs
 from lowcast.runtime.tasks import Lazy
+from lowcast.runtime.workload import first_call
 from lowcast.support.errors import InputError
 from lowcast.targets.scheme import Scheme
 
@@ -57,7 +58,7 @@ class IntegerPlanner:
         recipe: Recipe,
         emulator: Emulator,
         pinned: Pinned,
-        bench: Bench | None,
+        evaluator: Evaluator | None,
         tuning: Sequence[int],
     ) -> None:
         self.notes: list[str] = []
@@ -65,14 +66,16 @@ class IntegerPlanner:
         self.widest = (FULL,) if base.scheme.has_floats or self.halfway is None else (self.halfway, FULL)
         self._prepared = prepare(source, base)
         self._base = replace(base, nodes=self._decided(self._prepared, base, emulator, pinned))
-        if bench is not None:
-            calibrator = Calibrator(emulator, bench, tuning, recipe.calibration, recipe.skipped)
+        if evaluator is not None:
+            calibrator = Calibrator(emulator, evaluator, tuning, recipe.calibration, recipe.skipped)
             self._base = calibrator.run(self._prepared, self._base)
             smooth(self._prepared, self._base.smoothing, base.scheme)
         self.prepared = Lazy.of(self._prepared)
-        unseen = Choice(FULL, _UNSEEN if bench is not None else "there is no data to calibrate it on")
+        unseen = Choice(FULL, _UNSEEN if evaluator is not None else "there is no data to calibrate it on")
         self._base = replace(self._base, nodes={**self._base.nodes, **dict.fromkeys(self._uncalibrated(), unseen)})
-        self.macs = estimate_macs(self._prepared, emulator, bench.samples[tuning[0]] if bench else None)
+        self.macs = count_macs(
+            self._prepared, emulator, first_call(evaluator.workload, tuning[0]) if evaluator else None
+        )
         self._free = [
             node
             for node in precisions_of(self._prepared, self._base)
@@ -84,8 +87,8 @@ class IntegerPlanner:
             self.notes.append("All that the target quantises was quantised already, and keeps its types and scales.")
         self.ranked: list[Group] = []
         self.curve: list[tuple[set[str], float]] = []
-        if bench is not None and self._free:
-            scanner = Scanner(Lazy(Switches, self.prepared, self._base, emulator), bench, tuning, self.costs())
+        if evaluator is not None and self._free:
+            scanner = Scanner(Lazy(Switches, self.prepared, self._base, emulator), evaluator, tuning, self.costs())
             self.ranked = scanner.rank()
             if "refinement" not in recipe.skipped and recipe.calibration == "mse" and base.precision == "int8":
                 self._base, self.ranked = scanner.refine(self._base, self.ranked)

@@ -7,7 +7,8 @@ from functools import partial
 import onnx_ir as ir
 
 from lowcast.evaluate.agreement import decibels
-from lowcast.evaluate.score import Bench, Score
+from lowcast.evaluate.evaluator import Evaluator
+from lowcast.evaluate.score import Score
 from lowcast.evaluate.tolerance import Tolerance
 from lowcast.formats.floats import HALF_FORMATS
 from lowcast.graph import walk
@@ -23,12 +24,12 @@ from lowcast.passes.apply import apply, finish
 from lowcast.passes.compute_types import set_compute_types
 from lowcast.passes.draws import with_fixed_draws
 from lowcast.plan import Computed, Plan
-from lowcast.runtime.arithmetic.choose import choices
+from lowcast.runtime.arithmetic.rewrite import compute_types_of
 from lowcast.runtime.backends.ort import OnnxRuntime
 from lowcast.runtime.emulator import Emulator
 from lowcast.runtime.tasks import Lazy
 from lowcast.support.errors import RunError
-from lowcast.targets.choice import DEFAULT
+from lowcast.targets.resolver import DEFAULT
 
 _RUNTIME_SAMPLES, _RUNTIME_GAP_DB = 4, 6.0
 
@@ -66,7 +67,7 @@ class Outcome:
 @dataclass(frozen=True)
 class Job:
     emulator: Emulator
-    bench: Bench | None
+    evaluator: Evaluator | None
     tolerance: Tolerance
     pinned: Pinned
     widen: bool
@@ -78,26 +79,26 @@ class Job:
 
     def to_half(self, source: ir.Model, precision: str, *, lower_io: bool) -> Outcome:
         base = outline(source, precision, self.pinned, lower_io=lower_io)
-        return self._half(source, with_safe_masks(source, base, self.emulator.literal, self.bench, self.notes))
+        return self._half(source, with_safe_masks(source, base, self.emulator.literal, self.evaluator, self.notes))
 
     def quantise(self, source: ir.Model, precision: str, recipe: Recipe) -> Outcome:
         scheme = self.emulator.target.quantisation
         base = integer_outline(source, precision, scheme, self.pinned)
         base = base if recipe.folds else replace(base, folds=())
-        base = with_safe_masks(source, base, self.emulator.literal, self.bench, self.notes)
-        planner_for = partial(IntegerPlanner, source, base, recipe, self.emulator.literal, self.pinned, self.bench)
+        base = with_safe_masks(source, base, self.emulator.literal, self.evaluator, self.notes)
+        planner_for = partial(IntegerPlanner, source, base, recipe, self.emulator.literal, self.pinned, self.evaluator)
         outcome = self._tune(source, planner_for, for_runtime=scheme.placement == "kernels")
         self._try_in_runtime(outcome)
         return outcome
 
     def _try_in_runtime(self, outcome: Outcome) -> None:
         """Most people first try the result in a default session, whatever its target."""
-        if self.bench is None or outcome.score is None:
+        if self.evaluator is None or outcome.score is None:
             return
         some = list(outcome.score.samples)[:_RUNTIME_SAMPLES]
         advice = "`lowcast diagnose` would say why; --target ort-cpu is made for that runtime."
         try:
-            real = self.bench.score(OnnxRuntime().open(with_fixed_draws(outcome.model)), some).sqnr_db
+            real = self.evaluator.score(OnnxRuntime().open(with_fixed_draws(outcome.model)), some).sqnr_db
         except RunError as error:
             self.notes.append(f"A default ONNX Runtime session does not run the result. {error} {advice}")
             return
@@ -117,17 +118,17 @@ class Job:
 
     def choose_compute_types(self, outcome: Outcome) -> Outcome:
         """The plan also records what the user chose, so that it replays alone."""
-        chosen = choices(outcome.model, self.emulator.chooser) if self.emulator.chooser else {}
+        chosen = compute_types_of(outcome.model, self.emulator.resolver) if self.emulator.resolver else {}
         settled = {
             name_of(node): Computed(each.name, each.why) for node, (_, each) in chosen.items() if each.why != DEFAULT
         }
         set_compute_types(outcome.model, {name: each.type for name, each in settled.items()})
-        if self.bench is None or not self.widen:
+        if self.evaluator is None or not self.widen:
             return replace(outcome, plan=replace(outcome.plan, compute=settled))
-        search = ComputeSearch(Lazy.of(outcome.model), self.emulator, self.bench, self.tolerance, outcome.macs)
+        search = ComputeSearch(Lazy.of(outcome.model), self.emulator, self.evaluator, self.tolerance, outcome.macs)
         if not search.open_choices():
             return replace(outcome, plan=replace(outcome.plan, compute=settled))
-        tuning, held = split(len(self.bench.samples))
+        tuning, held = split(len(self.evaluator))
         for samples, also in ((tuning, []), (tuning + held, held)):
             plan = replace(outcome.plan, compute=settled | search.run(samples, also))
             model = with_compute_types(outcome.model, {name: each.type for name, each in plan.compute.items()})
@@ -139,15 +140,15 @@ class Job:
         )
 
     def _half(self, source: ir.Model, base: Plan) -> Outcome:
-        planner_for = partial(half_planner, source, base, self.emulator.literal, self.pinned, self.bench)
+        planner_for = partial(half_planner, source, base, self.emulator.literal, self.pinned, self.evaluator)
         # ONNX Runtime's CPU provider has no bfloat16 kernels.
         return self._tune(source, planner_for, for_runtime=base.precision == "fp16")
 
     def _tune(self, source: ir.Model, planner_for: Callable[[list[int]], Planner], *, for_runtime: bool) -> Outcome:
         """`planner_for` takes the samples to tune on. `for_runtime` asks that ONNX Runtime can run the result."""
-        tuning, held = split(len(self.bench.samples) if self.bench else 0)
-        fitting = Fitting(planner_for(tuning), self.emulator, self.bench, self.tolerance)
-        searching = self.widen and self.bench is not None
+        tuning, held = split(len(self.evaluator) if self.evaluator else 0)
+        fitting = Fitting(planner_for(tuning), self.emulator, self.evaluator, self.tolerance)
+        searching = self.widen and self.evaluator is not None
         met = not searching or fitting.search(tuning)
         outcome = self._outcome(source, fitting, tuning, held, for_runtime)
         if searching and met and outcome.score is not None and held and not self.tolerance.met_by(outcome.score):
@@ -189,9 +190,9 @@ class Job:
         return score.only(held if held_back else tuning), held_back
 
     def _score(self, model: ir.Model) -> Score | None:
-        if self.bench is None:
+        if self.evaluator is None:
             return None
-        return self.bench.score(self.emulator.later(model), activity="Measuring the result", fresh=True)
+        return self.evaluator.score(self.emulator.later(model), activity="Measuring the result", fresh=True)
 
     def _why_not(self, plan: Plan, best_db: float) -> str:
         broken = best_db == float("-inf")

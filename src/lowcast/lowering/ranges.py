@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from lowcast.evaluate.profile import Profile
 from lowcast.formats.floats import FloatFormat, peak, spell
 from lowcast.graph import walk
 from lowcast.graph.ops import BILINEAR, SHAPE_ONLY, is_heavy, op
 from lowcast.graph.schemas import is_float32
 from lowcast.graph.walk import name_of
 from lowcast.plan import Rescale
+from lowcast.runtime.profile import Profile
 
 HEADROOM = 4.0
 """Unseen inputs may reach this many times what the samples did."""

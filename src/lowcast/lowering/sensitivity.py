@@ -6,15 +6,15 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
-from lowcast.data.samples import Samples
 from lowcast.data.spool import Spool
-from lowcast.evaluate.score import Bench, Score, agreements_of
+from lowcast.evaluate.evaluator import Evaluator
+from lowcast.evaluate.score import Score, agreements_of
 from lowcast.formats.grids import Grid
 from lowcast.lowering.switches import Point, Switches
 from lowcast.lowering.widen import Group
 from lowcast.plan import Plan, Range
-from lowcast.runtime import tasks
 from lowcast.runtime.tasks import Lazy
+from lowcast.runtime.workload import Workload
 from lowcast.support import progress
 from lowcast.support.errors import RunError
 
@@ -35,12 +35,13 @@ class _Trial(NamedTuple):
 
 class Scanner:
     def __init__(
-        self, switches: Lazy[Switches], bench: Bench, samples: Sequence[int], costs: Mapping[str, float]
+        self, switches: Lazy[Switches], evaluator: Evaluator, samples: Sequence[int], costs: Mapping[str, float]
     ) -> None:
-        self._shared, self._costs = (switches, bench.inputs, bench.outputs), costs
+        self._shared, self._costs = (switches, evaluator.shared_workload, evaluator._shared_answers), costs
+        self._executor = evaluator.executor
         self._refined: dict[Point, Grid] = {}
         whole = _Trial(list(costs), samples[: 4 * _REFINE_SAMPLES // 2], {})
-        (worst,) = tasks.each(_worst_samples, [whole], *self._shared, kept=())
+        (worst,) = self._executor.map(_worst_samples, [whole], *self._shared, cached_types=())
         self._samples = worst[:_REFINE_SAMPLES]
 
     def noises(
@@ -48,7 +49,7 @@ class Scanner:
     ) -> Iterator[float]:
         """For each choice of nodes, the relative noise with only those quantised."""
         trials = [_Trial(nodes, self._samples[:samples], {**self._refined, **(grids or {})}) for nodes in choices]
-        return tasks.each(_noise, trials, *self._shared, kept=())
+        return self._executor.map(_noise, trials, *self._shared, cached_types=())
 
     def rank(self) -> list[Group]:
         """Each node alone, or runs of neighbours in a very large model. Most noise for the cost first."""
@@ -61,7 +62,7 @@ class Scanner:
     @cached_property
     def _points(self) -> Mapping[str, list[Point]]:
         """Asked of whoever holds the session."""
-        points: Mapping[str, list[Point]] = next(tasks.each(getattr, ["points"], self._shared[0]))
+        points: Mapping[str, list[Point]] = next(self._executor.map(getattr, ["points"], self._shared[0]))
         return points
 
     def refine(self, plan: Plan, ranked: list[Group]) -> tuple[Plan, list[Group]]:
@@ -116,19 +117,19 @@ class Scanner:
         return list(zip(narrow, self.noises(narrow, _SCAN_SAMPLES), strict=True))
 
 
-def _score(switches: Switches, samples: Samples, expected: Spool, trial: _Trial) -> Score | None:
+def _score(switches: Switches, samples: Workload, expected: Spool, trial: _Trial) -> Score | None:
     run = switches.with_only(trial.nodes, trial.grids)
     try:
-        return Score({index: agreements_of(expected[index], run(samples[index])) for index in trial.samples})
+        return Score({index: agreements_of(expected[index], samples.answer(run, index)) for index in trial.samples})
     except RunError:  # rounding changed a shape or an index
         return None
 
 
-def _noise(switches: Switches, samples: Samples, expected: Spool, trial: _Trial) -> float:
+def _noise(switches: Switches, samples: Workload, expected: Spool, trial: _Trial) -> float:
     score = _score(switches, samples, expected, trial)
     return math.inf if score is None else score.relative_noise
 
 
-def _worst_samples(switches: Switches, samples: Samples, expected: Spool, trial: _Trial) -> tuple[int, ...]:
+def _worst_samples(switches: Switches, samples: Workload, expected: Spool, trial: _Trial) -> tuple[int, ...]:
     score = _score(switches, samples, expected, trial)
     return tuple(trial.samples if score is None else score.worst_samples())

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from lowcast.evaluate.profile import Profile
 from lowcast.formats.floats import FloatFormat, peak, spell
 from lowcast.graph import walk
 from lowcast.graph.ops import DECISIONS, SELECTS, SHAPE_ONLY, is_exact, is_heavy, is_square, only_moves, op
 from lowcast.graph.schemas import is_float32
 from lowcast.graph.skeleton import is_weight
 from lowcast.graph.walk import array_of, name_of
+from lowcast.runtime.profile import Profile
 
 Findings = Iterator[tuple[ir.Node, str]]
 
@@ -90,7 +90,7 @@ class Structure:
         return source / result if source and result else 0.0
 
     def _elements(self, value: ir.Value) -> float:
-        if self._profile.samples:
+        if self._profile.calls:
             return self._profile.sizes.get(name_of(value), 0.0)
         return float(np.prod([size for size in value.shape or () if isinstance(size, int)]))
 

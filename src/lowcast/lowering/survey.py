@@ -10,8 +10,6 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from lowcast.data.samples import Samples
-from lowcast.evaluate.observe import Observer
 from lowcast.formats.arrays import Array
 from lowcast.graph import walk
 from lowcast.graph.layers import Layer, is_table
@@ -26,9 +24,10 @@ from lowcast.passes.placement import Placement, place
 from lowcast.passes.quantise import precisions_of
 from lowcast.passes.smooth import folds, is_row_softmax, path_to_softmax
 from lowcast.plan import Plan, Range
-from lowcast.runtime import tasks
 from lowcast.runtime.emulator import Emulator
-from lowcast.runtime.tasks import Lazy
+from lowcast.runtime.observer import Observer
+from lowcast.runtime.tasks import Executor, Lazy
+from lowcast.runtime.workload import Workload, first_call
 from lowcast.support import progress
 from lowcast.support.errors import RunError
 
@@ -58,13 +57,13 @@ class Survey:
     known: frozenset[str] | None = None
     """For a second look, the tensors that need none."""
 
-    def findings(self, model: Lazy[ir.Model], samples: Lazy[Samples]) -> list[Finding]:
+    def findings(self, model: Lazy[ir.Model], samples: Lazy[Workload], executor: Executor) -> list[Finding]:
         """One for each study, in the same order however many shares there are."""
-        count = tasks.width()
-        shares = list(tasks.each(self._share, [slice(at, None, count) for at in range(count)], model, samples))
+        count = executor.width
+        shares = list(executor.map(self._share, [slice(at, None, count) for at in range(count)], model, samples))
         return [shares[at % count][at // count] for at in range(sum(map(len, shares)))]
 
-    def _share(self, model: ir.Model, samples: Samples, share: slice) -> list[Finding]:
+    def _share(self, model: ir.Model, samples: Workload, share: slice) -> list[Finding]:
         studies = self._studies(model)
         if own := studies[share]:
             # All are exposed, so that whether loops are watched does not depend on the share.
@@ -81,13 +80,17 @@ class Survey:
         studies: list[Study] = [*inputs, *_attention_studies(list(precisions), self.rules)]
         return [*studies, *_tensor_studies(model, placement, {name for study in studies for name in study.tensors})]
 
-    def _observe(self, model: ir.Model, samples: Samples, names: list[str], own: "list[Study | _TensorStudy]") -> None:
+    def _observe(self, model: ir.Model, samples: Workload, names: list[str], own: "list[Study | _TensorStudy]") -> None:
         observer = Observer(model, self.emulator, names)
         for index in progress.track(self.indices, "Calibrating" + " the smoothed tensors" * (self.known is not None)):
             try:
-                seen = observer(samples[index])
+                found = observer.observe(first_call(samples, index))
             except RunError:  # a loop can hand out only tensors of one size
-                seen = (observer := Observer(model, self.emulator, names, in_loops=False))(samples[index])
+                nesting = walk.Nesting(model.graph)
+                looped = {value.name for value in walk.values(model.graph) if nesting.in_loop(value)}
+                observer = Observer(model, self.emulator, [name for name in names if name not in looped])
+                found = observer.observe(first_call(samples, index))
+            seen = {name: found.occurrences(name) for name in names}
             for study in own:
                 study.add(seen)
 

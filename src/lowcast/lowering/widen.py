@@ -57,7 +57,7 @@ class Widening:
         Groups are runs of neighbours within a family. A margin of two standard errors allows for unseen inputs.
         """
         start = self.score(())
-        margin = min(1 + 2 * start.uncertainty(), 2.0)
+        margin = min(1 + 2 * start.uncertainty, 2.0)
         if self._accepts(start, margin):
             return []
         self.ranked = self.ranked or self.rank(families, start.worst_samples()[:_SCAN_SAMPLES])
@@ -125,10 +125,15 @@ class Widening:
     def _guess(self, start: Score, margin: float) -> int | None:
         """How many groups must go if their noises add up."""
         noises = [group.noise for group in self.ranked]
-        if self.tolerance.noise is None or not any(noises):
+        allowed = [
+            each.allowed * (1 + (each.what == "cosine distance"))
+            for each in self.tolerance.measure(start)
+            if each.allowed
+        ]
+        if not allowed or not any(noises):
             return None
         scale = 1.0 if start.broken or math.isinf(sum(noises)) else start.relative_noise / sum(noises)
-        return next(k for k in range(len(noises) + 1) if sum(noises[k:]) * scale * margin <= self.tolerance.noise)
+        return next(k for k in range(len(noises) + 1) if sum(noises[k:]) * scale * margin <= min(allowed))
 
     def _try(self, wide: Collection[str], samples: Sequence[int]) -> Score:
         try:

@@ -84,7 +84,7 @@ def _finishing(model: ir.Model, plan: Plan) -> Iterator[Step]:
         yield from _quantising(model, plan)
         return
     _require(plan.rescales, _names(model, lambda node: op(node) in BILINEAR and touches_float32(node)), "matrix op")
-    # Chosen before rescaling, so that the multiplications which it adds stay in float32.
+    # ResolvedComputeType before rescaling, so that the multiplications which it adds stay in float32.
     names = {walk.name_of(node) for node in lowered_nodes(model, plan)}
     for name in plan.nodes.keys() - plan.kept - names:
         raise InputError(f"The plan puts '{name}' in {plan.precision}, which that node cannot take. Remove the entry.")

@@ -29,9 +29,9 @@ def with_fixed_draws(model: ir.Model) -> ir.Model:
     if not random_nodes(model):
         return model
     model = at_opset(model, 13)
-    editor, owners = edit.Editor(model), walk.owners(model.graph)
+    editor, nesting = edit.Editor(model), walk.Nesting(model.graph)
     for seed, node in enumerate(random_nodes(model)):
-        draw = _Draw(editor.before(node), np.random.default_rng(seed), _iterations(node, owners))
+        draw = _Draw(editor.before(node), np.random.default_rng(seed), _iterations(node, nesting))
         for old, new in zip(list(node.outputs), draw.results_of(node), strict=False):
             assert old.dtype is not None or not old.name
             if old.name and old.dtype is not None:
@@ -42,12 +42,9 @@ def with_fixed_draws(model: ir.Model) -> ir.Model:
     return model
 
 
-def _iterations(node: ir.Node, owners: dict[ir.Graph, ir.Node]) -> list[ir.Value]:
-    """The counters of the Loops around a node."""
-    body = edit.graph_of(node)
-    if (owner := owners.get(body)) is None:
-        return []
-    return [*_iterations(owner, owners), *([body.inputs[0]] if op(owner) == "Loop" else [])]
+def _iterations(node: ir.Node, nesting: walk.Nesting) -> list[ir.Value]:
+    """The counters of the Loops around a node, outermost first."""
+    return [walk.subgraphs(owner)[0].inputs[0] for owner in reversed(nesting.around(node)) if op(owner) == "Loop"]
 
 
 class _Draw:

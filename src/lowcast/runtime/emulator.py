@@ -20,7 +20,7 @@ from lowcast.graph.skeleton import is_weight
 from lowcast.graph.tensors import converted, is_large
 from lowcast.passes.draws import with_fixed_draws
 from lowcast.passes.tidy import drop_idle_casts
-from lowcast.runtime.arithmetic.choose import choices, with_arithmetic
+from lowcast.runtime.arithmetic.rewrite import compute_types_of, with_arithmetic
 from lowcast.runtime.arithmetic.unsigned import make_weights_unsigned
 from lowcast.runtime.backends.base import Runner
 from lowcast.runtime.backends.frugal import frugal_session
@@ -29,8 +29,8 @@ from lowcast.runtime.backends.portable import feeder, with_portable_io
 from lowcast.runtime.tasks import Lazy
 from lowcast.support.errors import InputError, RunError
 from lowcast.targets import Target
-from lowcast.targets.choice import Chooser, by_input_type
 from lowcast.targets.compute import INPUT_TYPES
+from lowcast.targets.resolver import ComputeTypeResolver, by_input_type
 
 _WIDE = ir.DataType.FLOAT
 _HALVES = {ir.DataType.FLOAT16: FLOAT16, ir.DataType.BFLOAT16: BFLOAT16}
@@ -41,7 +41,7 @@ _OLDEST_OPSET = 7  # ONNX Runtime has no kernels for earlier ones
 @dataclass(frozen=True)
 class Emulator:
     target: Target
-    chooser: Chooser | None = None
+    resolver: ComputeTypeResolver | None = None
     """Without one, matrix ops compute in float32, as a reference's must."""
 
     @property
@@ -50,7 +50,7 @@ class Emulator:
 
     def spelled_out(self, model: ir.Model) -> ir.Model:
         """A model that computes in the literal emulator as this one does here."""
-        return model if self.chooser is None else with_arithmetic(model, self.chooser)
+        return model if self.resolver is None else with_arithmetic(model, self.resolver)
 
     @property
     def name(self) -> str:
@@ -59,7 +59,7 @@ class Emulator:
     def open(self, model: ir.Model) -> Runner:
         emulated = at_opset(with_fixed_draws(self.spelled_out(model)), _OLDEST_OPSET)
         make_weights_unsigned(emulated)
-        if self.chooser is not None:
+        if self.resolver is not None:
             edit.prune(emulated.graph)
         _Widening(emulated, self.target, _widened_on_use(emulated) if is_large(emulated) else ()).run()
         session, rounded = _literal_session(with_portable_io(emulated)), feeder(model)
@@ -67,9 +67,9 @@ class Emulator:
 
     def later(self, model: ir.Model | Lazy[ir.Model]) -> Lazy[Runner]:
         """`open`, for tasks. They may run where this process's guard and environment do not hold."""
-        if self.chooser is not None and isinstance(model, ir.Model):
-            choices(model, self.chooser)  # for its errors and warnings, which belong here
-        return Lazy(Emulator.open, Emulator(self.target, self.chooser and _settled(self.chooser)), model)
+        if self.resolver is not None and isinstance(model, ir.Model):
+            compute_types_of(model, self.resolver)  # for its errors and warnings, which belong here
+        return Lazy(Emulator.open, Emulator(self.target, self.resolver and _settled(self.resolver)), model)
 
 
 def _configure(options: Any) -> None:
@@ -77,13 +77,13 @@ def _configure(options: Any) -> None:
     options.enable_mem_pattern = False  # planning one takes time with the square of the tensors that are alive
 
 
-def _settled(chooser: Chooser) -> Chooser:
+def _settled(resolver: ComputeTypeResolver) -> ComputeTypeResolver:
     """One that is told, by its argument, all that this one would choose."""
-    quiet, chosen = replace(chooser, warnings=[]), by_input_type(chooser.argument)
+    quiet, chosen = replace(resolver, warnings=[]), by_input_type(resolver.argument)
     for kind in INPUT_TYPES:
         with suppress(InputError):  # which matters only if the model has such inputs
-            chosen[kind] = quiet.choose(kind).name
-    return Chooser(chooser.target, chosen, chooser.most_exact)
+            chosen[kind] = quiet.resolve(kind).name
+    return ComputeTypeResolver(resolver.target, chosen, resolver.most_exact)
 
 
 def _literal_session(model: ir.Model) -> Runner:

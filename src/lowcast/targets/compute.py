@@ -2,44 +2,44 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Annotated, Literal
 
 import numpy as np
 
 from lowcast.formats.arrays import Array
 from lowcast.formats.floats import BFLOAT16, FLOAT16, FLOAT32
+from lowcast.formats.precisions import BF16, FP16, INT8, Ladder
+from lowcast.support.documents import AnyCase, Document, WholeNumber
 
-INPUT_TYPES = ("float32", "float16", "bfloat16", "int8")
+INTEGER_INPUT = "int8"
+"""The input type of a matrix op on 8-bit integers, signed or not."""
+INPUT_TYPES = ("float32", "float16", "bfloat16", INTEGER_INPUT)
 SIGNIFICANT_BITS = {"float32": 24, "tf32": 11, "float16": 11, "bfloat16": 8}
 INTEGER_LIMITS = {"int8": 127, "int16": 32767, "int31": 2**30 - 1}
 TIES = ("even", "away", "up", "down", "zero")
 SMALLEST_PEAK = 1e-28  # so that a tensor of zeros has a finite scale
-_CHOICES = {
-    "operands": (*SIGNIFICANT_BITS, *INTEGER_LIMITS),
-    "rounding": ("nearest", "truncate"),
-    "accumulator": ("wide", "float16"),
-    "ties": TIES,
-}
+_OPERANDS = (*SIGNIFICANT_BITS, *INTEGER_LIMITS)
 
 
 @dataclass(frozen=True)
-class ComputeType:
-    operands: str = "float32"
-    """Float operands become integers by a scale from their own largest magnitude."""
-    rounding: str = "nearest"
-    accumulator: str = "wide"
-    """float32 for floats, and exact for quantised integers."""
-    block: int = 1
-    """The products that are summed exactly before a float16 accumulator takes them."""
+class ComputeType(Document):
+    operands: Annotated[str, AnyCase] = "float32"
+    """What the operands are rounded to. Floats become integers by a scale from their own largest magnitude."""
+    rounding: Annotated[Literal["nearest", "truncate"], AnyCase] = "nearest"
+    accumulator: Annotated[Literal["wide", "float16"], AnyCase] = "wide"
+    """A wide one is float32 for floats, and exact for quantised integers."""
+    block: WholeNumber = 1
+    """How many products are summed exactly before a float16 accumulator takes them."""
     saturation: bool = False
     """Whether each pair of uint8 x int8 products is clipped to 16 bits."""
     flush_subnormals: bool = False
-    ties: str = "even"
-    """In requantising a sum."""
+    ties: Annotated[str, AnyCase] = "even"
+    """Which way a tie goes when a sum is requantised."""
 
     def __post_init__(self) -> None:
-        for name, choices in _CHOICES.items():
-            if getattr(self, name) not in choices:
-                raise ValueError(f"'{name}' must be one of {', '.join(choices)}, not {getattr(self, name)!r}.")
+        for name, allowed in (("operands", _OPERANDS), ("ties", TIES)):
+            if getattr(self, name) not in allowed:
+                raise ValueError(f"'{name}' must be one of {', '.join(allowed)}, not {getattr(self, name)!r}.")
         if self.rounding == "truncate" and self.operands not in ("tf32", "bfloat16"):
             raise ValueError("only tf32 and bfloat16 operands can be truncated.")
         if (self.saturation and self.operands != "int8") or self.block < 1:
@@ -51,6 +51,13 @@ class ComputeType:
         if input_type == "int8":
             return self.operands == "int8" or self == EXACT
         return not self.saturation and (input_type != "bfloat16" or self.operands in ("float32", "tf32", "bfloat16"))
+
+    @property
+    def ladder(self) -> Ladder | None:
+        """The ladder whose noise is most like its own, or None if it is about as exact as float32."""
+        if self.operands in ("float32", "int31"):
+            return None
+        return {"int8": INT8, "bfloat16": BF16}.get(self.operands, FP16)
 
     @property
     def smallest_normal(self) -> float:
@@ -90,7 +97,7 @@ BUILT_IN = {
 
 
 @dataclass(frozen=True)
-class Support:
+class Support(Document):
     """What a target offers for one type of input."""
 
     compute_types: tuple[str, ...] = ()

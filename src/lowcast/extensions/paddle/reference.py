@@ -8,13 +8,16 @@ import numpy as np
 from lowcast.data.readers import read_tensors
 from lowcast.data.samples import Samples, made_up_sample
 from lowcast.data.writers import write_npz
-from lowcast.evaluate.score import Bench, Metric, Score
+from lowcast.evaluate.evaluator import Evaluator, Metric
+from lowcast.evaluate.score import Score
 from lowcast.evaluate.tolerance import FLOAT32_TOLERANCE, Tolerance
 from lowcast.extensions.paddle.export import Export
 from lowcast.extensions.paddle.interpreter import StepError
 from lowcast.formats.arrays import Tensors
 from lowcast.runtime.backends.base import Backend
 from lowcast.runtime.backends.portable import feeder
+from lowcast.runtime.tasks import Executor
+from lowcast.runtime.workload import SingleCall
 from lowcast.support import progress
 from lowcast.support.errors import InputError, LowcastError, RunError
 
@@ -23,30 +26,35 @@ _EXTENT = 32  # of open axes in a made-up sample; most image models take its mul
 
 @dataclass(frozen=True)
 class Reference:
-    bench: Bench | None
+    evaluator: Evaluator | None
     reachable: bool
     """False if the export misses the tolerance before anything is rounded, so that a search is in vain."""
     note: str
 
 
 def reference_for(
-    export: Export, samples: Samples | None, backend: Backend, tolerance: Tolerance, metric: Metric | None
+    export: Export,
+    samples: Samples | None,
+    backend: Backend,
+    tolerance: Tolerance,
+    metric: Metric | None,
+    executor: Executor,
 ) -> Reference:
     if samples is None:
         return Reference(None, True, _spot_check(export, backend))
-    bench = Bench(samples, _run_paddle(export, samples), metric)
-    score = _score_export(export, bench, backend)
+    evaluator = Evaluator(SingleCall(samples), _run_paddle(export, samples), metric, executor)
+    score = _score_export(export, evaluator, backend)
     note = f"The figures are against Paddle's own float32 output. {_judge(score)}"
     if tolerance.met_by(score):
-        return Reference(bench, True, note)
-    return Reference(bench, False, f"{note} No precision can then reach {tolerance}, so nothing was searched.")
+        return Reference(evaluator, True, note)
+    return Reference(evaluator, False, f"{note} No precision can then reach {tolerance}, so nothing was searched.")
 
 
 def _spot_check(export: Export, backend: Backend) -> str:
     try:
         samples = Samples(made_up_sample(export.float32, _EXTENT), export.float32)
         samples.labels[:] = ["a made-up sample"] * len(samples)
-        score = _score_export(export, Bench(samples, _run_paddle(export, samples)), backend)
+        score = _score_export(export, Evaluator(SingleCall(samples), _run_paddle(export, samples)), backend)
     except LowcastError as error:
         return f"The export was not checked against Paddle; give --data for that. {error}"
     return f"Only the export was checked against Paddle's output, on a made-up sample. {_judge(score)}"
@@ -73,11 +81,11 @@ def _run_paddle(export: Export, samples: Samples) -> Iterator[Tensors]:
         yield {name: np.atleast_1d(array) if name in vectors else array for name, array in outputs}
 
 
-def _score_export(export: Export, bench: Bench, backend: Backend) -> Score:
+def _score_export(export: Export, evaluator: Evaluator, backend: Backend) -> Score:
     feed = feeder(export.float32)
     try:
         run = backend.open(export.float32)
-        return bench.score(lambda sample: run(feed(sample)), activity="Checking the export")
+        return evaluator.score(lambda sample: run(feed(sample)), activity="Checking the export")
     except RunError as error:
         raise RunError(f"Paddle runs {export.source.label}, but paddle2onnx's export of it fails. {error}") from error
 

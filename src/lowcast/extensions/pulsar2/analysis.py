@@ -11,7 +11,6 @@ import onnx_ir as ir
 from lowcast.data.signature import spell_shape
 from lowcast.evaluate.agreement import Agreement
 from lowcast.evaluate.score import Score, agreements_of
-from lowcast.evaluate.taps import Tapped, watchable
 from lowcast.evaluate.tolerance import usual_tolerance
 from lowcast.extensions.pulsar2.schema import Compiler, Quant
 from lowcast.formats.arrays import Array, Tensors
@@ -24,9 +23,10 @@ from lowcast.passes.apply import prepare
 from lowcast.passes.placement import clamp_after
 from lowcast.plan import Plan
 from lowcast.runtime.emulator import Emulator
+from lowcast.runtime.observer import Observer, observable_results
 from lowcast.support import progress
 from lowcast.support.errors import InputError
-from lowcast.targets.choice import Chooser
+from lowcast.targets.resolver import ComputeTypeResolver
 
 COLUMNS = ("Operator", "Type", "Output Tensor", "Shape", "QDType", "Cosine", "MSE")
 _LEVELS = {1: "all close", 2: "exactly equal", 3: "cosine"}
@@ -65,14 +65,14 @@ def precision_table(
     source: ir.Model, model: ir.Model, quant: Quant, emulator: Emulator, samples: Sequence[Tensors]
 ) -> tuple[LayerPrecision, ...]:
     """PerLayer gives each layer the float model's values, rounded once. EndToEnd lets errors add up."""
-    known = watchable(source)
+    known = observable_results(source)
     twins = {point: known[name] for point in _points(model) for name in point.names if name in known}
     # The hardware does a Relu as part of the rounding, so what it cuts off is no error.
     truths = {point: name_of(clamp_after(twin) or twin) for point, twin in twins.items()}
     stored, alone = [point.stored for point in twins], quant.precision_analysis_method == "PerLayer"
     candidate = _in_integers(model, emulator) if quant.precision_analysis_mode == "NPUBackend" else model
-    run_source = Tapped(source, emulator.literal, set(truths.values()))
-    run = Tapped(candidate, emulator.literal, stored, stored if alone else ())
+    run_source = Observer(source, emulator.literal, set(truths.values()))
+    run = Observer(candidate, emulator.literal, stored, replace=stored if alone else ())
     found, shapes = defaultdict[_Point, Agreement](Agreement), {}
     for sample in progress.track(samples, "Analysing precision"):
         truth = run_source(sample)
@@ -95,8 +95,8 @@ def integer_check(model: ir.Model, compiler: Compiler, emulator: Emulator, sampl
     """The model in integer arithmetic, against the same model with its Q/DQ nodes run in float32."""
     ignored, points = _black_list(compiler), _points(model)
     stored, outputs = [point.stored for point in points], [name_of(value) for value in model.graph.outputs]
-    floats = Tapped(model, emulator.literal, stored)
-    integers = Tapped(_in_integers(model, emulator), emulator.literal, stored, stored)
+    floats = Observer(model, emulator.literal, stored)
+    integers = Observer(_in_integers(model, emulator), emulator.literal, stored, replace=stored)
     name, missed, ties = f"compiler.check ({_LEVELS[compiler.check]})", None, 0
     judged = [point for point in points if not any(map(ignored, point.names))]
     if not (judged if compiler.check_mode == "CheckPerLayer" else [key for key in outputs if not ignored(key)]):
@@ -124,8 +124,8 @@ def integer_check(model: ir.Model, compiler: Compiler, emulator: Emulator, sampl
 
 
 def _in_integers(model: ir.Model, emulator: Emulator) -> ir.Model:
-    chooser = Chooser(emulator.target, None if "int8" in emulator.target.inputs else "int8=int8")
-    return Emulator(emulator.target, chooser).spelled_out(model)
+    resolver = ComputeTypeResolver(emulator.target, None if "int8" in emulator.target.inputs else "int8=int8")
+    return Emulator(emulator.target, resolver).spelled_out(model)
 
 
 def _miss(name: str, want: Array, got: Array, compiler: Compiler) -> str | None:

@@ -15,7 +15,7 @@ from lowcast.passes.tidy import tidy
 from lowcast.plan import FULL
 from lowcast.runtime.emulator import Emulator
 from lowcast.targets import Target, load_target
-from lowcast.targets.choice import Chooser
+from lowcast.targets.resolver import ComputeTypeResolver
 
 
 def emulator_of(config: Config) -> Emulator:
@@ -24,7 +24,7 @@ def emulator_of(config: Config) -> Emulator:
     target = replace(
         npu, quantisation=replace(npu.quantisation, integer_bias=config.quant.conv_bias_data_type == "S32")
     )
-    return Emulator(target, Chooser(target))
+    return Emulator(target, ComputeTypeResolver(target))
 
 
 def recipe_of(config: Config, notes: list[str]) -> Recipe:

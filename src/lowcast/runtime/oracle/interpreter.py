@@ -24,7 +24,7 @@ from lowcast.runtime.oracle.rounding import Rounding
 from lowcast.support.errors import LowcastError, RunError, one_line
 
 Scope = MutableMapping[ir.Value, Estimate]
-Observer = Callable[[str, Estimate], Any]
+Callback = Callable[[str, Estimate], Any]
 """Sees each result of the main graph. An array that it returns takes the result's place."""
 
 _OLDEST_OPSET = 11  # `onnx.reference` gives earlier ops their later meaning
@@ -48,10 +48,10 @@ class Oracle:
         """The op types so far that the oracle does not know, and left to ONNX Runtime."""
         return sorted({op(node) for node, evaluate in self._evaluators.items() if evaluate.borrowed})
 
-    def exact(self, sample: Tensors, observe: Observer | None = None) -> Tensors:
+    def exact(self, sample: Tensors, observe: Callback | None = None) -> Tensors:
         return {name: found.exact for name, found in self.estimate(sample, 0, observe).items()}
 
-    def estimate(self, sample: Tensors, draws: int, observe: Observer | None = None) -> dict[str, Estimate]:
+    def estimate(self, sample: Tensors, draws: int, observe: Callback | None = None) -> dict[str, Estimate]:
         """The outputs, each with that many draws of its rounding."""
         graph, rounding = self._model.graph, Rounding(draws)
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):

@@ -30,8 +30,9 @@ _RECORD = re.compile(rb"(\w{32}) (\d{1,15}) (\d{1,10})\n")
 class Cache:
     """It only saves time, so trouble with the file is a note and never an error."""
 
-    def __init__(self, path: Path, notes: list[str]) -> None:
-        self._path, self._notes = path, notes
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.notes: list[str] = []
         self._header = _MAGIC + f"{VERSION}; {software()}; {processor()}\n".encode()
         self._records: dict[str, tuple[int, int, int]] = {}
         """Those of earlier runs: offset, length and checksum."""
@@ -105,8 +106,8 @@ class Cache:
         self._note(f"The search could not keep its progress in {self._path}: {why}.")
 
     def _note(self, note: str) -> None:
-        if note not in self._notes:
-            self._notes.append(note)
+        if note not in self.notes:
+            self.notes.append(note)
 
 
 class _Arrays:

@@ -34,7 +34,7 @@ class _Failure(Exception):
 
 
 @contextmanager
-def connected(address: str, notes: list[str]) -> Iterator["Cluster"]:
+def connected(address: str) -> Iterator["Cluster"]:
     advice = "Give the address that `dask scheduler` prints, such as tcp://HOST:8786."
     if not isinstance(address, str) or not address.strip():
         raise InputError(f"{address!r} is no scheduler's address. {advice}")
@@ -51,7 +51,7 @@ def connected(address: str, notes: list[str]) -> Iterator["Cluster"]:
         raise InputError(f"Cannot use the address '{address}': {one_line(error)}. {advice}") from error
     except Exception as error:  # whatever else listens there may send anything
         raise RunError(f"No Dask scheduler answers at {address}: {one_line(error)}. {advice}") from error
-    cluster = Cluster(client, address, threads, notes)
+    cluster = Cluster(client, address, threads)
     try:
         cluster.workers()
         yield cluster
@@ -76,8 +76,9 @@ def _in_time(work: Callable[[], R], seconds: float) -> R:
 
 
 class Cluster:
-    def __init__(self, client: Any, address: str, threads: int | None, notes: list[str]) -> None:
-        self._client, self._address, self._threads, self._notes = client, address, threads, notes
+    def __init__(self, client: Any, address: str, threads: int | None) -> None:
+        self._client, self._address, self._threads = client, address, threads
+        self.notes: list[str] = []
         self._job, self._answers = uuid.uuid4().hex, True
 
     def map(self, task: Lazy[Callable[[Any], R]], items: list[Any]) -> Iterator[R]:
@@ -145,8 +146,8 @@ class Cluster:
         if versions != software():
             raise _Failure(f"The worker {address} has {versions}, unlike this machine. Install {software()} there.")
         note = "Some workers have another kind of processor, so the last digits may differ from a local run's."
-        if kind != processor() and note not in self._notes:
-            self._notes.append(note)
+        if kind != processor() and note not in self.notes:
+            self.notes.append(note)
 
     def _ask(self, function: Callable[..., R], arguments: Mapping[str, Any]) -> dict[str, R]:
         """Call it on each of some workers. Those that die meanwhile are left out."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from lowcast.support.errors import InputError, did_you_mean
 from lowcast.targets import Target
-from lowcast.targets.compute import BUILT_IN, INPUT_TYPES, ComputeType
+from lowcast.targets.compute import INPUT_TYPES, ComputeType
 
 VARIABLE = "LOWCAST_COMPUTE_TYPE"
 DEFAULT = "the target's default"
@@ -46,14 +46,14 @@ def _parsed(text: str) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class Chosen:
+class ResolvedComputeType:
     name: str
     type: ComputeType
     why: str
 
 
 @dataclass(frozen=True)
-class Chooser:
+class ComputeTypeResolver:
     """By priority: the node's own setting, the guard, the argument, the environment, the default."""
 
     target: Target
@@ -69,29 +69,29 @@ class Chooser:
 
     @property
     def known(self) -> dict[str, ComputeType]:
-        return BUILT_IN | dict(self.target.compute_types)
+        return self.target.known_compute_types
 
     def offered(self, input_type: str) -> tuple[str, ...]:
         """Empty if the target says nothing of this input type."""
         return self.target.inputs[input_type].compute_types if input_type in self.target.inputs else ()
 
-    def choose(self, input_type: str, own: str | None = None) -> Chosen:
+    def resolve(self, input_type: str, own: str | None = None) -> ResolvedComputeType:
         for setting, why in ((own, "set on the node"), (_guard.get(), "the guard"), (self.argument, "the argument")):
             if name := by_input_type(setting).get(input_type):
                 if (obstacle := self._obstacle(name, input_type)) is not None:
                     raise InputError(f"{obstacle} It was asked for by {why.replace('set on ', '')}.")
-                return Chosen(name, self.known[name], why)
+                return ResolvedComputeType(name, self.known[name], why)
         usable = []
         for variable, name in self._environment(input_type):
             if (obstacle := self._obstacle(name, input_type)) is None:
-                usable.append(Chosen(name, self.known[name], f"the environment's {variable}"))
+                usable.append(ResolvedComputeType(name, self.known[name], f"the environment's {variable}"))
             elif (warning := f"{variable} is ignored. {obstacle}") not in self.warnings:
                 self.warnings.append(warning)
         if usable:
             return usable[0]
         offered = self.offered(input_type)
         name = "float32" if not offered else offered[-1] if self.most_exact else self.target.inputs[input_type].default
-        return Chosen(name, self.known[name], DEFAULT)
+        return ResolvedComputeType(name, self.known[name], DEFAULT)
 
     def _environment(self, input_type: str) -> Iterator[tuple[str, str]]:
         """The variables that are set, in order. One that serves only other input types gets a warning."""

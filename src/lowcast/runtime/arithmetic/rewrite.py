@@ -11,8 +11,8 @@ from lowcast.runtime.arithmetic.floats import FloatArithmetic
 from lowcast.runtime.arithmetic.integers import quantised_grids, quantiser_after, rewrite_integers
 from lowcast.support.errors import InputError
 from lowcast.targets import Target
-from lowcast.targets.choice import Chooser, Chosen
 from lowcast.targets.compute import EXACT, INPUT_TYPES
+from lowcast.targets.resolver import ComputeTypeResolver, ResolvedComputeType
 
 
 def input_type(node: ir.Node, target: Target) -> str | None:
@@ -26,26 +26,26 @@ def input_type(node: ir.Node, target: Target) -> str | None:
     return name if name in INPUT_TYPES else None
 
 
-def choices(model: ir.Model, chooser: Chooser) -> dict[ir.Node, tuple[str, Chosen]]:
+def compute_types_of(model: ir.Model, resolver: ComputeTypeResolver) -> dict[ir.Node, tuple[str, ResolvedComputeType]]:
     """Each matrix op's input type and compute type."""
     found = {}
     for node in walk.nodes(model.graph):
-        if (kind := input_type(node, chooser.target)) is not None:
+        if (kind := input_type(node, resolver.target)) is not None:
             try:
-                found[node] = kind, chooser.choose(kind, node.metadata_props.get(COMPUTE_TYPE_KEY))
+                found[node] = kind, resolver.resolve(kind, node.metadata_props.get(COMPUTE_TYPE_KEY))
             except InputError as error:
                 raise InputError(f"At '{node.name}': {error}") from error
     return found
 
 
-def with_arithmetic(model: ir.Model, chooser: Chooser) -> ir.Model:
+def with_arithmetic(model: ir.Model, resolver: ComputeTypeResolver) -> ir.Model:
     """The model itself if every op is plain float32, or else a copy in which each tensor keeps its name."""
-    if all(chosen.type == EXACT for _, chosen in choices(model, chooser).values()):
+    if all(chosen.type == EXACT for _, chosen in compute_types_of(model, resolver).values()):
         return model
     model = at_opset(model, 13)
     editor = edit.Editor(model)
     floats = FloatArithmetic(editor)
-    for node, (kind, chosen) in choices(model, chooser).items():
+    for node, (kind, chosen) in compute_types_of(model, resolver).items():
         if chosen.type != EXACT:
             rewrite_integers(editor, node, chosen.type) if kind == "int8" else floats.rewrite(node, chosen.type)
     return model

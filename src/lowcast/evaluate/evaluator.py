@@ -1,0 +1,157 @@
+"""Run a workload through a reference once, keep its answers, and score any number of candidates against them."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from lowcast.data.spool import Spool
+from lowcast.evaluate.agreement import Agreement
+from lowcast.evaluate.score import Score, agreements_of
+from lowcast.formats.arrays import Tensors, is_float, is_numeric
+from lowcast.runtime.backends.base import Runner
+from lowcast.runtime.tasks import LOCAL, Executor, Lazy
+from lowcast.runtime.workload import Workload
+from lowcast.support import progress
+from lowcast.support.errors import InputError, RunError, as_given, one_line
+
+Metric = Callable[[Tensors, Tensors], float]
+"""Called with one sample's reference and candidate outputs. Higher is better."""
+R = TypeVar("R")
+
+_LARGEST_CACHED_OUTPUT = 4 << 20  # bytes; outputs are cached so that a metric can be called again after a restart
+
+
+class Evaluator:
+    """A candidate given as a `Lazy` runner goes through the executor. An open runner cannot leave this process."""
+
+    def __init__(
+        self, workload: Workload, answers: Iterable[Tensors], metric: Metric | None = None, executor: Executor = LOCAL
+    ) -> None:
+        self.workload, self.executor = workload, executor
+        self.answers = Spool()
+        self._metric = metric
+        self._answers_fit_cache = True
+        for label, answer in zip(workload.labels, answers, strict=True):
+            _refuse_nan(answer, label)
+            self.answers.append(answer)
+            if not all(is_numeric(array) and array.nbytes <= _LARGEST_CACHED_OUTPUT for array in answer.values()):
+                self._answers_fit_cache = False
+        # Wrapped once, so that they are hashed and sent to workers only once.
+        self.shared_workload = Lazy.of(workload)
+        self._shared_answers = Lazy.of(self.answers)
+
+    @classmethod
+    def against(
+        cls,
+        reference: Runner | Lazy[Runner],
+        label: str,
+        workload: Workload,
+        metric: Metric | None = None,
+        executor: Executor = LOCAL,
+    ) -> "Evaluator":
+        """Take the answers from a model that is trusted, so that a run which fails is the sample's fault."""
+        answers = _trusted_answers(reference, label, workload, executor if isinstance(reference, Lazy) else LOCAL)
+        return cls(workload, answers, metric, executor)
+
+    def __len__(self) -> int:
+        return len(self.answers)
+
+    def score(
+        self,
+        candidate: Runner | Lazy[Runner],
+        indices: Sequence[int] | None = None,
+        activity: str | None = None,
+        *,
+        fresh: bool = False,
+    ) -> Score:
+        """Score some samples, or all. A score that a verdict rests on must be `fresh`, and not from the cache."""
+        indices = range(len(self)) if indices is None else indices
+        executor = self.executor if isinstance(candidate, Lazy) else LOCAL
+        # The metric is the user's code, so it is only ever called here. Tasks hand back the answers for it.
+        wants_answers = self._metric is not None
+        cached = not fresh and (self._answers_fit_cache or not wants_answers)
+        shared = candidate, self.shared_workload, self._shared_answers, wants_answers
+        results = executor.map(_compare_sample, indices, *shared, cached_types=(Agreement,) if cached else None)
+        agreements, metrics = {}, {}
+        for index, (found, answer) in self._name_failures(results, indices, activity):
+            agreements[index] = found
+            if self._metric is not None:
+                broken = any(agreement.broken for agreement in found.values())
+                metrics[index] = math.nan if broken else _call_metric(self._metric, self.answers[index], answer)
+        return Score(agreements, metrics)
+
+    def map_calls(self, function: Lazy[Callable[[Tensors], R]], indices: Sequence[int], activity: str) -> Iterator[R]:
+        """Apply a function to the inputs of every call that the given samples make of the graph."""
+        results: Iterator[tuple[R, ...]] = self.executor.map(_map_calls, indices, function, self.shared_workload)
+        for _, of_sample in self._name_failures(results, indices, activity):
+            yield from of_sample
+
+    def _name_failures(
+        self, results: Iterator[R], indices: Sequence[int], activity: str | None
+    ) -> Iterator[tuple[int, R]]:
+        for index in progress.track(indices, activity) if activity else indices:
+            try:
+                yield index, next(results)
+            except _SampleError as error:
+                raise RunError(f"On {self.workload.labels[index]}: {error}") from error
+
+
+class _SampleError(RunError):
+    """A model opened, and then did not run on a sample."""
+
+
+def _answer(run: Runner, workload: Workload, index: int) -> Tensors:
+    try:
+        return workload.answer(run, index)
+    except RunError as error:
+        raise _SampleError(str(error)) from error
+
+
+def _map_calls(function: Callable[[Tensors], R], workload: Workload, index: int) -> tuple[R, ...]:
+    try:
+        return tuple(function(inputs) for inputs in workload.calls(index))
+    except RunError as error:
+        raise _SampleError(str(error)) from error
+
+
+def _compare_sample(
+    run: Runner, workload: Workload, expected: Spool, with_answer: bool, index: int
+) -> tuple[dict[str, Agreement], Tensors]:
+    answer = _answer(run, workload, index)
+    return agreements_of(expected[index], answer), answer if with_answer else {}
+
+
+def _trusted_answers(
+    run: Runner | Lazy[Runner], label: str, workload: Workload, executor: Executor
+) -> Iterator[Tensors]:
+    answers: Iterator[Tensors] = executor.map(_answer, range(len(workload.labels)), run, workload)
+    for sample in progress.track(workload.labels, f"Running {label}"):
+        try:
+            with as_given(label):
+                answer = next(answers)
+        except _SampleError as error:
+            raise InputError(
+                f"{label} does not run on {sample}. Check the sample's shapes and values. {error}"
+            ) from error
+        yield answer
+
+
+def _refuse_nan(answer: Tensors, sample: str) -> None:
+    for name, array in answer.items():
+        if is_float(array.dtype) and np.isnan(array).any():
+            raise InputError(
+                f"The reference itself gives NaN in '{name}' on {sample}, so nothing can be measured "
+                "against it. Fix or remove the sample, or see whether `lowcast inspect` finds a bad constant."
+            )
+
+
+def _call_metric(metric: Metric, expected: Tensors, got: Tensors) -> float:
+    try:
+        return float(metric(expected, got))
+    except Exception as error:  # the user's code
+        raise InputError(
+            f"The metric failed with {type(error).__name__}: {one_line(error)}. It is called with two dicts of "
+            "arrays, the reference's outputs and the candidate's, and must return a number."
+        ) from error

@@ -1,0 +1,111 @@
+"""Precisions: a node's formats for weights, activations and sums, and the ladders that `--precision` names.
+
+This is the only place where a precision has a name. Everything else asks a precision about its formats.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from lowcast.formats.format import Format
+from lowcast.support.documents import Document
+
+DEFAULT_SUMS = "default"
+
+
+@dataclass(frozen=True)
+class Precision(Document):
+    weights: Format
+    activations: Format
+    sums: str = DEFAULT_SUMS
+    """The compute type in which a matrix op multiplies and accumulates, or "default" for the target's choice."""
+
+    def __post_init__(self) -> None:
+        weights, activations = self.weights, self.activations
+        if activations.scales not in ("none", "tensor") or activations.reduced_range:
+            raise ValueError("activations have one scale for the tensor, or none, and use their type's full range.")
+        if not weights.is_quantised and weights != activations:
+            raise ValueError("weights without scales must have the format of the activations.")
+        if weights.scales == "tensor" or not weights.symmetric or weights.type.startswith("u"):
+            raise ValueError("quantised weights are signed and symmetric, with scales by channel or by block.")
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.weights.is_quantised
+
+    @property
+    def needs_calibration(self) -> bool:
+        return self.activations.is_quantised
+
+    @property
+    def clips_activations(self) -> bool:
+        """Whether calibration trades clipping against rounding. Floats and wide integers just cover what was seen."""
+        return self.activations.is_coarse and self.activations.is_integer
+
+    @property
+    def sums_in_int32(self) -> bool:
+        """Whether it suits an integer kernel, which takes its bias in int32."""
+        return self.activations.is_integer and self.weights.is_integer and self.weights.bits == 8
+
+
+@dataclass(frozen=True, eq=False)
+class Ladder:
+    """What `--precision` names: the precision that every node starts in, and those that the search may widen it to.
+
+    Every ladder ends in float32.
+    """
+
+    start: Precision
+    wider: Mapping[str, Precision] = field(default_factory=dict)
+    """The rungs below float32, cheapest first. Each is used only on a target that offers its name."""
+    min_sqnr: float | None = None
+    min_cosine: float | None = None
+    """The tolerance when the user gives none."""
+
+
+def _all_in(float_type: str) -> Precision:
+    return Precision(Format(float_type), Format(float_type))
+
+
+FULL = "fp32"
+FULL_PRECISION = _all_in("float32")
+
+INT8_WEIGHTS = Format("int8", "channel")
+_INT8_ACTIVATIONS = Format("int8", "tensor", symmetric=False)
+_INT16_ACTIVATIONS = Format("int16", "tensor", symmetric=False)
+
+FP16 = Ladder(_all_in("float16"), min_sqnr=40)
+BF16 = Ladder(_all_in("bfloat16"), min_sqnr=22)  # three bits fewer than float16 is 18 dB
+INT8 = Ladder(
+    Precision(INT8_WEIGHTS, _INT8_ACTIVATIONS),
+    wider={"int16": Precision(INT8_WEIGHTS, _INT16_ACTIVATIONS)},
+    min_cosine=0.99,
+)
+
+LADDERS = {
+    "fp16": FP16,
+    "bf16": BF16,
+    "int8": INT8,
+    "int16": Ladder(Precision(Format("int16", "channel"), _INT16_ACTIVATIONS), min_sqnr=40),
+    "fp8": Ladder(Precision(Format("float8_e4m3fn", "channel"), Format("float8_e4m3fn", "tensor")), min_cosine=0.99),
+    "int4": Ladder(Precision(Format("int4", "block", block=32), Format("float32")), min_cosine=0.99),
+}
+
+
+def precisions_within(ladder: str) -> dict[str, Precision]:
+    """What each name means in a plan for this ladder. Its own rungs win, so in an int8 plan int16 has int8 weights."""
+    starts = {name: each.start for name, each in LADDERS.items()}
+    return {FULL: FULL_PRECISION, **starts, **LADDERS[ladder].wider}
+
+
+def half_ladders() -> dict[str, Ladder]:
+    """The ladders of 16-bit floats."""
+    return {name: ladder for name, ladder in LADDERS.items() if not ladder.start.is_quantised}
+
+
+def offering_type(dtype: np.dtype[Any]) -> list[str]:
+    """The names under which a target can offer tensors of this type, signed or not."""
+    signed = dtype.name.removeprefix("u")
+    return [name for name, each in LADDERS.items() if signed in (each.start.weights.type, each.start.activations.type)]

@@ -1,0 +1,119 @@
+"""A profile: the largest magnitude and the size of each float32 tensor, and each matrix op's multiply-adds."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from lowcast.data.samples import made_up_sample
+from lowcast.formats.arrays import Tensors
+from lowcast.graph import edit, walk
+from lowcast.graph.ops import RECURRENT, is_heavy, op
+from lowcast.graph.schemas import is_float32
+from lowcast.graph.walk import name_of
+from lowcast.runtime.backends.base import Backend
+from lowcast.runtime.observer import Observer, Reduction
+from lowcast.support.errors import LowcastError, RunError
+
+_FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
+_MADE_UP_EXTENTS = (32, 48, 3, 512)  # for open axes; the first that runs is used
+
+
+@dataclass
+class Profile:
+    """Sizes and multiply-adds are totals over the calls that were seen. What never ran is absent."""
+
+    peaks: dict[str, float] = field(default_factory=dict)
+    sizes: dict[str, float] = field(default_factory=dict)
+    macs: dict[str, float] = field(default_factory=dict)
+    """By node."""
+    calls: int = 0
+
+    @classmethod
+    def pooled(cls, profiles: Iterable["Profile"]) -> "Profile":
+        total = cls()
+        for profile in profiles:
+            for name, peak in profile.peaks.items():
+                total.peaks[name] = max(total.peaks.get(name, 0.0), peak)
+            for name, size in profile.sizes.items():
+                total.sizes[name] = total.sizes.get(name, 0.0) + size
+            for name, count in profile.macs.items():
+                total.macs[name] = total.macs.get(name, 0.0) + count
+            total.calls += profile.calls
+        return total
+
+
+class Profiler:
+    """Called with one set of inputs, it gives their profile. Without `tensors`, it only counts multiply-adds."""
+
+    def __init__(self, model: ir.Model, backend: Backend, *, tensors: bool = True) -> None:
+        heavy = [node for node in walk.nodes(model.graph) if is_heavy(node) and walk.outputs_of(node)]
+        self._node_by_result = {name_of(walk.outputs_of(node)[0]): name_of(node) for node in heavy}
+        floats = []
+        if tensors:
+            floats = [name_of(v) for v in walk.values(model.graph) if is_float32(v) and v.const_value is None]
+        self._observer = Observer(model, backend, reduce={_PEAK: floats, _SIZE: floats, _MACS: self._node_by_result})
+
+    def __call__(self, inputs: Tensors) -> Profile:
+        reduced = self._observer.observe(inputs).reduced
+        sizes = {name: size for name, size in reduced.get(_SIZE, {}).items() if size > 0}
+        # A NaN is no peak: the comparison turns it into 0.
+        peaks = {name: peak if peak > 0 else 0.0 for name, peak in reduced.get(_PEAK, {}).items() if name in sizes}
+        macs = {self._node_by_result[name]: count for name, count in reduced.get(_MACS, {}).items() if count > 0}
+        return Profile(peaks, sizes, macs, calls=1)
+
+
+def count_macs(model: ir.Model, backend: Backend, inputs: Tensors | None) -> dict[str, float]:
+    """Count each node's multiply-adds in one call, on made-up inputs if none are given. Empty if it does not run."""
+    with suppress(LowcastError):
+        profiler = Profiler(model, backend, tensors=False)
+        if inputs is not None:
+            return profiler(inputs).macs
+        for extent in _MADE_UP_EXTENTS:
+            with suppress(RunError):
+                return profiler(made_up_sample(model, extent)).macs
+    return {}
+
+
+def _peak(add: edit.Cursor, value: ir.Value) -> ir.Value:
+    return add("ReduceMax", add("Abs", value), keepdims=0)
+
+
+def _size(add: edit.Cursor, value: ir.Value) -> ir.Value:
+    return add.cast(add("Size", value, type=_INT64), _FLOAT)
+
+
+def _macs(add: edit.Cursor, result: ir.Value) -> ir.Value:
+    """Compute, from the shapes at run time, the multiply-adds of the node that gives this result."""
+    node = result.producer()
+    assert node is not None
+    data, *others = walk.inputs_of(node)
+    weights = others[2 if op(node).startswith("QLinear") else 0] if others else data
+
+    def extent(value: ir.Value, axis: int) -> ir.Value:
+        size = add.cast(add("Gather", add("Shape", value, type=_INT64), np.int64(axis)), _FLOAT)
+        return add("Max", size, np.float32(1))  # so that it can divide
+
+    def size_without(value: ir.Value, axis: int) -> ir.Value:
+        return add("Div", _size(add, value), extent(value, axis))
+
+    if op(node) == "ConvTranspose":
+        return add("Mul", _size(add, data), size_without(weights, 0))
+    if "Conv" in op(node):
+        return add("Mul", _size(add, result), size_without(weights, 0))
+    if op(node) == "Gemm":
+        return add("Mul", _size(add, data), extent(result, -1))
+    if op(node) in RECURRENT:
+        return add("Mul", size_without(data, -1), add("Add", _size(add, weights), _size(add, others[1])))
+    if op(node) == "Attention":
+        return add("Mul", add("Add", _size(add, data), _size(add, result)), extent(weights, -2))
+    if op(node) == "Einsum":  # each index of a two-operand contraction appears in two of the three tensors
+        return add("Sqrt", add("Mul", add("Mul", _size(add, data), _size(add, weights)), _size(add, result)))
+    return add("Mul", _size(add, result), extent(data, -1))
+
+
+_PEAK = Reduction(_peak, "ReduceMax")
+_SIZE = Reduction(_size, "ReduceSum")
+_MACS = Reduction(_macs, "ReduceSum")
