@@ -12,6 +12,9 @@ from lowcast.graph.ops import SHAPE_ONLY, is_exact, is_heavy, op
 from lowcast.graph.schemas import is_float32
 from lowcast.plan import Mask
 
+MASK_THRESHOLD = 1e3
+"""Beyond this magnitude, all values of a mask mean the same to a Softmax."""
+
 _SINKS = {"Softmax", "Attention"} | SHAPE_ONLY
 _JOINS = {"Add", "Sub", "Where", "Gemm", "Attention"}
 _MILD = 0.01  # a mask that is scaled by no less than this still silences a score
