@@ -10,13 +10,16 @@ export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 export NNCF_CI := 1
 
-.PHONY: demo test test-paddle lint picture benchmarks $(BENCHMARKS)
+.PHONY: demo test test-slow test-paddle lint picture benchmarks $(BENCHMARKS)
 
 demo: $(VENV)/.core
 	$(BIN)/lowcast demo
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m 'not slow'
+
+test-slow: $(VENV)/.dev
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m slow
 
 test-paddle: $(VENV)/.dev $(VENV)-paddle3/.ready $(VENV)-paddle2/.ready
 	LOWCAST_TEST_PADDLE3_PYTHON=$(VENV)-paddle3/bin/python LOWCAST_TEST_PADDLE2_PYTHON=$(VENV)-paddle2/bin/python \

@@ -62,6 +62,7 @@ def test_ctrl_c_loses_no_finished_work(name, runs):
     assert before + after <= runs() + len(arguments["data"]) + 1  # the reference, and a count of multiply-adds
 
 
+@pytest.mark.slow
 def test_another_process_takes_over_after_a_kill(runs):
     arguments = search("int8")
     path, folder = on_disk(arguments["model"], arguments["data"])

@@ -69,6 +69,7 @@ def test_a_worker_killed_midway_costs_only_time(farm):
     assert written("remote") == written("local")
 
 
+@pytest.mark.slow
 def test_a_new_worker_takes_over_from_the_last(empty_farm):
     def replace_it():
         empty_farm.kill_worker()
