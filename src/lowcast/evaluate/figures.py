@@ -1,4 +1,4 @@
-"""Measurements as they appear in results and reports."""
+"""The plain numbers that results and reports give for a tensor, taken from its running `Agreement`."""
 
 from dataclasses import dataclass
 
@@ -23,9 +23,18 @@ class Figures:
 
     @classmethod
     def of(cls, name: str, found: Agreement) -> "Figures":
-        counts = found.nans, found.infs, found.wrong_shapes
-        return cls(name, found.sqnr_db, found.cosine, found.largest_error, *counts, found.top1)
+        return cls(
+            name=name,
+            sqnr_db=found.sqnr_db,
+            cosine=found.cosine,
+            largest_error=found.largest_error,
+            nans=found.nans,
+            infs=found.infs,
+            wrong_shapes=found.wrong_shapes,
+            top1=found.top1,
+        )
 
 
 def output_figures(score: Score) -> tuple[Figures, ...]:
+    """Return the figures of each output that was scored."""
     return tuple(Figures.of(name, agreement) for name, agreement in score.outputs.items())

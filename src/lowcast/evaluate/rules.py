@@ -1,13 +1,19 @@
-"""What in a model breaks a target's rules, node by node."""
+"""Find the nodes of a model that a target could not run as they are written.
+
+The check is static: it reads element types and Q/DQ nodes, and runs nothing. Each problem is a clause about one node,
+such as "it has no zero point".
+"""
 
 from collections.abc import Iterator
 
+import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from lowcast.evaluate.snapshot import float_nodes, state_of
+from lowcast.evaluate.snapshot import float_nodes, float_results, state_of
 from lowcast.formats.arrays import Array, is_float
 from lowcast.formats.grids import Grid
+from lowcast.formats.precisions import INT8, half_ladders, offering_type
 from lowcast.graph import walk
 from lowcast.graph.infer import type_name
 from lowcast.graph.ops import BILINEAR, op
@@ -16,108 +22,149 @@ from lowcast.passes.placement import clamp_after, is_quantised_already
 from lowcast.targets import Target
 from lowcast.targets.scheme import Scheme
 
-_HALVES = (("fp16", ir.DataType.FLOAT16), ("bf16", ir.DataType.BFLOAT16))
+_LARGEST_7_BIT_WEIGHT = 64
 
 
 def broken_rules(model: ir.Model, target: Target) -> Iterator[tuple[ir.Node, str]]:
-    nodes, scheme = walk.nodes(model.graph), target.quantisation
-    quantised = any(map(is_dequantiser, nodes))
-    computing = set(float_nodes(model)) if scheme.placement == "everything" else set()
+    """Yield each node that breaks one of the target's rules, with the problem. A node may have several."""
+    nodes = walk.nodes(model.graph)
+    scheme = target.quantisation
+    has_qdq = any(map(is_dequantiser, nodes))
+    must_be_integer = set() if scheme.has_floats else set(float_nodes(model))
+    half_types = {name: ir.DataType.from_numpy(each.start.activations.dtype) for name, each in half_ladders().items()}
     for node in nodes:
-        types = {value.dtype for value in (*walk.inputs_of(node), *walk.outputs_of(node))}
-        for precision, dtype in _HALVES:
-            if dtype in types and (precision not in target.precisions or node.op_type in target.float32_ops):
-                yield node, f"the target has no {type_name(dtype)} {node.op_type}"
+        problems = list(_half_problems(node, target, half_types))
         if node.op_type == "DynamicQuantizeLinear" and (scheme.symmetric or not scheme.has_floats):
-            yield node, "it finds an unsigned scale and zero point at run time, and the target needs fixed ones"
+            problems.append("it finds an unsigned scale and zero point at run time, and the target needs fixed ones")
         if is_quantiser(node) or is_dequantiser(node):
-            yield from ((node, problem) for problem in _of_quantiser(node, target))
-        elif quantised and op(node) in BILINEAR:
-            yield from ((node, problem) for problem in _of_layer(node, target))
-        if node in computing:
-            yield from ((node, problem) for problem in _without_floats(node))
+            problems += _qdq_problems(node, target)
+        elif has_qdq and op(node) in BILINEAR:
+            problems += _layer_problems(node, target)
+        if node in must_be_integer:
+            problems += _integer_only_problems(node)
+        for problem in problems:
+            yield node, problem
 
 
-def _contents(node: ir.Node | None) -> Array | None:
-    """The constant that a Q or DQ node stands for, as stored or as yet to be quantised."""
-    source = node.inputs[0] if node is not None else None
-    if source is not None and is_quantiser(source.producer()):
-        return _contents(source.producer())
-    return walk.array_of(source)
+def _half_problems(node: ir.Node, target: Target, half_types: dict[str, ir.DataType]) -> Iterator[str]:
+    """Check that the target runs this op in each 16-bit float that it reads or writes."""
+    used = {value.dtype for value in (*walk.inputs_of(node), *walk.outputs_of(node))}
+    for ladder, dtype in half_types.items():
+        if dtype in used and (ladder not in target.precisions or node.op_type in target.float32_ops):
+            yield f"the target has no {type_name(dtype)} {node.op_type}"
 
 
-def _of_quantiser(node: ir.Node, target: Target) -> Iterator[str]:
-    scheme, grid, constant = target.quantisation, grid_of(node), _contents(node) is not None
+def _qdq_problems(node: ir.Node, target: Target) -> Iterator[str]:
+    """Check the type, the scale and the zero point of a QuantizeLinear or DequantizeLinear node."""
+    scheme = target.quantisation
+    grid = grid_of(node)
     if grid is None:
         yield "its scale or zero point is computed at run time"
         return
     if not (np.isfinite(grid.scale) & (grid.scale > 0)).all():
         yield "it has a scale that is zero, negative or not finite"
-    writer = walk.inputs_of(node)[0].producer()
-    if is_dequantiser(node) and is_quantiser(writer):  # the rest is said at that node
-        if (before := grid_of(writer)) is not None and not before.same_as(grid):
+
+    producer = walk.inputs_of(node)[0].producer()
+    if is_dequantiser(node) and is_quantiser(producer):
+        # A pair's other problems are reported once, at its QuantizeLinear.
+        producers_grid = grid_of(producer)
+        if producers_grid is not None and not producers_grid.same_as(grid):
             yield "its scale or zero point differs from that of the QuantizeLinear before it"
         return
     if grid.dtype == np.int32:
-        yield from [] if scheme.integer_bias else ["the target takes a bias in float, not in int32"]
+        if not scheme.integer_bias:
+            yield "the target takes a bias in float, not in int32"
         return
-    precision = "fp8" if is_float(grid.dtype) else grid.dtype.name.removeprefix("u")
-    if precision not in target.precisions:
-        yield f"the target has no {grid.dtype.name} tensors"
-    elif scheme.symmetric and grid.dtype.name.startswith("u") and scheme.activations.startswith("i"):
-        yield f"the target has no {grid.dtype.name} tensors, only signed ones"
-    elif scheme.symmetric and (grid.zero != scheme.grid("int8", 0, 1).zero).any():
-        yield "its zero point is not 0, and the target is symmetric"
-    if not constant and grid.axis is not None:
+
+    yield from _storage_problems(grid, target)
+    is_constant = _constant_behind(node) is not None
+    if not is_constant and grid.axis is not None:
         yield "an activation has a scale for each channel, where the target takes one for the tensor"
-    if scheme.placement == "everything":
+    if not scheme.has_floats:
         if walk.operand(node, 2) is None:
             yield "it has no zero point"
-        if is_quantiser(node) and constant:
+        if is_quantiser(node) and is_constant:
             yield "it quantises a weight at run time, which should be stored as integers"
 
 
-def _of_layer(node: ir.Node, target: Target) -> Iterator[str]:
-    scheme, state = target.quantisation, state_of(node)
-    sources = [dequantiser_behind(value) for value in node.inputs[:2]]
-    given, weights = map(grid_of, sources)
-    ends_quantised = is_quantised_already(clamp_after(node.outputs[0]) or node.outputs[0])
+def _storage_problems(grid: Grid, target: Target) -> Iterator[str]:
+    """Check that the target has the stored type, and takes its sign and its zero point."""
+    scheme = target.quantisation
+    # A target that offers one small float is taken to offer its variants too.
+    family = np.dtype(ml_dtypes.float8_e4m3fn) if is_float(grid.dtype) else grid.dtype
+    if set(offering_type(family)).isdisjoint(target.precisions):
+        yield f"the target has no {grid.dtype.name} tensors"
+    elif scheme.symmetric:
+        middle = scheme.adapt(INT8.start).activations.grid_for_range(0, 1).zero
+        if grid.dtype.name.startswith("u") and not scheme.is_unsigned:
+            yield f"the target has no {grid.dtype.name} tensors, only signed ones"
+        elif (grid.zero != middle).any():
+            yield "its zero point is not 0, and the target is symmetric"
+
+
+def _layer_problems(node: ir.Node, target: Target) -> Iterator[str]:
+    """Check that a matrix op in a Q/DQ model will become the kernel that its Q/DQ nodes describe."""
+    scheme = target.quantisation
+    is_quantised = state_of(node) == "quantised"
+    input_source = dequantiser_behind(node.inputs[0])
+    weight_source = dequantiser_behind(node.inputs[1])
     if scheme.placement == "kernels" and op(node) != "MatMul":
-        if sources[0] is not None and walk.array_of(node.inputs[1]) is not None and ends_quantised:
+        ends_quantised = _is_requantised(node.outputs[0])
+        has_float_weights = walk.array_of(node.inputs[1]) is not None
+        if input_source is not None and has_float_weights and ends_quantised:
             yield "it is in float between Q/DQ pairs, so the runtime will quantise its weights unasked"
-        if state == "quantised" and op(node) == "Conv" and not ends_quantised:
+        if is_quantised and op(node) == "Conv" and not ends_quantised:
             yield "no QuantizeLinear follows it, so it will not fuse into an integer kernel"
-    if state != "quantised" or given is None or weights is None:
+
+    input_grid = grid_of(input_source)
+    weight_grid = grid_of(weight_source)
+    if not is_quantised or input_grid is None or weight_grid is None:
         return
     if node.op_type in target.float32_ops:
         yield f"the target has only a float32 {node.op_type}"
-    if (stored := _contents(sources[1])) is not None and sources[1] is walk.inputs_of(node)[1].producer():
-        yield from _of_weights(node, stored, weights, scheme)
-    bias = walk.operand(node, 2)
-    if bias is not None and (grid := grid_of(bias.producer())) is not None and grid.dtype == np.int32:
-        product = np.resize(given.scale * weights.scale, grid.scale.size if grid.scale.size > 1 else weights.scale.size)
-        if not np.allclose(grid.scale.ravel(), product, rtol=1e-4, atol=0):
-            yield "its bias's scale is not the product of its operands' scales"
-    elif bias is not None and scheme.integer_bias and not scheme.has_floats and weights.dtype.itemsize == 1:
-        yield "its bias is in float, and the target needs int32"
+    weights = _constant_behind(weight_source)
+    if weights is not None and weight_source is walk.inputs_of(node)[1].producer():
+        yield from _weight_problems(node, weights, weight_grid, scheme)
+    yield from _bias_problems(node, input_grid, weight_grid, scheme)
 
 
-def _of_weights(node: ir.Node, stored: Array, grid: Grid, scheme: Scheme) -> Iterator[str]:
-    first = op(node) == "Conv" or node.attributes.get_int("transB")
-    axis = 0 if first else 1 if op(node) == "ConvTranspose" else stored.ndim - 1
-    if grid.axis is not None and not grid.block and grid.axis % stored.ndim != axis:
-        yield f"its weights have scales along axis {grid.axis}, and its output channels lie along axis {axis}"
+def _weight_problems(node: ir.Node, weights: Array, grid: Grid, scheme: Scheme) -> Iterator[str]:
+    """Check the axis of a layer's weight scales, and the range of its integers."""
+    if op(node) == "Conv" or node.attributes.get_int("transB"):
+        output_axis = 0
+    elif op(node) == "ConvTranspose":
+        output_axis = 1
+    else:
+        output_axis = weights.ndim - 1
+    if grid.axis is not None and not grid.block and grid.axis % weights.ndim != output_axis:
+        yield f"its weights have scales along axis {grid.axis}, and its output channels lie along axis {output_axis}"
     if grid.dtype == np.int8 and scheme.weight_bits == 7:
-        integers = stored if stored.dtype == np.int8 else grid.quantise(stored)
-        if np.abs(integers.astype(np.int16)).max(initial=0) > 64:
+        integers = weights if weights.dtype == np.int8 else grid.quantise(weights)
+        if np.abs(integers.astype(np.int16)).max(initial=0) > _LARGEST_7_BIT_WEIGHT:
             yield "its weights use all 8 bits, so its sums can saturate on a CPU without VNNI"
 
 
-def _without_floats(node: ir.Node) -> Iterator[str]:
-    results = [value for value in node.outputs if value.dtype and value.dtype.is_floating_point()]
+def _bias_problems(node: ir.Node, input_grid: Grid, weight_grid: Grid, scheme: Scheme) -> Iterator[str]:
+    """Check that a quantised layer's bias can be added to its integer sums."""
+    bias = walk.operand(node, 2)
+    if bias is None:
+        return
+    grid = grid_of(bias.producer())
+    if grid is not None and grid.dtype == np.int32:
+        channels = grid.scale.size if grid.scale.size > 1 else weight_grid.scale.size
+        expected = np.resize(input_grid.scale * weight_grid.scale, channels)
+        if not np.allclose(grid.scale.ravel(), expected, rtol=1e-4, atol=0):
+            yield "its bias's scale is not the product of its operands' scales"
+    elif scheme.integer_bias and not scheme.has_floats and weight_grid.dtype.itemsize == 1:
+        yield "its bias is in float, and the target needs int32"
+
+
+def _integer_only_problems(node: ir.Node) -> Iterator[str]:
+    """Check that a node needs no float arithmetic, for a target that has none."""
+    results = float_results(node)
     if state_of(node) in ("float", "weights only"):
         yield "it computes in float, and the target has only integers"
-    elif op(node) in BILINEAR and not all(is_quantised_already(clamp_after(each) or each) for each in results):
+    elif op(node) in BILINEAR and not all(map(_is_requantised, results)):
         yield "its result is not quantised"
     elif passes_values(node):
         before = [grid_of(dequantiser_behind(node.inputs[index])) for index in data_inputs(node)]
@@ -127,3 +174,16 @@ def _without_floats(node: ir.Node) -> Iterator[str]:
             yield "it moves a float tensor, and the target has only integers"
         elif all(grid.axis is None for grid in grids) and not all(grid.same_as(grids[0]) for grid in grids):
             yield "its inputs and results have different scales, though it only moves data"
+
+
+def _is_requantised(result: ir.Value) -> bool:
+    """Whether a QuantizeLinear takes the result, directly or after a clamp that fuses into it."""
+    return is_quantised_already(clamp_after(result) or result)
+
+
+def _constant_behind(node: ir.Node | None) -> Array | None:
+    """Return the constant that a Q or DQ node stands for: its integers, or the floats yet to be quantised."""
+    source = node.inputs[0] if node is not None else None
+    if source is not None and is_quantiser(source.producer()):
+        return _constant_behind(source.producer())
+    return walk.array_of(source)

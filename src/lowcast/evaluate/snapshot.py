@@ -1,7 +1,11 @@
-"""How much of a quantised model is really quantised."""
+"""Count how much of a quantised model is really quantised.
+
+A Q/DQ model is written in float ops throughout. An op counts as quantised when a runtime can fuse it with the
+DequantizeLinear nodes before it and the QuantizeLinear nodes after it.
+"""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -14,78 +18,121 @@ from lowcast.graph.schemas import is_float32
 from lowcast.graph.walk import name_of
 from lowcast.passes.placement import clamp_after, is_quantised_already, size_arithmetic
 
+_NO_ARITHMETIC = QUANTISERS | SHAPE_ONLY | CONTROL_FLOW
+
 
 @dataclass(frozen=True)
 class Snapshot:
+    """A census of a Q/DQ model. Each table lists its most frequent entry first."""
+
     ops: Mapping[str, int]
-    """Nodes that touch floats: quantised, weights only, moving data, or float."""
+    """How many of the nodes that touch floats are in each state that `state_of` gives."""
     tensors: Mapping[str, int]
-    """Weights and activations, by the type that they are stored in."""
+    """How many weights and activations are stored in each type."""
     in_float: Mapping[str, tuple[str, ...]]
-    """The nodes that compute in floating point, by op type."""
-
-
-def state_of(node: ir.Node) -> str:
-    if only_moves(node):
-        return "moving data"
-    fed = data_values(node)
-    if op(node) in BILINEAR:
-        stored = [dequantiser_behind(value) is not None for value in node.inputs[:2]]
-        return "quantised" if all(stored) else "weights only" if any(stored) else "float"
-    before = fed[0].producer() if fed else None
-    fused = before is not None and clamp_after(fed[0]) is node.outputs[0] and state_of(before) == "quantised"
-    results = [clamp_after(value) or value for value in node.outputs if is_float32(value)]
-    reads_integers = fused or all(dequantiser_behind(value) is not None for value in fed)
-    other_floats = not fed and not results
-    return "quantised" if reads_integers and all(map(is_quantised_already, results)) and not other_floats else "float"
-
-
-def float_nodes(model: ir.Model) -> list[ir.Node]:
-    """Those that read or write floats, apart from arithmetic on sizes."""
-    sizes = size_arithmetic(model.graph)
-    return [
-        node
-        for node in walk.nodes(model.graph)
-        if node not in sizes and node.op_type not in QUANTISERS | SHAPE_ONLY | CONTROL_FLOW
-        if any(value.dtype and value.dtype.is_floating_point() for value in (*walk.inputs_of(node), *node.outputs))
-    ]
+    """The names of the nodes that compute in floating point, by op type."""
 
 
 def snapshot_of(model: ir.Model) -> Snapshot | None:
-    everything = walk.nodes(model.graph)
-    if not any(map(is_dequantiser, everything)):
+    """Take the census of a model, or return None if it has no DequantizeLinear node."""
+    dequantisers = [node for node in walk.nodes(model.graph) if is_dequantiser(node)]
+    if not dequantisers:
         return None
-    states, in_float = {node: state_of(node) for node in float_nodes(model)}, defaultdict[str, list[str]](list)
-    tensors = Counter[str]()
-    for value in dict.fromkeys(walk.inputs_of(node)[0] for node in everything if is_dequantiser(node)):
-        source = walk.inputs_of(node)[0] if (node := value.producer()) and is_quantiser(node) else value
-        kind = "activations" if source.const_value is None else "weights" if source is value else "unbaked weights"
-        tensors[f"{type_name(value.dtype)} {kind}"] += 1
+    states = {node: state_of(node) for node in float_nodes(model)}
+
+    tensors = Counter(map(_describe_stored, dict.fromkeys(walk.inputs_of(node)[0] for node in dequantisers)))
+    for node in states:
+        for value in float_results(node):
+            if not is_quantised_already(value) and not dequantiser_behind(value):
+                tensors["float activations"] += 1
+
+    in_float: dict[str, list[str]] = {node.op_type: [] for node in states}
     for node, state in states.items():
-        in_float[node.op_type] += [name_of(node)] if state == "float" else []
-        floats = (value for value in node.outputs if value.dtype and value.dtype.is_floating_point())
-        tensors["float activations"] += sum(not is_quantised_already(v) and not dequantiser_behind(v) for v in floats)
-    by_count = sorted(
-        ((op_type, tuple(names)) for op_type, names in in_float.items() if names), key=lambda e: -len(e[1])
+        if state == "float":
+            in_float[node.op_type].append(name_of(node))
+    op_types = sorted(in_float, key=lambda op_type: -len(in_float[op_type]))
+    return Snapshot(
+        ops=dict(Counter(states.values()).most_common()),
+        tensors=dict(tensors.most_common()),
+        in_float={op_type: tuple(in_float[op_type]) for op_type in op_types if in_float[op_type]},
     )
-    return Snapshot(dict(Counter(states.values()).most_common()), dict((+tensors).most_common()), dict(by_count))
+
+
+def state_of(node: ir.Node) -> str:
+    """Classify a node that touches floats as "quantised", "weights only", "moving data" or "float"."""
+    if only_moves(node):
+        return "moving data"
+    if op(node) in BILINEAR:
+        dequantised = [dequantiser_behind(value) is not None for value in node.inputs[:2]]
+        if all(dequantised):
+            return "quantised"
+        return "weights only" if any(dequantised) else "float"
+
+    inputs = data_values(node)
+    results = [clamp_after(value) or value for value in node.outputs if is_float32(value)]
+    if not inputs and not results:  # its floats are not float32
+        return "float"
+    reads_integers = all(dequantiser_behind(value) is not None for value in inputs) or _is_fused_clamp(node, inputs[0])
+    return "quantised" if reads_integers and all(map(is_quantised_already, results)) else "float"
+
+
+def float_nodes(model: ir.Model) -> list[ir.Node]:
+    """Return the nodes that compute on floats or move them, apart from arithmetic on shapes."""
+    on_sizes = size_arithmetic(model.graph)
+    return [
+        node
+        for node in walk.nodes(model.graph)
+        if node not in on_sizes and node.op_type not in _NO_ARITHMETIC
+        if _floats_among((*walk.inputs_of(node), *node.outputs))
+    ]
+
+
+def float_results(node: ir.Node) -> list[ir.Value]:
+    """Return the node's outputs that have any floating-point type."""
+    return _floats_among(node.outputs)
 
 
 def mac_shares(model: ir.Model, macs: Mapping[str, float]) -> dict[str, float]:
-    """The share of multiply-adds by the type in which operands are stored, such as 'float16' or 'float32 x int4'."""
+    """Split the multiply-adds, given by node, by the types that operands are stored in, such as "float32 x int4"."""
     by_type: defaultdict[str, float] = defaultdict(float)
     for node in walk.nodes(model.graph):
         if count := macs.get(name_of(node)):
-            # A QLinear op follows each operand with its scale and zero point.
-            operands = walk.inputs_of(node)[::3] if op(node).startswith("QLinear") else walk.inputs_of(node)
-            by_type[" x ".join(sorted({_stored_type(value) for value in operands[:2]}))] += count
+            operands = walk.inputs_of(node)
+            if op(node).startswith("QLinear"):  # each operand is followed by its scale and its zero point
+                operands = operands[::3]
+            types = sorted({_stored_type(value) for value in operands[:2]})
+            by_type[" x ".join(types)] += count
     total = sum(by_type.values())
     return {name: count / total for name, count in sorted(by_type.items(), key=lambda item: -item[1])}
 
 
+def _floats_among(values: Iterable[ir.Value]) -> list[ir.Value]:
+    return [value for value in values if value.dtype and value.dtype.is_floating_point()]
+
+
+def _is_fused_clamp(node: ir.Node, source: ir.Value) -> bool:
+    """Whether the node is a clamp that the quantised op before it takes in."""
+    producer = source.producer()
+    return producer is not None and clamp_after(source) is node.outputs[0] and state_of(producer) == "quantised"
+
+
+def _describe_stored(stored: ir.Value) -> str:
+    """Name the kind of tensor that a DequantizeLinear reads, as in "int8 weights"."""
+    producer = stored.producer()
+    if stored.const_value is not None:
+        kind = "weights"
+    elif producer is not None and is_quantiser(producer) and walk.inputs_of(producer)[0].const_value is not None:
+        kind = "unbaked weights"
+    else:
+        kind = "activations"
+    return f"{type_name(stored.dtype)} {kind}"
+
+
 def _stored_type(value: ir.Value) -> str:
+    """Name the type that an operand had before it was dequantised and moved, without regard to its sign."""
     node = value.producer()
     while node is not None and (only_moves(node) or op(node) == "MaxPool") and op(node) not in ("Where", "Concat"):
         node = walk.inputs_of(node)[0].producer()
-    stored = walk.inputs_of(node)[0] if node is not None and op(node) == "DequantizeLinear" else value
-    return stored.dtype.numpy().name.replace("uint", "int") if stored.dtype else "unknown"
+    if node is not None and op(node) == "DequantizeLinear":
+        value = walk.inputs_of(node)[0]
+    return value.dtype.numpy().name.replace("uint", "int") if value.dtype else "unknown"
