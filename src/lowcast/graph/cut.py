@@ -1,4 +1,8 @@
-"""Cut part of a model out as a model of its own."""
+"""Cut part of a model out as a model of its own.
+
+`ancestors` finds the nodes behind some results, `needs` finds what those nodes read from elsewhere, and `cut` copies
+them into a new model whose inputs are those values.
+"""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
@@ -13,30 +17,33 @@ from lowcast.graph.walk import name_of
 
 
 def ancestors(results: Iterable[ir.Value], known: Collection[ir.Value] = ()) -> list[ir.Node]:
-    """The nodes that compute `results` from the `known` values, the nearest first."""
+    """Return the nodes that compute `results` from the `known` values, the nearest first."""
     found = dict.fromkeys(node for value in results if (node := value.producer()) is not None)
     queue = list(found)
-    for node in queue:
+    for node in queue:  # breadth first: the queue grows while it is read
         for value in walk.outer_reads(node):
-            if value not in known and (producer := value.producer()) is not None and producer not in found:
+            producer = value.producer()
+            if producer is not None and producer not in found and value not in known:
                 found[producer] = None
                 queue.append(producer)
     return queue
 
 
 def needs(nodes: Sequence[ir.Node]) -> list[ir.Value]:
-    """What the nodes read and none of them writes."""
+    """Return the values that the nodes read and none of them writes, in the order of first use."""
     written = {value for node in nodes for value in node.outputs}
     return list(dict.fromkeys(value for node in nodes for value in walk.outer_reads(node) if value not in written))
 
 
 def fixed_values(graph: ir.Graph, *, given_shapes: bool) -> set[ir.Value]:
-    """The values that no input's contents affect."""
+    """Return the values that are the same on every run.
+
+    With `given_shapes`, the inputs' shapes are taken to stay the same too, so what follows from them alone is fixed.
+    """
     fixed = set(graph.initializers.values())
     for node in graph:
-        if (given_shapes and op(node) in SHAPE_ONLY) or (
-            op(node) not in RANDOM and fixed.issuperset(walk.outer_reads(node))
-        ):
+        reads_only_shapes = given_shapes and op(node) in SHAPE_ONLY
+        if reads_only_shapes or (op(node) not in RANDOM and fixed.issuperset(walk.outer_reads(node))):
             fixed.update(node.outputs)
     return fixed
 
@@ -48,8 +55,13 @@ def cut(
     shapes: Mapping[str, Sequence[int | str | None]],
     frozen: Mapping[str, Array] | None = None,
 ) -> ir.Model:
-    """The nodes, which must be in order. What they need becomes inputs, or constants if it is `frozen`."""
-    needed, frozen = needs(nodes), frozen or {}
+    """Copy the nodes, which must be in topological order, into a new model that shares their weights.
+
+    Each other value that they need becomes an input, or a constant if `frozen` has contents for it. Inputs and outputs
+    take their shapes from `shapes`, where it names them.
+    """
+    frozen = frozen or {}
+    needed = needs(nodes)
     inputs = [value for value in needed if not value.is_initializer()]
     weights = [value for value in needed if value.is_initializer()]
     domains = {"", *(each.domain for node in nodes for each in (node, *_inner(node)))}

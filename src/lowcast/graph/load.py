@@ -1,4 +1,8 @@
-"""Read a model from a file or from memory, into normal form. The caller's file or object is never changed."""
+"""Read a model from a file or from memory. The caller's file or object is never changed.
+
+Loading parses the model, checks its size, maps its external weights, and brings it to the form that normalise.py
+describes. Whatever goes wrong on the way is reported as an InputError.
+"""
 
 import os
 from dataclasses import dataclass
@@ -21,9 +25,13 @@ from lowcast.support.files import PathLike, check_contents
 
 ModelSource = PathLike | onnx.ModelProto | ir.Model
 
+_ARCHIVE_MAGIC = (b"PK\3\4", b"\x1f\x8b")  # zip and gzip
+
 
 @dataclass(frozen=True)
 class Loaded:
+    """A model in normal form, and where it came from."""
+
     model: ir.Model
     label: str
     """What messages call it."""
@@ -32,23 +40,28 @@ class Loaded:
     size: int
     """Bytes, as stored."""
     notes: tuple[str, ...]
+    """What the user should know about how it was read."""
 
 
 def load(source: ModelSource, role: str = "the model", *, trust_types: bool = True) -> Loaded:
-    """Without `trust_types`, a wrong type on an inner tensor is dropped. Runtimes refuse such a model."""
+    """Read a model into normal form. Messages call it by its path, or by `role` if it has none.
+
+    A wrong type declared for an inner tensor is an error, as it is to runtimes. Without `trust_types`, such
+    declarations are dropped instead.
+    """
     if isinstance(source, ir.Model | onnx.ModelProto):
-        label, path = role, None
+        path = None
     elif isinstance(source, str | os.PathLike):
-        label, path = str(source), Path(source)
+        path = Path(source)
     else:
         raise InputError(f"Expected a path, an onnx.ModelProto or an onnx_ir.Model as {role}, not {type(source)}.")
+    label = role if path is None else str(source)
     progress.announce(f"Reading {label}")
     try:
         model = source.clone() if isinstance(source, ir.Model) else _deserialise(source, label)
-        optional = [walk.name_of(v) for v in model.graph.inputs if v.is_initializer() and model.ir_version > 3]
-        for node in () if trust_types else filter(is_standard, walk.nodes(model.graph)):
-            for value in (each for each in node.outputs if not each.is_graph_output()):
-                value.type = None
+        defaulted = _inputs_with_defaults(model)
+        if not trust_types:
+            _drop_inner_types(model)
         files = tuple(attach_weights(model, path, label))
         normalise(model, label)
         _read_constants(model, label)
@@ -56,22 +69,47 @@ def load(source: ModelSource, role: str = "the model", *, trust_types: bool = Tr
         raise
     except Exception as error:  # a damaged file can trip the libraries below in many ways
         raise InputError(f"{label} is not a valid model: {one_line(_root_cause(error))}") from error
-    defaults = [f"Inputs that have a default value are taken as constants: {some_of(optional)}."] if optional else []
-    notes = (*defaults, *unknown_op_notes(model))
-    return Loaded(model, label, files, sum(file.stat().st_size for file in files) or weight_bytes(model), notes)
+
+    notes = []
+    if defaulted:
+        notes.append(f"Inputs that have a default value are taken as constants: {some_of(defaulted)}.")
+    notes += unknown_op_notes(model)
+    size = sum(file.stat().st_size for file in files) or weight_bytes(model)
+    return Loaded(model, label, files, size, tuple(notes))
 
 
 def as_saved(path: Path) -> onnx.ModelProto | ir.Model:
-    """Not in normal form. External weights are mapped into an ir.Model, also through a cache's links."""
-    model = ir.serde.deserialize_model(proto := _parse(path))
-    return model if attach_weights(model, path, str(path))[1:] else proto
+    """Read a model just as it was saved, not in normal form.
+
+    One that has external weights comes as an ir.Model with those mapped, even through a cache's links.
+    """
+    proto = _parse(path)
+    model = ir.serde.deserialize_model(proto)
+    weight_files = attach_weights(model, path, str(path))[1:]
+    return model if weight_files else proto
 
 
 def weight_bytes(model: ir.Model) -> int:
+    """Return the size of all the constants of a model in normal form."""
     return sum(value.const_value.nbytes for value in walk.constants(model.graph) if value.const_value is not None)
 
 
+def _inputs_with_defaults(model: ir.Model) -> list[str]:
+    if model.ir_version < 4:  # every initializer had to be an input then
+        return []
+    return [walk.name_of(value) for value in model.graph.inputs if value.is_initializer()]
+
+
+def _drop_inner_types(model: ir.Model) -> None:
+    """Forget the declared types that inference can find again."""
+    for node in filter(is_standard, walk.nodes(model.graph)):
+        for value in node.outputs:
+            if not value.is_graph_output():
+                value.type = None
+
+
 def _deserialise(source: PathLike | onnx.ModelProto, label: str) -> ir.Model:
+    """Check that lowcast can read the model, and convert it to onnx-ir."""
     if isinstance(source, onnx.ModelProto):
         proto = onnx.ModelProto()
         proto.CopyFrom(source)
@@ -91,8 +129,9 @@ def _deserialise(source: PathLike | onnx.ModelProto, label: str) -> ir.Model:
         raise InputError(f"{label} has sparse initializers, which lowcast cannot read. Export it with dense weights.")
     for graph in (*proto_graphs(proto.graph), *proto.functions):
         for node in graph.node:
-            # onnx-ir would call it node_Add_7, which means nothing to the model's author.
-            node.name = node.name or f"{node.op_type}_{next(filter(None, node.output), '')}"
+            if not node.name:  # onnx-ir would call it node_Add_7, which means nothing to the model's author
+                first_output = next((name for name in node.output if name), "")
+                node.name = f"{node.op_type}_{first_output}"
     return ir.serde.deserialize_model(proto)
 
 
@@ -104,7 +143,7 @@ def _parse(path: Path) -> onnx.ModelProto:
     if path.stat().st_size >= 2**31:
         raise InputError(f"{path} is over 2 GB, which no ONNX file can be. If it holds weights, give the model's file.")
     raw = path.read_bytes()
-    if raw.startswith((b"PK\3\4", b"\x1f\x8b")):
+    if raw.startswith(_ARCHIVE_MAGIC):
         raise InputError(f"{path} is an archive or a PyTorch file, not an ONNX model. Unpack it, or export it to ONNX.")
     proto = onnx.ModelProto()
     try:
@@ -117,7 +156,7 @@ def _parse(path: Path) -> onnx.ModelProto:
 
 
 def _read_constants(model: ir.Model, label: str) -> None:
-    """Turn every constant into an array."""
+    """Decode every constant into an array, once, so that damaged data is found while loading."""
     for value in walk.constants(model.graph):
         if (tensor := value.const_value) is not None and tensor.dtype != ir.DataType.STRING:
             try:

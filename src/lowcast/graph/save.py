@@ -18,7 +18,7 @@ _ALIGNMENT = 4096  # so that runtimes can map each weight
 
 
 def checker_complaint(model: ir.Model) -> str | None:
-    """What ONNX's full checker finds wrong, if anything."""
+    """Return what ONNX's full checker finds wrong with the model, if anything."""
     try:
         onnx.checker.check_model(skeleton(model)[0], full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
@@ -27,35 +27,45 @@ def checker_complaint(model: ir.Model) -> str | None:
 
 
 def data_path(path: Path) -> Path:
+    """Return the path of the file that holds the weights of a large model saved at `path`."""
     return path.with_name(path.name + ".data")
 
 
 def save(model: ir.Model, path: Path) -> int:
-    """Returns the bytes written. Weights that would not fit in float32 stay outside in every precision."""
+    """Write the model atomically, and return the number of bytes written.
+
+    Weights go to a file of their own if they would not fit into the model's in float32, so that a model has the same
+    files in every precision.
+    """
     external = wide_bytes(model) > INLINE_LIMIT
     with atomic(path, dependent=external) as file:
         if external:
             with atomic(data_path(path)) as data:
                 model = _with_weights_in(data, data_path(path).name, model)
         file.write(to_proto(model).SerializeToString(deterministic=True))
-    return as_written(path).stat().st_size + (as_written(data_path(path)).stat().st_size if external else 0)
+    written = [path, data_path(path)] if external else [path]
+    return sum(as_written(each).stat().st_size for each in written)
 
 
 def _with_weights_in(file: BinaryIO, location: str, model: ir.Model) -> ir.Model:
+    """Write the model's weights to the file, and return a copy that refers to them there by the name `location`."""
     model = model.clone()
     for value in walk.constants(model.graph):
-        if (tensor := value.const_value) is not None and _can_be_external(tensor):
-            file.write(bytes(-file.tell() % _ALIGNMENT))
-            shape, name = ir.Shape(tensor.shape.numpy()), walk.name_of(value)
-            value.const_value = ir.ExternalTensor(
-                location, file.tell(), tensor.nbytes, tensor.dtype, shape=shape, name=name
-            )
-            # Only types of less than a byte need a copy, to pack them.
-            whole = tensor.dtype.bitwidth >= 8
-            file.write(np.ascontiguousarray(tensor.numpy()).view(np.uint8).data if whole else tensor.tobytes())
+        tensor = value.const_value
+        if tensor is None or not _can_be_external(tensor):
+            continue
+        file.write(bytes(-file.tell() % _ALIGNMENT))
+        shape = ir.Shape(tensor.shape.numpy())
+        value.const_value = ir.ExternalTensor(
+            location, file.tell(), tensor.nbytes, tensor.dtype, shape=shape, name=walk.name_of(value)
+        )
+        if tensor.dtype.bitwidth < 8:  # only these need a copy, to pack them
+            file.write(tensor.tobytes())
+        else:
+            file.write(np.ascontiguousarray(tensor.numpy()).view(np.uint8).data)
     return model
 
 
 def _can_be_external(tensor: ir.TensorProtocol) -> bool:
-    """Shape inference reads small int64 tensors, and only from the model's own file."""
+    """Small tensors stay inside, since shape inference reads them, and only from the model's own file."""
     return is_weight(tensor) or (tensor.dtype != ir.DataType.STRING and tensor.nbytes > _ALIGNMENT)

@@ -1,4 +1,7 @@
-"""Which of a node's float32 inputs and outputs may take another float type, by its op's schema."""
+"""Tell from an op's schema which of a node's float32 inputs and outputs may take another float type.
+
+A schema binds each input and output to a type parameter, such as T, and lists the types that each parameter allows.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,25 +13,30 @@ import onnx_ir as ir
 from lowcast.graph import walk
 from lowcast.graph.ops import CONTROL_FLOW, QUANTISERS, RANDOM, TYPE_ATTRIBUTES, op
 
-_COORDINATES = {("Resize", 1), ("OneHot", 0), ("OneHot", 1)}  # the schema allows less, but these count elements
+_COORDINATES = {("Resize", 1), ("OneHot", 0), ("OneHot", 1)}
+"""Inputs, by op and position, that stay in float32 whatever the schema allows, since they locate or count elements."""
 
 
 @dataclass(frozen=True)
 class Ports:
+    """Positions among a node's inputs and among its outputs."""
+
     inputs: frozenset[int]
     outputs: frozenset[int]
 
 
 def is_float32(value: ir.Value | None) -> bool:
+    """Whether the value is a float32 tensor, and not a sequence of them."""
     return value is not None and isinstance(value.type, ir.TensorType) and value.dtype == ir.DataType.FLOAT
 
 
 def touches_float32(node: ir.Node) -> bool:
+    """Whether the node reads or writes float32, counting what it exchanges with its subgraphs."""
     return any(value.dtype == ir.DataType.FLOAT for value in (*walk.reads(node), *walk.writes(node)))
 
 
 def why_not(node: ir.Node, dtype: ir.DataType, opset: int) -> str | None:
-    """Why the node cannot compute in `dtype`, or None if it can."""
+    """Return the reason that the node cannot compute in `dtype`, or None if it can."""
     if node.domain or _schema(node.op_type, opset) is None:
         return "not a standard ONNX op"
     if any(not isinstance(value.type, ir.TensorType) for value in (*walk.reads(node), *walk.writes(node))):
@@ -46,7 +54,7 @@ def why_not(node: ir.Node, dtype: ir.DataType, opset: int) -> str | None:
 
 
 def ports(node: ir.Node, dtype: ir.DataType, opset: int) -> Ports:
-    """The positions that change type when the node is lowered to `dtype`."""
+    """Return the positions that change type when the node is lowered to `dtype`."""
     schema = _schema(node.op_type, opset)
     assert schema is not None
     allowed = _parameters_taking(node.op_type, opset, dtype)
@@ -56,14 +64,18 @@ def ports(node: ir.Node, dtype: ir.DataType, opset: int) -> Ports:
         if is_float32(value) and _parameter(schema.inputs, index) in allowed and (op(node), index) not in _COORDINATES
     }
     # A result follows the inputs that share its type parameter, unless the node itself states its type.
-    free = op(node) in TYPE_ATTRIBUTES or op(node) in CONTROL_FLOW or op(node) == "ConstantOfShape"
-    following = allowed if free else set(taken.values())
-    outputs = (i for i, v in enumerate(node.outputs) if is_float32(v) and _parameter(schema.outputs, i) in following)
+    states_type = op(node) in TYPE_ATTRIBUTES or op(node) in CONTROL_FLOW or op(node) == "ConstantOfShape"
+    changing = allowed if states_type else set(taken.values())
+    outputs = [
+        index
+        for index, value in enumerate(node.outputs)
+        if is_float32(value) and _parameter(schema.outputs, index) in changing
+    ]
     return Ports(frozenset(taken), frozenset(outputs))
 
 
 def first_opset_taking(op_type: str, dtype: ir.DataType, start: int) -> int | None:
-    """The first opset, from `start` on, at which the op's first input may have `dtype`."""
+    """Return the first opset, from `start` on, at which the op's first input may have `dtype`."""
     for opset in range(start, onnx.defs.onnx_opset_version() + 1):
         schema = _schema(op_type, opset)
         if schema is not None and schema.inputs[0].type_str in _parameters_taking(op_type, opset, dtype):
@@ -89,6 +101,7 @@ def _schema(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
 
 @cache
 def _parameters_taking(op_type: str, opset: int, dtype: ir.DataType) -> frozenset[str]:
+    """Return the op's type parameters that allow `dtype`."""
     schema = _schema(op_type, opset)
     assert schema is not None
     wanted = f"tensor({dtype.name.lower()})"

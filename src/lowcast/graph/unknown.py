@@ -1,4 +1,7 @@
-"""Custom ops that neither ONNX nor ONNX Runtime defines. They are kept as they are, and nothing here can run them."""
+"""Find and report the custom ops that neither ONNX nor ONNX Runtime defines.
+
+Such nodes are kept as they are. Nothing here can run them, unless the user gives their library.
+"""
 
 from collections import Counter
 
@@ -16,23 +19,27 @@ def unknown_nodes(model: ir.Model) -> list[ir.Node]:
 
 
 def unknown_op_notes(model: ir.Model) -> list[str]:
-    counts = Counter(map(_spelled, unknown_nodes(model)))
-    listed = some_of((f"{name} ({count} node{'s' * (count > 1)})" for name, count in counts.items()), 8)
-    return [f"Custom ops are kept as they are, with their inputs' types: {listed}."] if counts else []
+    """Return a note that lists the model's unknown ops, or no note if it has none."""
+    counts = Counter(map(_qualified_type, unknown_nodes(model)))
+    if not counts:
+        return []
+    entries = [f"{name} ({count} {'node' if count == 1 else 'nodes'})" for name, count in counts.items()]
+    return [f"Custom ops are kept as they are, with their inputs' types: {some_of(entries, 8)}."]
 
 
 def refusal(model: ir.Model, cause: str) -> RunError:
-    """The error for a model that ONNX Runtime did not load, given the cause in its words."""
-    for node in unknown_nodes(model) if "registered" in cause else ():
-        if f":{node.op_type}(" in cause or f"for {node.op_type} " in cause:
-            where = f" (node '{node.name}')" if node.name else ""
-            return UnknownOpError(
-                f"The custom op {_spelled(node)}{where} cannot run: ONNX Runtime has no kernel for it. "
-                "Give its library with --library FILE.so, or cut it away with `lowcast extract`."
-            )
+    """Return the error to raise for a model that ONNX Runtime did not load, given the cause in the runtime's words."""
+    if "registered" in cause:
+        for node in unknown_nodes(model):
+            if f":{node.op_type}(" in cause or f"for {node.op_type} " in cause:
+                where = f" (node '{node.name}')" if node.name else ""
+                return UnknownOpError(
+                    f"The custom op {_qualified_type(node)}{where} cannot run: ONNX Runtime has no kernel for it. "
+                    "Give its library with --library FILE.so, or cut it away with `lowcast extract`."
+                )
     kind = ConflictError if "InferenceError]" in cause else RunError
     return kind(f"ONNX Runtime cannot load the model: {cause}")
 
 
-def _spelled(node: ir.Node) -> str:
+def _qualified_type(node: ir.Node) -> str:
     return f"{node.domain}::{node.op_type}".removeprefix("::")
