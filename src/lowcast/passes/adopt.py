@@ -1,8 +1,14 @@
-"""Bring a model's own Q/DQ nodes and its Gemms to one form, keeping every scale."""
+"""Bring a model's own Q/DQ nodes and its Gemms to one form, keeping every scale.
+
+Models from quantisation-aware training come in many spellings. After this pass, placing new Q/DQ nodes among the
+model's own has only one to deal with.
+"""
 
 import numpy as np
 import onnx_ir as ir
 
+from lowcast.formats.arrays import Array
+from lowcast.formats.grids import Grid
 from lowcast.graph import edit, walk
 from lowcast.graph.layers import Layer
 from lowcast.graph.ops import op
@@ -11,52 +17,69 @@ from lowcast.targets.scheme import Scheme
 
 
 def adopt(model: ir.Model, scheme: Scheme) -> None:
-    """Weights that are quantised at run time become integers, and absent zero points are spelled out."""
+    """Rewrite the model's own quantisation in place.
+
+    It needs a model in normal form. It stores as integers the weights that were quantised at run time, spells out
+    absent zero points, folds Gemm's factors and Transposes of quantised weights into constants, and turns an int32
+    bias into floats for a target that takes those. It leaves every scale, and what the model computes.
+    """
     editor = edit.Editor(model)
     for node in walk.nodes(model.graph):
         if op(node) == "Gemm":
             _fold_factors(editor, node)
         elif op(node) == "Transpose":
             _transpose_stored(editor, node)
-        if (grid := grid_of(node)) is None:
-            continue
-        weight, result = _constant(node.inputs[0]), node.outputs[0]
-        as_float = is_dequantiser(node) and grid.dtype == np.int32 and not scheme.integer_bias
-        if weight is not None and (is_quantiser(node) or as_float) and not result.is_graph_output():
-            contents = grid.dequantise(weight).astype(grid.scale.dtype) if as_float else grid.quantise(weight)
-            result.replace_all_uses_with(editor.constant(contents, f"{result.name}_baked", edit.graph_of(node)))
-        elif walk.operand(node, 2) is None:
-            editor.set_operand(node, 2, grid.zero)
+        elif (grid := grid_of(node)) is not None:
+            _adopt_qdq(editor, node, grid, scheme)
     edit.prune(model.graph)
 
 
+def _adopt_qdq(editor: edit.Editor, node: ir.Node, grid: Grid, scheme: Scheme) -> None:
+    """Replace a Q or DQ node by its result if that is to be a constant, or else give it a zero point."""
+    constant = _constant(node.inputs[0])
+    result = node.outputs[0]
+    is_unwanted_integer_bias = is_dequantiser(node) and grid.dtype == np.int32 and not scheme.integer_bias
+    if constant is not None and (is_quantiser(node) or is_unwanted_integer_bias) and not result.is_graph_output():
+        baked = grid.quantise(constant) if is_quantiser(node) else grid.dequantise(constant).astype(grid.scale.dtype)
+        result.replace_all_uses_with(editor.constant(baked, f"{result.name}_baked", edit.graph_of(node)))
+    elif walk.operand(node, 2) is None:
+        editor.set_operand(node, 2, grid.zero)
+
+
 def _fold_factors(editor: edit.Editor, node: ir.Node) -> None:
-    """Integer kernels take neither alpha nor beta, and only a vector as their bias."""
+    """Fold a Gemm's alpha and beta into its constants, and make its bias a vector, as integer kernels need."""
     for name, index in (("alpha", 1), ("beta", 2)):
-        factor, array = node.attributes.get_float(name, 1.0), walk.array_of(walk.operand(node, index))
+        factor = node.attributes.get_float(name, 1.0)
+        operand = walk.operand(node, index)
+        array = walk.array_of(operand)
         if array is not None and factor != 1:
             editor.set_operand(node, index, array * array.dtype.type(factor))
-        if array is not None or factor == 1 or walk.operand(node, index) is None:
+        if array is not None or factor == 1 or operand is None:
             node.attributes.pop(name, None)
-    layer, bias = Layer.of(node), walk.array_of(walk.operand(node, 2))
+    layer = Layer.of(node)
+    bias = walk.array_of(walk.operand(node, 2))
     if layer is not None and bias is not None and bias.shape in ((), (1,), (1, 1), (1, layer.outputs)):
         editor.set_operand(node, 2, np.resize(bias, layer.outputs))
 
 
 def _transpose_stored(editor: edit.Editor, node: ir.Node) -> None:
-    """A trained Linear layer often comes as DQ, Transpose, MatMul. The integers are transposed instead."""
-    source = walk.inputs_of(node)[0].producer()
-    grid, stored = grid_of(source), walk.array_of(source.inputs[0]) if source is not None else None
-    if source is None or grid is None or stored is None or grid.block or not is_dequantiser(source):
+    """Transpose the stored integers instead, where a trained Linear layer comes as DQ, Transpose, MatMul."""
+    dequantiser = walk.inputs_of(node)[0].producer()
+    if dequantiser is None or not is_dequantiser(dequantiser):
+        return
+    grid = grid_of(dequantiser)
+    stored = walk.array_of(dequantiser.inputs[0])
+    if grid is None or grid.block or stored is None:
         return
     order = list(node.attributes.get_ints("perm") or reversed(range(stored.ndim)))
-    axis = {} if grid.axis is None else {"axis": order.index(grid.axis % stored.ndim)}
-    moved, add = np.ascontiguousarray(stored.transpose(order)), editor.before(node)
-    edit.replace(node, add("DequantizeLinear", moved, grid.scale, grid.zero, type=node.outputs[0].dtype, **axis))
+    attributes = {} if grid.axis is None else {"axis": order.index(grid.axis % stored.ndim)}
+    moved = np.ascontiguousarray(stored.transpose(order))
+    add = editor.before(node)
+    edit.replace(node, add("DequantizeLinear", moved, grid.scale, grid.zero, type=node.outputs[0].dtype, **attributes))
 
 
-def _constant(value: ir.Value | None) -> np.ndarray | None:
-    """Exporters of trained models often leave a Transpose between a weight and its quantiser."""
+def _constant(value: ir.Value | None) -> Array | None:
+    """Return a constant's contents, also through the Transpose that exporters leave before a weight's quantiser."""
     node = value.producer() if value is not None else None
     if node is not None and op(node) == "Transpose" and (array := walk.array_of(node.inputs[0])) is not None:
         return np.ascontiguousarray(array.transpose(node.attributes.get_ints("perm")))

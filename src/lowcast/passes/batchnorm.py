@@ -18,6 +18,7 @@ _EPSILON = 2.0**-10  # with a variance of 1 - 2^-10, which float16 holds, the di
 
 
 def can_fold(node: ir.Node) -> bool:
+    """Whether the node is a float32 BatchNormalization for inference, with a constant vector for each parameter."""
     return (
         op(node) == "BatchNormalization"
         and len(node.outputs) == 1
@@ -28,22 +29,31 @@ def can_fold(node: ir.Node) -> bool:
 
 
 def fold_batch_norms(model: ir.Model, names: Collection[str]) -> None:
+    """Fold the named nodes in place, computing in float64.
+
+    It needs `can_fold` to hold for each of them. One that alone reads a Conv, ConvTranspose or Gemm with constant
+    weights goes into those, and that layer's result takes its name. Any other stays, with its variance moved into its
+    scale. It leaves what the model computes, up to float32 rounding.
+    """
     editor = edit.Editor(model)
     for node in walk.nodes(model.graph):
-        if node.name in names:
-            scale, shift, mean, variance = (_wide(value) for value in node.inputs[1:])
-            factor = scale / np.sqrt(variance + (node.attributes.get_float("epsilon", 1e-5) or 0.0))
-            if (layer := _layer_before(node)) is not None:
-                _fold_into(editor, layer, factor, shift - mean * factor)
-                edit.replace(node, layer.outputs[0])
-            else:
-                _set_input(editor, node, 1, factor)
-                _set_input(editor, node, 4, np.full_like(variance, 1 - _EPSILON))
-                node.attributes["epsilon"] = ir.AttrFloat32("epsilon", _EPSILON)
+        if node.name not in names:
+            continue
+        scale, shift, mean, variance = map(_in_float64, node.inputs[1:])
+        epsilon = node.attributes.get_float("epsilon", 1e-5) or 0.0
+        factor = scale / np.sqrt(variance + epsilon)
+        if (layer := _layer_before(node)) is not None:
+            _fold_into(editor, layer, factor, shift - mean * factor)
+            edit.replace(node, layer.outputs[0])
+        else:
+            _set_input(editor, node, 1, factor)
+            _set_input(editor, node, 4, np.full_like(variance, 1 - _EPSILON))
+            node.attributes["epsilon"] = ir.AttrFloat32("epsilon", _EPSILON)
     edit.prune(model.graph)
 
 
 def _layer_before(norm: ir.Node) -> ir.Node | None:
+    """Return the layer with constant weights whose result only this normalisation reads, if there is one."""
     source = norm.inputs[0]
     layer = source.producer() if source is not None else None
     if source is None or layer is None or op(layer) not in ("Conv", "ConvTranspose", "Gemm"):
@@ -53,15 +63,17 @@ def _layer_before(norm: ir.Node) -> ir.Node | None:
 
 
 def _fold_into(editor: edit.Editor, layer: ir.Node, factor: Array, offset: Array) -> None:
-    weight = _wide(layer.inputs[1])
-    bias = _wide(operand(layer, 2)) if operand(layer, 2) is not None else np.zeros(())
+    """Make the layer give `result * factor + offset`, with one of each for every output channel."""
+    weight = _in_float64(layer.inputs[1])
+    bias = _in_float64(operand(layer, 2)) if operand(layer, 2) is not None else np.zeros(())
     if op(layer) == "ConvTranspose":  # [inputs, outputs / groups, ...]
         groups = layer.attributes.get_int("group", 1) or 1
         grouped = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
         weight = (grouped * factor.reshape(groups, 1, -1, 1)).reshape(weight.shape)
     elif op(layer) == "Gemm":
         weight = weight * (factor[:, None] if layer.attributes.get_int("transB", 0) else factor)
-        bias = bias * (beta.as_float() if (beta := layer.attributes.pop("beta", None)) else 1.0)
+        if (beta := layer.attributes.pop("beta", None)) is not None:
+            bias = bias * beta.as_float()
     else:
         weight = weight * factor.reshape(-1, *[1] * (weight.ndim - 1))
     _set_input(editor, layer, 1, weight)
@@ -72,7 +84,7 @@ def _set_input(editor: edit.Editor, node: ir.Node, index: int, array: Array) -> 
     editor.set_operand(node, index, array.astype(np.float32))
 
 
-def _wide(value: ir.Value | None) -> Array:
+def _in_float64(value: ir.Value | None) -> Array:
     array = array_of(value)
     assert array is not None
     return array.astype(np.float64)

@@ -1,4 +1,7 @@
-"""Scale a matrix op's operands by powers of two and its result back, which changes no bit of a float32 result."""
+"""Scale a matrix op's operands by powers of two and its result back, to keep all three within a narrow type's range.
+
+A power of two changes only a float's exponent, so this changes no bit of a float32 result.
+"""
 
 from collections.abc import Mapping
 
@@ -10,17 +13,25 @@ from lowcast.plan import Rescale
 
 
 def rescale(model: ir.Model, rescales: Mapping[str, Rescale]) -> None:
+    """Apply a plan's rescaling, given by node name, in place.
+
+    It needs each named node to be a float32 matrix op. It scales the operands and the bias, in their constants or by a
+    Mul, and adds a Mul that scales the result back. It leaves the result's name and value, and what others read.
+    """
     if not rescales:
         return
     editor = edit.Editor(model)
     for node in walk.nodes(model.graph):
-        if (entry := rescales.get(walk.name_of(node))) is not None:
-            total = entry.first + entry.second
-            for index, exponent in enumerate((entry.first, entry.second, total)):
-                if exponent and (value := walk.operand(node, index)) is not None:
-                    node.replace_input_with(index, _scaled(editor, node, value, exponent))
-            if total:
-                _scale_back(editor, node.outputs[0], total)
+        entry = rescales.get(walk.name_of(node))
+        if entry is None:
+            continue
+        total = entry.first + entry.second  # by which the products grow, and so must the bias
+        for index, exponent in enumerate((entry.first, entry.second, total)):
+            value = walk.operand(node, index)
+            if exponent and value is not None:
+                node.replace_input_with(index, _scaled(editor, node, value, exponent))
+        if total:
+            _scale_back(editor, node.outputs[0], total)
     edit.prune(model.graph)
 
 

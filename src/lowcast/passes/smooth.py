@@ -1,9 +1,14 @@
-"""Move a shift and a factor for each channel out of an activation, so that one scale suits all its channels.
+"""SmoothQuant: move a shift and a factor for each channel out of an activation, so that one scale suits all of them.
+
+An activation x becomes (x - shift) / factor, and the op that reads it makes up for that: a layer in its weights and
+bias, attention in its other operand or its result. Where it can, the change is folded into the constants of the nodes
+that produce x. Otherwise it costs a Sub and a Mul at run time.
 
 Every rewrite here is exact. A tensor whose values change gets a new name, so that no comparison pairs it with the old.
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -18,14 +23,36 @@ from lowcast.plan import Smoothing
 from lowcast.targets.scheme import Scheme
 
 Edits = list[Callable[[edit.Editor], object]]
+"""Changes that are collected first, and made only once all of them are known to be possible."""
 
 # f(x / s) = f(x) / s for s > 0, channel by channel.
 _SCALE_FREE = frozenset({"Relu", "LeakyRelu", "Identity"})
 _POOLS = frozenset({"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"})
+_SILENCING_FILL = -1e4
+"""A score that is replaced by this or less gets no weight from a Softmax, however the other scores are shifted."""
+
+
+@dataclass(frozen=True)
+class _Change:
+    """The change from x to (x - shift) / factor. Both are vectors along `axis`, which counts from the end."""
+
+    axis: int
+    factor: Array
+    shift: Array
+
+    def broadcast(self, vector: Array) -> Array:
+        return vector.reshape(-1, *[1] * (-self.axis - 1))
 
 
 def smooth(model: ir.Model, entries: Mapping[str, Smoothing], scheme: Scheme) -> None:
-    editor, nodes = edit.Editor(model), {name_of(node): node for node in walk.nodes(model.graph)}
+    """Apply a plan's smoothing, given by node name, in place.
+
+    It needs a float32 model in normal form that has every node which the entries name. It changes weights and biases,
+    adds Sub, Mul and Add nodes where nothing can be folded, and renames the tensors whose values change. It leaves the
+    model's outputs as they were, up to float32 rounding.
+    """
+    editor = edit.Editor(model)
+    nodes = {name_of(node): node for node in walk.nodes(model.graph)}
     for name, entry in entries.items():
         readers = [nodes[each] for each in (name, *entry.also)]
         if entry.kind == "input":
@@ -38,46 +65,76 @@ def smooth(model: ir.Model, entries: Mapping[str, Smoothing], scheme: Scheme) ->
 
 
 def folds(layers: list[Layer], scheme: Scheme, *, shifted: bool) -> bool:
-    """Whether what feeds these layers can take the change in, at no cost at run time."""
-    one = np.ones(1, np.float32)
-    return (
-        _fold(walk.inputs_of(layers[0].node)[0], len(layers), layers[0].channel_axis, one, one * shifted, scheme)
-        is not None
-    )
+    """Whether the nodes that feed these layers can take in a factor, and perhaps a shift, at no cost at run time."""
+    trial = _Change(layers[0].channel_axis, np.ones(1, np.float32), np.full(1, float(shifted), np.float32))
+    source = walk.inputs_of(layers[0].node)[0]
+    return _fold(source, len(layers), trial, scheme) is not None
+
+
+def path_to_softmax(node: ir.Node) -> list[ir.Node] | None:
+    """Return the node and those after it, if all that they do is scale, bias and mask the scores for a Softmax."""
+    path = [node]
+    while (reader := walk.sole_reader(path[-1].outputs[0])) is not None:
+        if is_row_softmax(reader):
+            return path
+        if not _only_adjusts(reader, path[-1].outputs[0]):
+            break
+        path.append(reader)
+    return None
+
+
+def is_row_softmax(node: ir.Node | None) -> bool:
+    """Whether the node is a Softmax over the last axis, taking axis 3 for the last of attention's four."""
+    return node is not None and op(node) == "Softmax" and node.attributes.get_int("axis") in (-1, 3)
+
+
+def _only_adjusts(node: ir.Node, scores: ir.Value) -> bool:
+    """Whether the node adds to the scores, masks them, or scales them by one constant."""
+    if op(node) == "Where":
+        fills = map(array_of, node.inputs[1:])
+        return any(fill is not None and fill.max() <= _SILENCING_FILL for fill in fills)
+    if op(node) in ("Mul", "Div"):
+        scale = array_of(node.inputs[1])
+        return node.inputs[0] is scores and scale is not None and scale.size == 1
+    return op(node) == "Add"
 
 
 def _smooth_input(editor: edit.Editor, layers: list[Layer], entry: Smoothing, scheme: Scheme) -> None:
-    source, axis = walk.inputs_of(layers[0].node)[0], layers[0].channel_axis
-    if (edits := _fold(source, len(layers), axis, entry.factor, entry.shift, scheme)) is not None:
-        for change in edits:
-            change(editor)
+    """Smooth the input that the layers share. Their weights take the factor, and their biases the shift."""
+    source = walk.inputs_of(layers[0].node)[0]
+    change = _Change(layers[0].channel_axis, entry.factor, entry.shift)
+    edits = _fold(source, len(layers), change, scheme)
+    if edits is None:
+        source = _smoothed(editor.after(source), source, change.broadcast(entry.shift), change.broadcast(entry.factor))
     else:
-        source = _affine(editor.after(source), source, _along(entry.shift, axis), _along(entry.factor, axis))
+        for make in edits:
+            make(editor)
     for layer in layers:
         matrix = layer.matrix(layer.weight)
         layer.node.replace_input_with(0, source)
         if entry.shift.any():
             if op(layer.node) == "MatMul" and layer.bias_holder() is not None:
-                _rename(editor, layer.node.outputs[0])
-            layer.add_bias(
-                editor, (matrix * layer.by_column(entry.shift)).sum(2, np.float64).astype(np.float32).ravel()
-            )
+                _mark_changed(editor, layer.node.outputs[0])  # only the Add after it makes up for the shift
+            correction = (matrix * layer.by_column(entry.shift)).sum(2, np.float64)
+            layer.add_bias(editor, correction.astype(np.float32).ravel())
         editor.set_operand(layer.node, 1, layer.from_matrix(matrix * layer.by_column(entry.factor)))
 
 
 def _balance_scores(editor: edit.Editor, node: ir.Node, entry: Smoothing) -> None:
-    """Queries are multiplied by what keys are divided by. A Softmax follows, which is blind to a shift of the keys."""
+    """Multiply the queries by what the keys are divided by. The Softmax that follows is blind to the keys' shift."""
     queries, keys = walk.inputs_of(node)
-    add, factor, shift = editor.before(node), entry.factor, entry.shift
-    node.replace_input_with(0, add("Mul", queries, factor))
-    node.replace_input_with(1, _affine(add, keys, shift.swapaxes(-1, -2), factor.swapaxes(-1, -2)))
-    for each in path_to_softmax(node) or () if shift.any() else ():
-        _rename(editor, each.outputs[0])
+    add = editor.before(node)
+    node.replace_input_with(0, add("Mul", queries, entry.factor))
+    node.replace_input_with(1, _smoothed(add, keys, entry.shift.swapaxes(-1, -2), entry.factor.swapaxes(-1, -2)))
+    if entry.shift.any():
+        for shifted in path_to_softmax(node) or ():
+            _mark_changed(editor, shifted.outputs[0])
 
 
 def _smooth_values(editor: edit.Editor, node: ir.Node, entry: Smoothing) -> None:
-    """Each row of a Softmax sums to 1, so a shift of the values comes out unchanged."""
-    node.replace_input_with(1, _affine(editor.before(node), walk.inputs_of(node)[1], entry.shift, entry.factor))
+    """Smooth attention's values, and undo it on the result. A Softmax's rows sum to 1, so a shift passes unchanged."""
+    values = walk.inputs_of(node)[1]
+    node.replace_input_with(1, _smoothed(editor.before(node), values, entry.shift, entry.factor))
 
     def restore(add: edit.Cursor) -> ir.Value:
         scaled = add("Mul", node.outputs[0], entry.factor)
@@ -86,114 +143,121 @@ def _smooth_values(editor: edit.Editor, node: ir.Node, entry: Smoothing) -> None
     editor.follow_with(node.outputs[0], "smoothed", restore)
 
 
-def path_to_softmax(node: ir.Node) -> list[ir.Node] | None:
-    """The node and those after it, if all that they do is scale, bias and mask the scores for a Softmax."""
-    path = [node]
-    while (reader := walk.sole_reader(path[-1].outputs[0])) is not None:
-        if is_row_softmax(reader):
-            return path
-        other = array_of(next((value for value in reader.inputs if value is not path[-1].outputs[0]), None))
-        scales = op(reader) in ("Mul", "Div") and other is not None and other.size == 1
-        masks = op(reader) == "Where" and any(
-            (fill := array_of(value)) is not None and fill.max() <= -1e4 for value in reader.inputs[1:]
-        )
-        if not (op(reader) == "Add" or masks or (scales and array_of(reader.inputs[0]) is None)):
-            break
-        path.append(reader)
-    return None
+def _smoothed(add: edit.Cursor, value: ir.Value, shift: Array, factor: Array) -> ir.Value:
+    """Add the nodes that compute (value - shift) / factor at run time."""
+    if shift.any():
+        value = add("Sub", value, shift)
+    if (factor != 1).any():
+        value = add("Mul", value, 1 / factor)
+    return value
 
 
-def is_row_softmax(node: ir.Node | None) -> bool:
-    """Over the last axis of a tensor of four axes, or of any rank if it says -1."""
-    return node is not None and op(node) == "Softmax" and node.attributes.get_int("axis") in (-1, 3)
-
-
-def _affine(add: edit.Cursor, value: ir.Value, shift: Array, factor: Array) -> ir.Value:
-    value = add("Sub", value, shift) if shift.any() else value
-    return add("Mul", value, 1 / factor) if (factor != 1).any() else value
-
-
-def _along(vector: Array, axis: int) -> Array:
-    return vector.reshape(-1, *[1] * (-axis - 1))
-
-
-def _rename(editor: edit.Editor, value: ir.Value) -> None:
+def _mark_changed(editor: edit.Editor, value: ir.Value) -> None:
     if not name_of(value).endswith("_smoothed"):
         value.name = editor.value_names.fresh(f"{value.name}_smoothed")
 
 
-def _fold(value: ir.Value, readers: int, axis: int, factor: Array, shift: Array, scheme: Scheme) -> Edits | None:
-    """The edits that turn `value` into (value - shift) / factor, if nothing else reads it and its producers can."""
+def _fold(value: ir.Value, readers: int, change: _Change, scheme: Scheme) -> Edits | None:
+    """Return the edits that make the change to `value`, which must have just that many readers, or None."""
     node = value.producer()
-    if (
-        node is None
-        or value.is_graph_output()
-        or sum(op(use.node) not in SHAPE_ONLY for use in value.uses()) != readers
-    ):
+    if node is None or value.is_graph_output():
         return None
-    edits = _fold_into(node, axis, factor, shift, scheme)
-    return None if edits is None else [*edits, lambda editor: _rename(editor, value)]
+    if sum(op(use.node) not in SHAPE_ONLY for use in value.uses()) != readers:
+        return None
+    edits = _fold_into(node, change, scheme)
+    return None if edits is None else [*edits, lambda editor: _mark_changed(editor, value)]
 
 
-def _fold_into(node: ir.Node, axis: int, factor: Array, shift: Array, scheme: Scheme) -> Edits | None:
-    def change(index: int, offset: Array | float = 0.0, by: Array | None = None) -> Edits:
-        def edit_constant(editor: edit.Editor) -> None:
-            editor.set_operand(node, index, (array_of(node.inputs[index]) - offset) / (spread if by is None else by))  # type: ignore[operator]
-
-        return [edit_constant]
-
-    def onward(index: int, next_axis: int = axis, next_shift: Array = shift) -> Edits | None:
-        return _fold(walk.inputs_of(node)[index], 1, next_axis, factor, next_shift, scheme)
-
-    spread, shifted, name = _along(factor, axis), bool(shift.any()), op(node)
-    constant = next((index for index, value in enumerate(node.inputs) if array_of(value) is not None), None)
+def _fold_into(node: ir.Node, change: _Change, scheme: Scheme) -> Edits | None:
+    """Return the edits that make the change to a node's result, in its constants or further upstream, or None."""
     if (layer := Layer.of(node)) is not None:
-        return _fold_into_layer(layer, axis, factor, shift)
-    scalar = (
-        name in ("Add", "Mul", "Div") and constant is not None and walk.inputs_of(node)[constant].shape in ([], [1])
-    )
-    if scalar and scheme.placement == "kernels":  # a runtime's fusions look for such constants, as for GELU's 0.5
-        return None
-    if name == "Add" and constant is not None:
-        before = onward(1 - constant, next_shift=shift * 0)
-        return None if before is None else before + change(constant, _along(shift, axis))
-    if name == "Transpose" and len(order := node.attributes.get_ints("perm") or ()) >= -axis:
-        return onward(0, order[axis] - len(order))
-    if name == "LayerNormalization" and axis == -1 and all(array_of(value) is not None for value in node.inputs[1:]):
-        has_bias = len(node.inputs) > 2
-        return change(1) + (change(2, shift) if has_bias else []) if has_bias or not shifted else None
-    if shifted:
-        return None
-    if name == "Mul" and constant is not None:
-        return change(constant)
-    if name == "Div" and constant == 1:
-        return change(1, by=1 / spread)
-    if name == "Mul" and node.inputs[0] is not node.inputs[1]:  # by a mask or a gate
-        return onward(0) or onward(1)
-    zero_padding = name == "Pad" and pads_with_zeros(node) and _keeps_channels(node, axis)
-    pooled = name in _POOLS and -axis == len(node.attributes.get_ints("kernel_shape") or [0] * (-axis - 1)) + 1
-    return onward(0) if name in _SCALE_FREE or zero_padding or pooled else None
+        return _fold_into_layer(layer, change)
+    if op(node) == "LayerNormalization":
+        return _fold_into_norm(node, change)
+    if op(node) in ("Add", "Mul", "Div"):
+        return _fold_into_arithmetic(node, change, scheme)
+    if op(node) == "Transpose":
+        order = node.attributes.get_ints("perm") or ()
+        if len(order) < -change.axis:
+            return None
+        return _fold(walk.inputs_of(node)[0], 1, replace(change, axis=order[change.axis] - len(order)), scheme)
+    if not change.shift.any() and _commutes_with_factor(node, change.axis):
+        return _fold(walk.inputs_of(node)[0], 1, change, scheme)
+    return None
 
 
-def _keeps_channels(pad: ir.Node, axis: int) -> bool:
-    pads = array_of(walk.operand(pad, 1))
-    return (
-        pads is not None
-        and walk.operand(pad, 3) is None
-        and len(pads) >= -2 * axis
-        and not pads.reshape(2, -1)[:, axis].any()
-    )
-
-
-def _fold_into_layer(layer: Layer, axis: int, factor: Array, shift: Array) -> Edits | None:
+def _fold_into_layer(layer: Layer, change: _Change) -> Edits | None:
     node = layer.node
-    fits = layer.result_axis == axis and len(factor) in (1, layer.outputs) and layer.outputs > 1
-    if not fits or not layer.takes_bias or not layer.owns_weight or (shift.any() and op(node) == "MatMul"):
+    is_shifted = change.shift.any()
+    fits = layer.result_axis == change.axis and len(change.factor) in (1, layer.outputs) and layer.outputs > 1
+    if not fits or not layer.takes_bias or not layer.owns_weight or (is_shifted and op(node) == "MatMul"):
         return None
 
     def edit_layer(editor: edit.Editor) -> None:
-        editor.set_operand(node, 1, layer.from_matrix(layer.matrix(layer.weight) / factor.reshape(layer.groups, -1, 1)))
-        if (bias := array_of(walk.operand(node, 2))) is not None or shift.any():
-            editor.set_operand(node, 2, ((0 if bias is None else bias) - shift) / factor)
+        matrix = layer.matrix(layer.weight) / change.factor.reshape(layer.groups, -1, 1)
+        editor.set_operand(node, 1, layer.from_matrix(matrix))
+        bias = array_of(walk.operand(node, 2))
+        if bias is not None or is_shifted:
+            editor.set_operand(node, 2, ((0 if bias is None else bias) - change.shift) / change.factor)
 
     return [edit_layer]
+
+
+def _fold_into_norm(node: ir.Node, change: _Change) -> Edits | None:
+    if change.axis != -1 or any(array_of(value) is None for value in node.inputs[1:]):
+        return None
+    scale_edits = _edit_constant(node, 1, change.factor)
+    if len(node.inputs) > 2:
+        return scale_edits + _edit_constant(node, 2, change.factor, change.shift)
+    return None if change.shift.any() else scale_edits
+
+
+def _fold_into_arithmetic(node: ir.Node, change: _Change, scheme: Scheme) -> Edits | None:
+    """Fold into an Add, a Mul or a Div. Only an Add's constant can take a shift."""
+    inputs = walk.inputs_of(node)
+    factor = change.broadcast(change.factor)
+    constant = next((index for index, value in enumerate(inputs) if array_of(value) is not None), None)
+    if constant is not None and inputs[constant].shape in ([], [1]) and scheme.placement == "kernels":
+        return None  # a runtime's fusions look for such scalars, as for GELU's 0.5
+    if op(node) == "Add" and constant is not None:
+        earlier = _fold(inputs[1 - constant], 1, replace(change, shift=np.zeros_like(change.shift)), scheme)
+        if earlier is None:
+            return None
+        return earlier + _edit_constant(node, constant, factor, change.broadcast(change.shift))
+    if change.shift.any():
+        return None
+    if op(node) == "Mul" and constant is not None:
+        return _edit_constant(node, constant, factor)
+    if op(node) == "Div" and constant == 1:
+        return _edit_constant(node, 1, 1 / factor)
+    if op(node) == "Mul" and inputs[0] is not inputs[1]:  # by a mask or a gate: either side can take the factor
+        return _fold(inputs[0], 1, change, scheme) or _fold(inputs[1], 1, change, scheme)
+    return None
+
+
+def _edit_constant(node: ir.Node, index: int, factor: Array, shift: Array | float = 0.0) -> Edits:
+    """Return the edit that turns the node's constant input c into (c - shift) / factor."""
+
+    def edit_input(editor: edit.Editor) -> None:
+        constant = array_of(node.inputs[index])
+        assert constant is not None
+        editor.set_operand(node, index, (constant - shift) / factor)
+
+    return [edit_input]
+
+
+def _commutes_with_factor(node: ir.Node, axis: int) -> bool:
+    """Whether a positive factor for each channel along `axis` may as well be applied before the node as after it."""
+    if op(node) == "Pad":
+        return pads_with_zeros(node) and _pads_only_other_axes(node, axis)
+    if op(node) in _POOLS:
+        kernel = node.attributes.get_ints("kernel_shape")
+        return not kernel or -axis == len(kernel) + 1
+    return op(node) in _SCALE_FREE
+
+
+def _pads_only_other_axes(pad: ir.Node, axis: int) -> bool:
+    pads = array_of(walk.operand(pad, 1))
+    if pads is None or walk.operand(pad, 3) is not None or len(pads) < -2 * axis:
+        return False
+    return not pads.reshape(2, -1)[:, axis].any()

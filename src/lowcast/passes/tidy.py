@@ -8,6 +8,12 @@ from lowcast.graph.schemas import is_float32
 
 
 def tidy(model: ir.Model) -> None:
+    """Simplify the model in place.
+
+    It needs a model in normal form. It removes whatever is unused, Identities of constants and Casts that change
+    nothing, and moves ConstantOfShape's fill into a constant. It leaves every result the same to the bit.
+    """
+    # onnx-ir's RemoveUnusedNodesPass would also drop optional outputs and add attributes to nodes that stay.
     edit.prune(model.graph)
     editor = edit.Editor(model)
     for node in walk.nodes(model.graph):
@@ -19,6 +25,7 @@ def tidy(model: ir.Model) -> None:
 
 
 def drop_idle_casts(model: ir.Model) -> None:
+    """Remove each Cast whose input already has the type that it gives. Values must be typed."""
     for node in walk.nodes(model.graph):
         source = walk.operand(node, 0)
         if op(node) == "Cast" and source is not None and source.dtype and source.dtype == node.outputs[0].dtype:
@@ -26,7 +33,7 @@ def drop_idle_casts(model: ir.Model) -> None:
 
 
 def _spell_out_fill(editor: edit.Editor, node: ir.Node) -> None:
-    """Move a fill value out of its attribute, so that the rules for constants see it."""
+    """Turn a ConstantOfShape into an Expand of its fill, so that the rules for constants see that value."""
     fill = node.attributes.get_tensor("value")
     if fill is None or fill.numpy().item() in (0, 1):
         return
