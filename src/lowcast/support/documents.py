@@ -4,7 +4,7 @@ pydantic does the checking. This module adds what files written by hand need: ke
 for a misspelt key, and one plain sentence for the first thing that is wrong.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import fields
 from functools import cache
 from typing import Annotated, Any, ClassVar, TypeVar
@@ -73,12 +73,15 @@ def with_known_keys(table: Mapping[Any, T], known: Collection[str]) -> dict[str,
     return respelt
 
 
-def bind(kind: type[T], document: Any) -> T:
-    """Build a `Document` from plain data, or raise ValueError with a sentence that starts in lower case."""
+def bind(kind: type[T], document: Any, *, explain: Callable[[ErrorDetails], str] | None = None) -> T:
+    """Build a dataclass from plain data, or raise ValueError with a sentence that starts in lower case.
+
+    For a format that has terms of its own, `explain` words that sentence instead.
+    """
     try:
         result: T = _adapter(kind).validate_python(document)  # type: ignore[arg-type]
     except ValidationError as error:
-        raise ValueError(_explain(error.errors()[0])) from error
+        raise ValueError((explain or _explain)(error.errors()[0])) from error
     return result
 
 
@@ -92,24 +95,27 @@ def _explain(error: ErrorDetails) -> str:
     if error["type"] == "value_error":
         return f"{_within(path)}{error['ctx']['error']}"
     if not path:
-        return f"it must be a table, not {_shown(error['input'])}."
+        return f"it must be a table, not {shown(error['input'])}."
     *parents, key = path
     if error["type"] == "missing":
         return f"{_within(parents)}it lacks '{key}'."
+    return f"{_within(parents)}'{key}' must be {expectation(error)}, not {shown(error['input'])}."
+
+
+def expectation(error: ErrorDetails) -> str:
+    """Say what a value should have been, as in "a whole number"."""
     if error["type"] == "literal_error":
-        expected = "one of " + error["ctx"]["expected"].replace("'", "").replace(" or ", ", ")
-    else:
-        fallback = error["msg"].removeprefix("Input should be ")
-        expected = _EXPECTED_BY_ERROR_PREFIX.get(error["type"].partition("_")[0], fallback)
-    return f"{_within(parents)}'{key}' must be {expected}, not {_shown(error['input'])}."
+        return "one of " + str(error["ctx"]["expected"]).replace("'", "").replace(" or ", ", ")
+    fallback = error["msg"].removeprefix("Input should be ")
+    return _EXPECTED_BY_ERROR_PREFIX.get(error["type"].partition("_")[0], fallback)
 
 
 def _within(path: list[str]) -> str:
     return f"in {'.'.join(path)}, " if path else ""
 
 
-def _shown(value: Any) -> str:
-    """A list or a table is never printed, since YAML's aliases can make one enormous."""
+def shown(value: Any) -> str:
+    """Quote a value for a message, but never a list or a table, since YAML's aliases can make one enormous."""
     if isinstance(value, Mapping):
         return "a table"
     if isinstance(value, list | tuple):
