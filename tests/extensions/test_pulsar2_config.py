@@ -1,8 +1,6 @@
 import re
 from contextlib import suppress
-from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import get_args
 
 import pytest
 from hypothesis import given
@@ -10,7 +8,7 @@ from hypothesis import strategies as st
 
 from lowcast import InputError
 from lowcast.extensions.pulsar2 import schema
-from lowcast.extensions.pulsar2.binding import read_request
+from lowcast.extensions.pulsar2.binding import dotted_names, read_request
 from lowcast.extensions.pulsar2.syntax import relaxed_json
 
 RELAXED = """{
@@ -74,6 +72,27 @@ def test_overrides_beat_the_file():
     assert config.onnx_opt.model_check
 
 
+def test_overrides_reach_into_tables_and_lists_without_changing_them():
+    entry = {"tensorName": "x", "calibration_dataset": "a.tar", "calibrationSize": 4}
+    document = {"Quant": {"inputConfigs": entry, "calibration_method": "MSE"}}
+    overrides = {
+        "quant.input_configs[0].calibration_size": "1e2",
+        "quant.calibration-method": None,
+        "compiler.npu_perf": True,
+        "compiler": {"check": "3"},
+    }
+    request = read_request(document, overrides)
+    assert request.config.quant == schema.Quant((schema.InputConfig("x", "a.tar", calibration_size=100),))
+    assert request.config.compiler == schema.Compiler(check=3, npu_perf=True)
+    assert list(request.idle) == ["compiler.npu_perf"]
+    assert (entry["calibrationSize"], document["Quant"]["calibration_method"]) == (4, "MSE")
+
+
+@pytest.mark.parametrize("given", [None, "", 0, "0", "DefaultDataType"])
+def test_protobufs_ways_to_ask_for_the_default(given):
+    assert read_request({"quant": {"conv_bias_data_type": given}}, {}).config == schema.Config()
+
+
 @pytest.mark.parametrize(
     ("document", "overrides", "message"),
     [
@@ -83,6 +102,11 @@ def test_overrides_beat_the_file():
         ({"quant": {"layer_configs": [{"data_type": "FP16"}]}}, {}, r"layer_configs\[0\].data_type' must be one of U8"),
         ({"quant": {"input_configs": [{"tensor_name": "x"}]}}, {}, "needs the field 'calibration_dataset'"),
         ({"compiler": {"check": 4}}, {}, "one of 0, 1, 2, 3"),
+        ({"compiler": {"check_atol": True}}, {}, "'compiler.check_atol' must be a number, not True"),
+        ({"compiler": {"check_atol": "inf"}}, {}, "must be a finite number"),
+        ({"compiler": {"static_batch_sizes": [1, 2.5]}}, {}, r"static_batch_sizes\[1\]' must be a whole number"),
+        ({"output_dir": "a", "outputDir": "b"}, {}, "has 'outputDir' twice"),
+        ({}, {"input_processors[0].mean": 1}, "has no such entry"),
         ({"quant": []}, {}, "must be a table"),
         ({}, {"quant.precision_analysys": True}, "Did you mean 'quant.precision_analysis'"),
         ({}, {"quant.precision_analysis": "maybe"}, "true or false"),
@@ -99,11 +123,8 @@ def test_a_syntax_error_keeps_its_line():
         read_request("c.json", {})
 
 
-def field_names(kind=schema.Config):
-    for each in fields(kind):
-        yield each.name
-        inner = [kind for kind in (each.type, *get_args(each.type)) if isinstance(kind, type)]
-        yield from (name for table in filter(is_dataclass, inner) for name in field_names(table))
+def field_names():
+    return [name.rpartition(".")[2] for name in dotted_names()]
 
 
 def test_the_docs_name_every_field():
