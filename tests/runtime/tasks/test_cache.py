@@ -133,6 +133,13 @@ def test_a_file_of_the_user_s_is_left_alone():
     assert CACHE.read_text() == "mine"
 
 
+def test_a_cache_of_the_first_version_is_replaced():
+    CACHE.parent.mkdir()
+    CACHE.write_text("lowcast cache 1; lowcast 0.1.0\n")
+    result = lowcast.lower(mlp(), "out/m.onnx", precision="fp16", data=samples(h0=(4, 16)))
+    assert any("started afresh" in note for note in result.notes) and not CACHE.exists()
+
+
 def test_bad_input_leaves_no_cache():
     with pytest.raises(lowcast.InputError, match="The metric failed"):
         lowcast.lower(output="m.onnx", **search("metric") | {"metric": lambda want, got: 1 / 0})

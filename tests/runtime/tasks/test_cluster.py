@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import lowcast
-from lowcast.runtime.tasks import cluster, worker
+from lowcast.runtime.tasks import cluster, open_executor, worker
 from tests.models import graph, mlp, on_disk, samples
+from tests.runtime.tasks.links import slow_link
 from tests.runtime.tasks.searches import SEARCHES, figures, once_at, search, written
 
 
@@ -16,27 +17,33 @@ def test_a_cluster_writes_the_local_bytes(farm, name, monkeypatch):
     arguments = search(name)
     local = lowcast.lower(output="local/m.onnx", **arguments)
     assert local.plan.nodes or name in ("wide", "branches")
-    monkeypatch.setattr(cluster, "_MESSAGE", 100_000)  # so that some weights go in pieces
+    monkeypatch.setattr(cluster, "_SCATTER_BYTES", 100_000)  # so that the weights go in several portions
     remote = lowcast.lower(output="remote/m.onnx", scheduler=farm.address, **arguments)
     assert written("remote") == written("local")
     assert (figures(remote), remote.notes) == (figures(local), local.notes)
 
 
 def test_each_worker_gets_the_model_once_and_does_the_work(farm, monkeypatch):
-    arguments, sent, submit = search("fp16"), Counter(), cluster.Cluster._submit
+    arguments, uploaded, kept = search("fp16"), [], Counter()
+    scatter, submit = cluster.Cluster._scatter, cluster.Cluster._submit
 
-    def counting(self, function, *given, on=None):
-        if function is worker.receive:
-            sent.update((on, piece[-1]) for piece in given[0])
+    def counting_uploads(self, parts):
+        uploaded.extend((digest, contents.tobytes()) for digest, contents in parts.items())
+        return scatter(self, parts)
+
+    def counting_copies(self, function, *given, on=None):
+        if function is worker.keep:
+            kept.update((on, digest) for digest in given[0])
         return submit(self, function, *given, on=on)
 
-    monkeypatch.setattr(cluster.Cluster, "_submit", counting)
+    monkeypatch.setattr(cluster.Cluster, "_scatter", counting_uploads)
+    monkeypatch.setattr(cluster.Cluster, "_submit", counting_copies)
     monkeypatch.setattr("lowcast.runtime.emulator.Session", None)  # so nothing can be emulated here
     assert lowcast.lower(scheduler=farm.address, **arguments).verdict == "pass"
-    for address in farm.client.nthreads():
-        received = b"".join(contents * count for (to, contents), count in sent.items() if to == address)
-        assert [received.count(weight.raw_data) for weight in arguments["model"].graph.initializer] == [1] * 4
-        assert [received.count(sample["h0"].tobytes()) for sample in arguments["data"]] == [1] * 8
+    everything = b"".join(contents for _, contents in uploaded)
+    assert [everything.count(weight.raw_data) for weight in arguments["model"].graph.initializer] == [1] * 4
+    assert [everything.count(sample["h0"].tobytes()) for sample in arguments["data"]] == [1] * 8
+    assert kept == {(address, digest): 1 for address in farm.client.nthreads() for digest, _ in uploaded}
     assert not list(farm.folder.rglob("lowcast-*"))
 
 
@@ -69,6 +76,34 @@ def test_a_worker_killed_midway_costs_only_time(farm):
     assert written("remote") == written("local")
 
 
+@pytest.mark.parametrize("moment", ["before", "after"])
+@pytest.mark.slow
+def test_a_worker_killed_around_an_upload_costs_only_time(farm, monkeypatch, moment):
+    scatter = cluster.Cluster._scatter
+
+    def fatal(self, parts):
+        monkeypatch.setattr(cluster.Cluster, "_scatter", scatter)
+        if moment == "before":
+            farm.kill_worker()
+        scattered = scatter(self, parts)
+        if moment == "after":
+            farm.kill_worker()
+        return scattered
+
+    monkeypatch.setattr(cluster.Cluster, "_scatter", fatal)
+    arguments = search("fp16")
+    lowcast.lower(output="local/m.onnx", **arguments)
+    lowcast.lower(output="remote/m.onnx", scheduler=farm.address, **arguments)
+    assert written("remote") == written("local")
+
+
+def test_a_result_that_is_slow_to_fetch_arrives(farm):
+    size = 1_500_000
+    with slow_link(farm.address, bytes_per_second=size / 1.5) as address, open_executor(address) as executor:
+        (result,) = executor.map(np.random.Generator.bytes, [size], np.random.default_rng(0))
+    assert result == np.random.default_rng(0).bytes(size)
+
+
 @pytest.mark.slow
 def test_a_new_worker_takes_over_from_the_last(empty_farm):
     def replace_it():
@@ -84,7 +119,7 @@ def test_a_new_worker_takes_over_from_the_last(empty_farm):
 
 def test_losing_all_workers_is_an_error_and_no_worse_plan(farm, monkeypatch):
     arguments = search("fp16")
-    monkeypatch.setattr(cluster, "_VACANT", 0.5)
+    monkeypatch.setattr(cluster, "_NO_WORKERS_SECONDS", 0.5)
     emptied = once_at("Measuring sensitivity", 4, lambda: [farm.kill_worker() for _ in range(2)])
     with emptied, pytest.raises(lowcast.RunError, match="no workers"):
         lowcast.lower(output="m.onnx", scheduler=farm.address, **arguments)
@@ -93,7 +128,7 @@ def test_losing_all_workers_is_an_error_and_no_worse_plan(farm, monkeypatch):
 
 
 def test_a_scheduler_that_stops_is_an_error(empty_farm, monkeypatch):
-    monkeypatch.setattr(cluster, "_CONNECTING", 2.0)
+    monkeypatch.setattr(cluster, "_CONNECT_SECONDS", 2.0)
     stopped = once_at("Waiting for a worker", 0, empty_farm.scheduler.close)
     with stopped, pytest.raises(lowcast.RunError, match="no longer answers"):
         lowcast.lower(scheduler=empty_farm.address, **search("fp16"))
@@ -101,7 +136,7 @@ def test_a_scheduler_that_stops_is_an_error(empty_farm, monkeypatch):
 
 def test_addresses_that_lead_nowhere(cli, monkeypatch):
     pytest.importorskip("distributed")
-    monkeypatch.setattr(cluster, "_CONNECTING", 0.5)
+    monkeypatch.setattr(cluster, "_CONNECT_SECONDS", 0.5)
     path, folder = on_disk(mlp(), samples(h0=(4, 16)))
     words = "lower", path, "-o", "out.onnx", "--precision", "fp16", "--data", folder, "--scheduler"
     with socket.socket() as deaf:

@@ -1,147 +1,193 @@
-"""Results of tasks in a file that only grows, so that a kill can spoil no more than its last record.
+"""The cache keeps the results of tasks in an SQLite file, so that an interrupted search can resume.
 
-After a line that names the format and the software, each record is a line `KEY LENGTH CRC32` and that many bytes: a
-line of JSON, then the contents of the arrays that it mentions.
+A result is stored as a JSON description and the raw bytes of the arrays that it mentions. Nothing is pickled. Each
+result is one transaction, so a kill loses at most the one that is being written. Nothing waits for the disk, so a power
+cut may damage the file. Checksums notice that, and the work is then done again.
 """
 
 import json
-import os
-import re
-import zlib
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+import sqlite3
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import closing, suppress
 from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
+import xxhash
 
 from lowcast.formats.arrays import Array
 from lowcast.runtime.tasks.machine import processor, software
-from lowcast.support.errors import InputError
+from lowcast.runtime.tasks.pack import raw_bytes
+from lowcast.support.errors import InputError, one_line
 
-T = TypeVar("T")
-
-VERSION = 1
-_MAGIC = b"lowcast cache "
-_RECORD = re.compile(rb"(\w{32}) (\d{1,15}) (\d{1,10})\n")
+VERSION = 2
+_APPLICATION_ID = b"lowc"  # SQLite keeps four bytes at offset 68 for the program that owns a file
+_VERSION_1_HEADER = b"lowcast cache "
+_SCHEMA = f"""
+    PRAGMA page_size = 16384;
+    BEGIN;
+    PRAGMA application_id = {int.from_bytes(_APPLICATION_ID)};
+    CREATE TABLE origin (description TEXT);
+    CREATE TABLE results (key TEXT PRIMARY KEY, description TEXT, checksum TEXT);
+    CREATE TABLE arrays (key TEXT, position INTEGER, contents BLOB, PRIMARY KEY (key, position));
+"""
 
 
 class Cache:
-    """It only saves time, so trouble with the file is a note and never an error."""
+    """Results by key. The cache only saves time, so trouble with its file is a note and never an error.
+
+    As a context manager, it opens what an earlier run left, and removes the file once the work has ended well.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self.notes: list[str] = []
-        self._header = _MAGIC + f"{VERSION}; {software()}; {processor()}\n".encode()
-        self._records: dict[str, tuple[int, int, int]] = {}
-        """Those of earlier runs: offset, length and checksum."""
-        self._ours, self._writable, self._started = True, True, False
+        self._origin = f"{VERSION}; {software()}; {processor()}"
+        self._database: sqlite3.Connection | None = None
+        self._earlier_keys: set[str] = set()
+        self._owns_file = False
+        self._resumed = False
+        self._outdated = False
+        self._failure: str | None = None
 
     def __enter__(self) -> Self:
         try:
-            with suppress(FileNotFoundError), self._path.open("r+b") as file:
-                self._read_index(file)
-        except OSError as error:
-            self._ours = False
-            self._give_up(error.strerror or str(error))
+            if self._path.exists():
+                self._reopen()
+        except (OSError, sqlite3.Error) as error:
+            self._failure = one_line(error)
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        """Bad input leaves nothing new behind."""
-        if self._ours and (kind is None or (issubclass(kind, InputError) and not self._records)):
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if self._database is not None:
+            self._database.close()
+        refused_at_once = error_type is not None and issubclass(error_type, InputError) and not self._earlier_keys
+        if self._owns_file and (error_type is None or refused_at_once):
             with suppress(OSError):
-                self._path.unlink()
+                self._remove()
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should know about the cache."""
+        notes = []
+        if self._resumed:
+            notes.append(f"Resumed from {self._path}, which an interrupted run left. The result was measured anew.")
+        if self._outdated:
+            notes.append(
+                f"{self._path} is damaged, or from other versions or another processor, so the search started afresh."
+            )
+        if self._failure is not None:
+            notes.append(f"The search could not keep its progress in {self._path}: {self._failure}.")
+        return notes
 
     def get(self, key: str, classes: Collection[type]) -> Any:
-        """None if it is not there, or is damaged."""
-        if key not in self._records:
+        """Return the result that an earlier run stored, or None. `classes` are the dataclasses that it may hold."""
+        if self._database is None or key not in self._earlier_keys:
             return None
-        offset, length, checksum = self._records[key]
-        with suppress(OSError, ValueError, TypeError, LookupError, RecursionError), self._path.open("rb") as file:
-            file.seek(offset)
-            if zlib.crc32(record := file.read(length)) == checksum:
-                end = record.index(b"\n")
-                known = {each.__name__: each for each in classes}
-                found = _decoded(json.loads(record[:end]), memoryview(record)[end + 1 :], known)
-                self._note(f"Resumed from {self._path}, which an interrupted run left. The result was measured anew.")
-                return found
-        return None
-
-    def put(self, key: str, result: T) -> T:
-        if not self._writable:
-            return result
-        arrays = _Arrays()
-        pieces: list[Any] = [json.dumps(_encoded(result, arrays)).encode() + b"\n", *arrays.contents]
-        checksum = 0
-        for piece in pieces:
-            checksum = zlib.crc32(piece, checksum)
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with self._path.open("ab") as file:
-                file.write(b"" if self._started else self._header)
-                file.writelines([f"{key} {sum(map(len, pieces))} {checksum}\n".encode(), *pieces])
-            self._started = True
-        except OSError as error:
-            self._give_up(error.strerror or str(error))
+            query = self._database.execute
+            description, checksum = query("SELECT description, checksum FROM results WHERE key = ?", [key]).fetchone()
+            arrays = [row[0] for row in query("SELECT contents FROM arrays WHERE key = ? ORDER BY position", [key])]
+            if checksum != _checksum(key, description, arrays):
+                return None
+            result = _decode(json.loads(description), arrays, {each.__name__: each for each in classes})
+        except (sqlite3.Error, ValueError, TypeError, LookupError, RecursionError):
+            return None
+        self._resumed = True
         return result
 
-    def _read_index(self, file: BinaryIO) -> None:
-        first, size, end = file.readline(1024), os.fstat(file.fileno()).st_size, 0
-        if first[: len(_MAGIC)] != _MAGIC[: len(first)]:
-            self._ours = False
-            self._give_up("that file is something else")
+    def put(self, key: str, result: object) -> None:
+        if self._failure is not None:
             return
-        if first == self._header:
-            self._started, end = True, file.tell()
-            while (found := _RECORD.fullmatch(file.readline(80))) and file.tell() + int(found[2]) <= size:
-                self._records[found[1].decode()] = file.tell(), int(found[2]), int(found[3])
-                end = file.seek(int(found[2]), os.SEEK_CUR)
-        elif first.endswith(b"\n"):
-            self._note(f"{self._path} is from other versions or another processor, so the search started afresh.")
-        file.truncate(end)
+        found: list[Array] = []
+        description = json.dumps(_encode(result, found))
+        arrays = [raw_bytes(array) for array in found]
+        checksum = _checksum(key, description, arrays)
+        rows = [(key, position, contents) for position, contents in enumerate(arrays)]
+        try:
+            database = self._database or self._create()
+            with database:
+                database.execute("REPLACE INTO results VALUES (?, ?, ?)", [key, description, checksum])
+                database.executemany("REPLACE INTO arrays VALUES (?, ?, ?)", rows)
+        except (OSError, OverflowError, sqlite3.Error) as error:
+            self._failure = one_line(error)
 
-    def _give_up(self, why: str) -> None:
-        self._writable = False
-        self._note(f"The search could not keep its progress in {self._path}: {why}.")
+    def _reopen(self) -> None:
+        """Take over the file that is there, or remove it if its results cannot be trusted on this machine."""
+        if not _is_cache(self._path):
+            self._failure = "that file is something else"
+            return
+        self._owns_file = True
+        with suppress(sqlite3.DatabaseError), closing(_connect(self._path)) as database:
+            is_sound = database.execute("PRAGMA quick_check").fetchone() == ("ok",)
+            if is_sound and database.execute("SELECT description FROM origin").fetchone() == (self._origin,):
+                self._earlier_keys = {key for (key,) in database.execute("SELECT key FROM results")}
+        if self._earlier_keys:
+            self._database = _connect(self._path)
+        else:
+            self._outdated = True
+            self._remove()
 
-    def _note(self, note: str) -> None:
-        if note not in self.notes:
-            self.notes.append(note)
+    def _remove(self) -> None:
+        self._path.unlink()
+        Path(f"{self._path}-journal").unlink(missing_ok=True)  # SQLite's own, if a run was killed
+
+    def _create(self) -> sqlite3.Connection:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._database = _connect(self._path)
+        self._owns_file = True
+        self._database.executescript(_SCHEMA)
+        self._database.execute("INSERT INTO origin VALUES (?)", [self._origin])
+        return self._database
 
 
-class _Arrays:
-    def __init__(self) -> None:
-        self.contents: list[Array] = []
-        self._size = 0
-
-    def add(self, array: Array) -> int:
-        """Returns its offset."""
-        self.contents.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
-        self._size += array.nbytes
-        return self._size - array.nbytes
+def _connect(path: Path) -> sqlite3.Connection:
+    database = sqlite3.connect(path.absolute(), timeout=0)
+    # Holding the lock saves a dozen system calls for each result.
+    database.executescript("PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = OFF;")
+    return database
 
 
-def _encoded(item: Any, arrays: _Arrays) -> Any:
-    """Whatever JSON lacks is a list that starts with its kind."""
+def _is_cache(path: Path) -> bool:
+    """Tell a cache, even an empty or an old one, from a file of the user's that happens to have its name."""
+    with path.open("rb") as file:
+        header = file.read(72)
+    return not header or header[68:] == _APPLICATION_ID or header.startswith(_VERSION_1_HEADER)
+
+
+def _checksum(key: str, description: str, arrays: Iterable[bytes | memoryview]) -> str:
+    checksum = xxhash.xxh3_64(f"{key} {description}".encode())
+    for contents in arrays:
+        checksum.update(contents)
+    return checksum.hexdigest()
+
+
+def _encode(item: Any, arrays: list[Array]) -> Any:
+    """Describe a result in JSON's terms, and move its arrays to `arrays`. Each JSON list starts with its kind."""
     if isinstance(item, np.ndarray):
-        return ["array", item.dtype.name, item.shape, arrays.add(item)]
+        arrays.append(item)
+        return ["array", item.dtype.name, item.shape, len(arrays) - 1]
     if is_dataclass(item):
-        return [type(item).__name__, *(_encoded(getattr(item, each.name), arrays) for each in fields(item))]
+        return [type(item).__name__, *(_encode(getattr(item, field.name), arrays) for field in fields(item))]
     if isinstance(item, tuple):
-        return ["tuple", *(_encoded(each, arrays) for each in item)]
+        return ["tuple", *(_encode(member, arrays) for member in item)]
+    if isinstance(item, list):
+        return ["list", *(_encode(member, arrays) for member in item)]
     if isinstance(item, Mapping):
-        return {key: _encoded(value, arrays) for key, value in item.items()}
+        return {key: _encode(value, arrays) for key, value in item.items()}
     return item
 
 
-def _decoded(item: Any, contents: memoryview, classes: Mapping[str, type]) -> Any:
+def _decode(item: Any, arrays: list[bytes], classes: Mapping[str, type]) -> Any:
     match item:
         case dict():
-            return {key: _decoded(value, contents, classes) for key, value in item.items()}
-        case ["array", dtype, shape, offset]:
-            return np.frombuffer(contents, np.dtype(dtype), int(np.prod(shape)), offset).reshape(shape).copy()
-        case [kind, *members]:
-            members = [_decoded(each, contents, classes) for each in members]
-            return tuple(members) if kind == "tuple" else classes[kind](*members)
+            return {key: _decode(value, arrays, classes) for key, value in item.items()}
+        case ["array", dtype, shape, position]:
+            return np.frombuffer(arrays[position], np.dtype(dtype)).reshape(shape).copy()
+        case ["list", *members]:
+            return [_decode(member, arrays, classes) for member in members]
+        case ["tuple", *members]:
+            return tuple(_decode(member, arrays, classes) for member in members)
+        case [class_name, *members]:
+            return classes[class_name](*(_decode(member, arrays, classes) for member in members))
     return item

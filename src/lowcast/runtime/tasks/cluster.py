@@ -1,4 +1,9 @@
-"""Run tasks on a Dask cluster. Workers share no files with the client, and may come and go."""
+"""Run tasks on a Dask cluster whose workers share no files with the client, and may come and go.
+
+Before a task runs, the client scatters those of its parts that some worker lacks, and each worker copies them to its
+disk. A worker that joins later hands its first batch back, and is then supplied in the same way. Dask itself waits for
+ever on a cluster that has lost its workers or its scheduler, so every wait here also watches for that.
+"""
 
 import math
 import threading
@@ -7,34 +12,48 @@ import uuid
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future
+from concurrent import futures
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
+from lowcast.formats.arrays import Array
 from lowcast.runtime.tasks import worker
 from lowcast.runtime.tasks.machine import processor, software
-from lowcast.runtime.tasks.pack import Lazy, Packed, unpack, whole
+from lowcast.runtime.tasks.pack import Lazy, Packed, pack_whole, unpack
 from lowcast.support import progress
 from lowcast.support.errors import InputError, RunError, one_line
 
 R = TypeVar("R")
 
-_CONNECTING = 10.0  # seconds
-_VACANT = 30.0  # seconds without any worker
-_SILENT = 60.0  # seconds without an answer from the scheduler
-_MESSAGE = 32 << 20  # bytes
-_AHEAD = 4  # batches for each worker
-_BATCH = 8  # items
-_BOUNCES = 10
+_CONNECT_SECONDS = 10.0
+_NO_WORKERS_SECONDS = 30.0
+_NO_ANSWER_SECONDS = 60.0
+_POLL_SECONDS = 0.5
+_SCATTER_BYTES = 32 << 20
+_BATCHES_PER_WORKER = 4
+_ITEMS_PER_BATCH = 8
+_MOST_ATTEMPTS = 10
 
 
-class _Failure(Exception):
-    """No RunError until it leaves `connected`, since a search takes one of those for a plan that does not run."""
+class _ClusterError(Exception):
+    """This becomes a RunError only as it leaves `connected`, since a search takes one for a plan that does not run."""
+
+
+class _WorkerLeftError(Exception):
+    """A worker that a call was tied to, or that held its data, has left the cluster."""
+
+
+class _Batch(NamedTuple):
+    items: list[Any]
+    future: Any
 
 
 @contextmanager
 def connected(address: str) -> Iterator["Cluster"]:
+    """Connect to a scheduler that has workers, and clear this job's parts from them afterwards."""
     advice = "Give the address that `dask scheduler` prints, such as tcp://HOST:8786."
     if not isinstance(address, str) or not address.strip():
         raise InputError(f"{address!r} is no scheduler's address. {advice}")
@@ -46,169 +65,206 @@ def connected(address: str) -> Iterator["Cluster"]:
         raise RunError("--scheduler needs Dask. Install it with: pip install 'lowcast[cluster]'") from error
     progress.announce(f"Connecting to {address}")
     try:
-        client = _in_time(partial(Client, address, timeout=_CONNECTING, set_as_default=False), 2 * _CONNECTING)
+        # Dask's own timeout does not cover a port that accepts the connection and then says nothing.
+        connecting = _in_background(partial(Client, address, timeout=_CONNECT_SECONDS, set_as_default=False))
+        client = connecting.result(2 * _CONNECT_SECONDS)
     except (ValueError, TypeError) as error:
         raise InputError(f"Cannot use the address '{address}': {one_line(error)}. {advice}") from error
     except Exception as error:  # whatever else listens there may send anything
         raise RunError(f"No Dask scheduler answers at {address}: {one_line(error)}. {advice}") from error
     cluster = Cluster(client, address, threads)
     try:
-        cluster.workers()
+        cluster.wait_for_workers()
         yield cluster
-    except _Failure as error:
+    except _ClusterError as error:
         raise RunError(str(error)) from error
     finally:
         cluster.close()
 
 
-def _in_time(work: Callable[[], R], seconds: float) -> R:
-    """Dask waits for ever on a port that accepts a connection and then says nothing."""
-    outcome: Future[R] = Future()
-
-    def attempt() -> None:
-        try:
-            outcome.set_result(work())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=attempt, daemon=True).start()
-    return outcome.result(seconds)
-
-
 class Cluster:
     def __init__(self, client: Any, address: str, threads: int | None) -> None:
-        self._client, self._address, self._threads = client, address, threads
-        self.notes: list[str] = []
-        self._job, self._answers = uuid.uuid4().hex, True
+        self._client = client
+        self._address = address
+        self._threads = threads
+        self._job = uuid.uuid4().hex
+        self._scheduler_answers = True
+        self._processors_differ = False
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should know about the cluster."""
+        if self._processors_differ:
+            return ["Some workers have another kind of processor, so the last digits may differ from a local run's."]
+        return []
 
     def map(self, task: Lazy[Callable[[Any], R]], items: list[Any]) -> Iterator[R]:
-        """Only a few batches are ahead of the reader, so results do not pile up."""
+        """Yield the task's result for each item, in order. Only a few batches run ahead, so results do not pile up."""
         if not items:
             return
-        packed = task.packed
-        room = _AHEAD * self._supply(packed)
-        size = min(math.ceil(len(items) / room), _BATCH)
-        waiting = deque(items[start : start + size] for start in range(0, len(items), size))
-        started: deque[tuple[list[Any], Any]] = deque()
+        self._supply(task.packed)
+        most_running = _BATCHES_PER_WORKER * len(self.wait_for_workers())
+        size = min(math.ceil(len(items) / most_running), _ITEMS_PER_BATCH)
+        running: deque[_Batch] = deque()
+        for start in range(0, len(items), size):
+            running.append(self._start(task.packed, items[start : start + size]))
+            if len(running) == most_running:
+                yield from self._finish(task.packed, running.popleft())
+        while running:
+            yield from self._finish(task.packed, running.popleft())
 
-        def start(batch: list[Any]) -> Any:
-            return self._submit(worker.run, packed.digest, whole(batch), self._threads)
-
-        while waiting or started:
-            while waiting and len(started) < room:
-                started.append((waiting[0], start(waiting.popleft())))
-            batch, future = started.popleft()
-            bounces = 0
-            while (answer := self._result(future)) is None:  # it went to a worker that has joined since
-                if (bounces := bounces + 1) > _BOUNCES:
-                    raise _Failure(
-                        f"Workers at {self._address} keep dying as they get the model. Give them more memory."
-                    )
-                self._supply(packed)
-                future = start(batch)
-            results, error = unpack(answer)
-            yield from results
-            if error is not None:
-                raise error
-
-    def workers(self) -> list[str]:
-        """Their addresses. Waits a while for the first."""
-        deadline = time.monotonic() + _VACANT
-        while not (found := self._present()):
+    def wait_for_workers(self) -> list[str]:
+        """Return the workers' addresses. If there is none, wait a while for the first."""
+        deadline = time.monotonic() + _NO_WORKERS_SECONDS
+        while not (addresses := self._workers()):
             if time.monotonic() > deadline:
-                raise _Failure(
-                    f"The cluster has had no workers for {_VACANT:g} s. Start some with `dask worker {self._address}`."
+                raise _ClusterError(
+                    f"The cluster has had no workers for {_NO_WORKERS_SECONDS:g} s. "
+                    f"Start some with `dask worker {self._address}`."
                 )
             progress.announce("Waiting for a worker")
             time.sleep(0.2)
-        return found
+        return addresses
 
     def close(self) -> None:
-        with suppress(Exception):  # workers also drop an abandoned job by themselves
-            for future in [self._submit(worker.forget, on=each) for each in (self._present() if self._answers else ())]:
-                future.result(timeout=_CONNECTING)
+        if self._scheduler_answers:
+            with suppress(Exception):  # workers also drop an abandoned job by themselves
+                for future in [self._submit(worker.forget, on=address) for address in self._workers()]:
+                    future.result(timeout=_CONNECT_SECONDS)
         with suppress(Exception):
-            self._client.close(timeout=_CONNECTING)
+            self._client.close(timeout=_CONNECT_SECONDS)
 
-    def _supply(self, packed: Packed) -> int:
-        """Send each worker the parts that it lacks. Returns how many workers there are."""
-        addresses, lacks = self.workers(), {}
-        answers = self._ask(worker.lacking, dict.fromkeys(addresses, tuple(packed.parts)))
-        for address, (versions, kind, lacks[address]) in answers.items():
-            self._check(address, versions, kind)
-        for message in _messages(packed, set().union(*lacks.values())):
-            shares = {address: [piece for piece in message if piece[0] in lack] for address, lack in lacks.items()}
-            alive = self._ask(worker.receive, {address: share for address, share in shares.items() if share})
-            lacks = {address: lack for address, lack in lacks.items() if address in alive or not shares[address]}
-        return len(addresses)
+    def _start(self, task: Packed, items: list[Any]) -> _Batch:
+        return _Batch(items, self._submit(worker.run, task.digest, pack_whole(items), self._threads))
 
-    def _check(self, address: str, versions: str, kind: str) -> None:
-        if versions != software():
-            raise _Failure(f"The worker {address} has {versions}, unlike this machine. Install {software()} there.")
-        note = "Some workers have another kind of processor, so the last digits may differ from a local run's."
-        if kind != processor() and note not in self.notes:
-            self.notes.append(note)
+    def _finish(self, task: Packed, batch: _Batch) -> Iterator[Any]:
+        """Yield a batch's results. If it went to a worker that lacks the task's parts, supply them and try again."""
+        for _ in range(_MOST_ATTEMPTS):
+            packed_answer = self._result(batch.future)
+            if packed_answer is not None:
+                answer: worker.Answer = unpack(packed_answer)
+                yield from answer.results
+                if answer.error is not None:
+                    raise answer.error
+                return
+            self._supply(task)
+            batch = self._start(task, batch.items)
+        raise _ClusterError(f"Workers at {self._address} keep dying as they get the model. Give them more memory.")
 
-    def _ask(self, function: Callable[..., R], arguments: Mapping[str, Any]) -> dict[str, R]:
-        """Call it on each of some workers. Those that die meanwhile are left out."""
-        futures = {address: self._submit(function, argument, on=address) for address, argument in arguments.items()}
+    def _supply(self, task: Packed) -> None:
+        """Send each worker the parts that it lacks. A part that is lost on the way is noticed by `_finish`."""
+        statuses = self._call_each(worker.status, dict.fromkeys(self.wait_for_workers(), tuple(task.parts)))
+        for address, status in statuses.items():
+            self._check_worker(address, status)
+        missing = {digest for status in statuses.values() for digest in status.missing}
+        for parts in _in_portions(task, missing):
+            scattered = self._scatter(parts)
+            shares = {}
+            for address in statuses.keys() & self._workers():
+                if digests := scattered.keys() & statuses[address].missing:
+                    shares[address] = {digest: scattered[digest] for digest in digests}
+            self._call_each(worker.keep, shares)
+
+    def _scatter(self, parts: dict[str, Array]) -> dict[str, Any]:
+        """Upload parts, and return a future for each. Return none if a worker died as it received them."""
+        try:
+            scattered = self._wait(partial(self._client.scatter, list(parts.values()), hash=False))
+        except OSError:
+            return {}
+        return dict(zip(parts, scattered, strict=True))
+
+    def _check_worker(self, address: str, status: worker.Status) -> None:
+        if status.software != software():
+            raise _ClusterError(
+                f"The worker {address} has {status.software}, unlike this machine. Install {software()} there."
+            )
+        if status.processor != processor():
+            self._processors_differ = True
+
+    def _call_each(self, function: Callable[..., R], arguments: Mapping[str, Any]) -> dict[str, R]:
+        """Call a function on some workers, each with its own argument. Those that die meanwhile are left out."""
+        calls = {address: self._submit(function, argument, on=address) for address, argument in arguments.items()}
         answers = {}
-        for address, future in futures.items():
-            with suppress(_Gone):
-                answers[address] = self._result(future, address)
+        for address, future in calls.items():
+            with suppress(_WorkerLeftError):
+                answers[address] = self._result(future, tied_to=address)
         return answers
 
     def _submit(self, function: Callable[..., Any], *arguments: Any, on: str | None = None) -> Any:
+        workers = None if on is None else [on]
         try:
             with warnings.catch_warnings(action="ignore", category=UserWarning):  # about the size of the message
-                return self._client.submit(function, self._job, *arguments, pure=False, workers=on and [on])
+                return self._client.submit(function, self._job, *arguments, pure=False, workers=workers)
         except Exception as error:  # Dask's share no base class
-            raise self._lost(error) from error
+            raise self._scheduler_lost(error) from error
 
-    def _result(self, future: Any, address: str | None = None) -> Any:
-        """Dask itself gives a dead worker's tasks to another, unless they are tied to its `address`."""
+    def _result(self, future: Any, tied_to: str | None = None) -> Any:
+        """Wait for a call and fetch its result. Dask moves a dead worker's calls to another, unless they are tied."""
         from distributed import KilledWorker
 
-        while True:
-            try:
-                return future.result(timeout=0.5)
-            except TimeoutError:
-                present = self.workers()
-                if address is not None and address not in present:
-                    raise _Gone from None
-            except KilledWorker as error:
-                raise _Failure("One worker after another died of the same task. Give them more memory.") from error
-            except Exception as error:
-                self._present()
-                raise _Failure(
-                    f"A task failed on the cluster with {type(error).__name__}: {one_line(error)}. "
-                    f"The scheduler and every worker need {software()}."
-                ) from error
-
-    def _present(self) -> list[str]:
         try:
-            return list(self._client.nthreads(callback_timeout=_SILENT))
+            return self._wait(future.result, tied_to)
+        except (_ClusterError, _WorkerLeftError):
+            raise
+        except KilledWorker as error:
+            raise _ClusterError("One worker after another died of the same task. Give them more memory.") from error
         except Exception as error:
-            raise self._lost(error) from error
+            self._workers()  # a lost scheduler is the likelier cause, and has a message of its own
+            if tied_to is not None and isinstance(error, futures.CancelledError):
+                raise _WorkerLeftError from error
+            raise _ClusterError(
+                f"A task failed on the cluster with {type(error).__name__}: {one_line(error)}. "
+                f"The scheduler and every worker need {software()}."
+            ) from error
 
-    def _lost(self, error: Exception) -> _Failure:
-        self._answers = False
-        return _Failure(f"The scheduler at {self._address} no longer answers: {one_line(error)}. Start it again.")
+    def _wait(self, call: Callable[[], R], tied_to: str | None = None) -> R:
+        """Make a blocking call to Dask, and give up only if the cluster can no longer answer it.
+
+        The call itself gets no timeout. That would also cancel a transfer under way, which a slow link never finishes.
+        """
+        outcome = _in_background(call)
+        while not futures.wait([outcome], _POLL_SECONDS).done:
+            addresses = self.wait_for_workers()
+            if tied_to is not None and tied_to not in addresses:
+                raise _WorkerLeftError
+        return outcome.result()
+
+    def _workers(self) -> list[str]:
+        try:
+            return list(self._client.nthreads(callback_timeout=_NO_ANSWER_SECONDS))
+        except Exception as error:
+            raise self._scheduler_lost(error) from error
+
+    def _scheduler_lost(self, error: Exception) -> _ClusterError:
+        self._scheduler_answers = False
+        return _ClusterError(f"The scheduler at {self._address} no longer answers: {one_line(error)}. Start it again.")
 
 
-class _Gone(Exception):
-    """The worker that a call was tied to has left."""
+def _in_background(call: Callable[[], R]) -> futures.Future[R]:
+    """Make the call in a daemon thread. A thread pool would keep Python from exiting if the call never returns."""
+    outcome: futures.Future[R] = futures.Future()
+
+    def attempt() -> None:
+        try:
+            outcome.set_result(call())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=attempt, daemon=True).start()
+    return outcome
 
 
-def _messages(packed: Packed, wanted: set[str]) -> Iterator[list[worker.Piece]]:
-    """Small parts go together, and large ones in pieces."""
-    message: list[worker.Piece] = []
-    room = _MESSAGE
-    for digest in (each for each in packed.parts if each in wanted):
-        contents = memoryview(packed.parts[digest]())
-        for offset in range(0, len(contents), _MESSAGE):
-            message.append((digest, len(contents), offset, piece := bytes(contents[offset : offset + _MESSAGE])))
-            if (room := room - len(piece)) <= 0:
-                yield message
-                message, room = [], _MESSAGE
-    yield message
+def _in_portions(task: Packed, wanted: set[str]) -> Iterator[dict[str, Array]]:
+    """Yield the wanted parts a few at a time, so that neither the client nor the scheduler holds them all."""
+    portion: dict[str, Array] = {}
+    size = 0
+    for digest, contents in task.parts.items():
+        if digest in wanted:
+            portion[digest] = np.frombuffer(contents(), np.uint8)
+            size += portion[digest].nbytes
+        if size >= _SCATTER_BYTES:
+            yield portion
+            portion = {}
+            size = 0
+    if portion:
+        yield portion

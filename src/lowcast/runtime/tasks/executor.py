@@ -22,7 +22,7 @@ class Executor:
     @property
     def width(self) -> int:
         """How many tasks can run at once."""
-        return 1 if self.cluster is None else len(self.cluster.workers())
+        return 1 if self.cluster is None else len(self.cluster.wait_for_workers())
 
     @property
     def notes(self) -> list[str]:
@@ -44,19 +44,26 @@ class Executor:
         if cached_types is None or self.cache is None:
             yield from self._run(task, items)
             return
-        keyed = [(digest_of((task, item)), item) for item in items]
-        stored = {key: self.cache.get(key, cached_types) for key, _ in keyed}
-        fresh = self._run(task, [item for key, item in keyed if stored[key] is None])
-        for key, _ in keyed:
-            yield self.cache.put(key, next(fresh)) if stored[key] is None else stored[key]
+        items = list(items)
+        keys = [digest_of((task, item)) for item in items]
+        stored = [self.cache.get(key, cached_types) for key in keys]
+        fresh = self._run(task, [item for item, result in zip(items, stored, strict=True) if result is None])
+        for key, result in zip(keys, stored, strict=True):
+            if result is None:
+                result = next(fresh)
+                self.cache.put(key, result)
+            yield result
 
     def remember(self, work: Callable[[], R], depends_on: object, cached_types: Collection[type]) -> R:
         """Cache the result of work that is not one task, though it may start some. `depends_on` is all it reads."""
         if self.cache is None:
             return work()
         key = digest_of(depends_on)
-        stored: R | None = self.cache.get(key, cached_types)
-        return self.cache.put(key, work()) if stored is None else stored
+        result: R | None = self.cache.get(key, cached_types)
+        if result is None:
+            result = work()
+            self.cache.put(key, result)
+        return result
 
     def _run(self, task: Lazy[Callable[[Any], R]], items: Iterable[Any]) -> Iterator[R]:
         if self.cluster is not None:
