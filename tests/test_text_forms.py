@@ -35,7 +35,7 @@ def target(text):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_encodings_and_line_ends(encoding, newline):
     Path("saved.json").write_text(json.dumps(PLAN, indent=1, ensure_ascii=False), encoding, newline=newline)
     assert lowcast.Plan.load("saved.json") == plan(json.dumps(PLAN))
@@ -77,7 +77,8 @@ def test_what_cannot_be_read_is_pointed_at(read, text, complaint):
         read(text)
 
 
-def test_a_code_page_is_not_guessed():
-    Path("t.toml").write_text(f"{TARGET}# 昆仑", "gbk")
-    with pytest.raises(lowcast.InputError, match=r"line 11\. Save it as UTF-8"):
+@pytest.mark.parametrize(("encoding", "line"), [("gbk", 11), ("utf-16", 1), ("utf-32", 1)])
+def test_another_encoding_is_not_guessed(encoding, line):
+    Path("t.toml").write_text(f"{TARGET}# 昆仑", encoding)
+    with pytest.raises(lowcast.InputError, match=rf"line {line}\. Save it as UTF-8"):
         load_target("t.toml")

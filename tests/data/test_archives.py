@@ -55,12 +55,19 @@ def test_a_link_back_up_is_followed_once():
     assert files_in(Path("d")) == [Path("d/file")]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "gbk"])
-def test_a_zip_from_a_desktop_that_does_not_say_its_encoding(encoding):
-    name = "输入\\一.npy".encode(encoding)
+def unmarked_zip(name):
     path = Path(zipped("n" * len(name)))
     path.write_bytes(path.read_bytes().replace(b"n" * len(name), name))
-    assert list(contents(path)) == ["输入/一.npy"]
+    return path
+
+
+def test_names_in_a_zip_are_utf8_even_if_it_does_not_say_so():
+    assert list(contents(unmarked_zip("输入\\一.npy".encode()))) == ["输入/一.npy"]
+
+
+def test_names_in_a_code_page_are_refused():
+    with pytest.raises(lowcast.InputError, match="are not UTF-8"):
+        contents(unmarked_zip("输入.npy".encode("gbk")))
 
 
 @pytest.mark.parametrize("pack", [zipped, tarred])

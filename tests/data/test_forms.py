@@ -175,7 +175,7 @@ def test_results_that_polygraphy_saved_are_golden(golden):
 
 def test_results_of_two_runners_are_ambiguous():
     text = (POLYGRAPHY / "outputs.json").read_text()
-    Path("two.json").write_text(text.replace('"lst": [', '"lst": [["trt-runner", []],'), "utf-16")
+    Path("two.json").write_text(text.replace('"lst": [', '"lst": [["trt-runner", []],'))
     with pytest.raises(lowcast.InputError, match=r"2 runners \(trt-runner, onnxrt"):
         lowcast.compare("two.json", POLYGRAPHY / "outputs.json")
 

@@ -47,7 +47,7 @@ data_type = 3
 """
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize(("name", "text"), [("c.json", RELAXED), ("c.YAML", YAML), ("c.toml", TOML)])
 def test_every_syntax_gives_the_same_config(name, text, encoding):
     Path(name).write_bytes(text.replace("\n", "\r\n").encode(encoding))

@@ -9,7 +9,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import IO, NamedTuple
@@ -49,6 +49,8 @@ def unpacked(path: Path) -> Iterator[Path]:
     with temporary_folder() as folder:
         try:
             _unpack(path, folder)
+        except UnicodeDecodeError as error:
+            raise InputError(f"The names in {path} are not UTF-8. Unpack it, and give the folder.") from error
         except (OSError, ValueError, OverflowError, MemoryError, *DAMAGE) as error:
             if is_full_disk(error):
                 raise no_room(error) from error
@@ -128,20 +130,12 @@ def _parts(path: Path, name: str) -> tuple[str, ...]:
 def _zip_members(path: Path) -> Iterator[_Member]:
     if not zipfile.is_zipfile(path):
         raise ValueError("it is not a zip or tar archive, or it is cut short")
-    with zipfile.ZipFile(path) as archive:
+    with zipfile.ZipFile(path, metadata_encoding="utf-8") as archive:
         check_expansion(path, path.stat().st_size, sum(info.file_size for info in archive.infolist()))
         for info in archive.infolist():
-            link, name = stat.S_ISLNK(info.external_attr >> 16), _zip_name(info)
+            link, name = stat.S_ISLNK(info.external_attr >> 16), info.filename
             opener = (lambda: None) if link else partial(archive.open, info)
             yield _Member(name, info.file_size, None if name.endswith(("/", "\\")) else opener)
-
-
-def _zip_name(info: zipfile.ZipInfo) -> str:
-    """macOS writes UTF-8 without saying so, and Chinese Windows its own code page."""
-    for encoding in () if info.flag_bits & 0x800 else ("utf-8", "gb18030"):
-        with suppress(UnicodeError):
-            return info.filename.encode("cp437").decode(encoding)
-    return info.filename
 
 
 def _tar_members(path: Path, folder: Path) -> Iterator[_Member]:

@@ -19,7 +19,7 @@ def is_polygraphy(path: Path) -> bool:
         return False
     try:
         with path.open("rb") as file:
-            start = b"".join(file.read(4096).replace(b"\0", b"").split())
+            start = b"".join(file.read(4096).split())
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     # The payloads are NumPy's and zip's magic numbers, in base64.

@@ -24,34 +24,40 @@ _LEFTOVER = re.compile(r"\.?lowcast-[0-9a-f]{32}\.(partial|scratch)")
 
 
 def read_text(path: Path, what: str) -> str:
-    """The text of a file in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, and with any line ends."""
-    try:
-        raw = path.read_bytes()
-        text = raw.decode(json.detect_encoding(raw))  # which serves for any text that starts with ASCII
-    except OSError as error:
-        raise InputError(f"Cannot read the {what} {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"The {what} {path} is not Unicode text, at line {line}. Save it as UTF-8.") from error
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    """Read a UTF-8 file, with or without a byte-order mark. `what` is the name that messages give it."""
+    with _reading(path, what):
+        return path.read_text("utf-8-sig")
 
 
 def read_json(path: Path, what: str) -> Any:
-    """A key that is given twice is refused, where Python would take the last."""
+    """Read a JSON file. A key that is given twice is refused, where Python would take the last."""
 
     def table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(found := dict(pairs)) < len(pairs):
-            twice = Counter(key for key, _ in pairs).most_common(1)[0][0]
-            raise InputError(f"The {what} {path} gives '{twice}' twice. Keep one.")
+        found = dict(pairs)
+        if len(found) < len(pairs):
+            repeated = Counter(key for key, _ in pairs).most_common(1)[0][0]
+            raise InputError(f"The {what} {path} gives '{repeated}' twice. Keep one.")
         return found
 
-    text = read_text(path, what)
     try:
-        return json.loads(text, object_pairs_hook=table)
+        with _reading(path, what):
+            return json.loads(path.read_bytes(), object_pairs_hook=table)
     except ValueError as error:
+        text = error.doc if isinstance(error, json.JSONDecodeError) else str(error)
         raise InputError(f"The {what} {path} {not_valid('JSON', text, error)}") from error
     except RecursionError as error:
         raise InputError(f"The {what} {path} is nested too deeply to be one.") from error
+
+
+@contextmanager
+def _reading(path: Path, what: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot read the {what} {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"The {what} {path} is not UTF-8 text, at line {line}. Save it as UTF-8.") from error
 
 
 def not_valid(language: str, text: str, error: BaseException) -> str:
