@@ -71,3 +71,56 @@ def test_a_chain_of_ten_thousand_nodes():
 def test_a_cut_that_cannot_be_made(cut, complaint):
     with pytest.raises(lowcast.InputError, match=complaint):
         lowcast.extract(mlp(), **cut)
+
+
+def squeeze_if_single(name, source):
+    """What PyTorch writes for `squeeze(2)`, but that the other branch keeps the rank down too."""
+    return f"""{name}_sizes = Shape({source})  {name}_size = Gather({name}_sizes, two)
+        {name}_single = Equal({name}_size, one)
+        {name} = If({name}_single) <
+            then_branch = a () => (float[n,8] {name}_s) {{ {name}_s = Squeeze({source}, two) }},
+            else_branch = b () => (float[n,8] {name}_m) {{ {name}_m = ReduceMax<axes=[2], keepdims=0>({source}) }}>"""
+
+
+def rate_switch(length=16):
+    """An If picks a network by sample rate, and each network holds an If that only tests a size."""
+
+    def network(name):
+        return f"""{name} () => (float[n,8] {name}_y) {{ {name}_c = Conv(x, {name}_w)
+            {squeeze_if_single(f"{name}_f", f"{name}_c")}  {name}_y = Tanh({name}_f) }}"""
+
+    text = f"""(float[n,1,{length}] x, int64 rate) => (float[n,8] y) {{ is_wide = Equal(rate, high)
+        z = If(is_wide) <then_branch = {network("wide")}, else_branch = {network("narrow")}>
+        is_narrow = Not(is_wide)
+        y = If(is_narrow) <then_branch = a () => (float[n,8] p) {{ p = Neg(z) }},
+                           else_branch = b () => (float[n,8] q) {{ q = Abs(z) }}> }}"""
+    model = graph(text, wide_w=normal(8, 1, 16), narrow_w=normal(8, 1, 16), one=[1], two=[2], high=16000)
+    return model, [{"x": normal(2, 1, 16), "rate": np.array(rate)} for rate in (16000, 8000, 16000)]
+
+
+@pytest.mark.parametrize(
+    ("cut", "ops", "inputs"),
+    [
+        ({"to_tensors": ["wide_y"]}, ["Conv", "Squeeze", "Tanh"], ("x",)),
+        ({"from_tensors": ["wide_c"], "to_tensors": ["wide_y"]}, ["Squeeze", "Tanh"], ("wide_c",)),
+        ({"to_tensors": ["wide_y", "y"]}, ["Conv", "Squeeze", "Tanh", "Abs"], ("x",)),
+    ],
+)
+def test_an_if_whose_condition_has_become_constant_is_folded(cut, ops, inputs):
+    model, data = rate_switch()
+    result = lowcast.extract(model, data=data, **cut)
+    assert [each for each in checked(result) if each != "Identity"] == ops
+    assert result.inputs == inputs and "wide_f_If" in result.notes[-1]
+    assert "If" not in op_types(lowcast.extract(model, **cut).model)
+
+
+def test_an_if_on_a_size_that_only_the_samples_fix_stays_with_a_remedy():
+    model, data = rate_switch(length="t")
+    result = lowcast.extract(model, to_tensors=["wide_y"], data=data)
+    assert "If" in checked(result) and "--dim" in result.notes[-1]
+
+
+def test_a_condition_that_is_made_an_input_is_not_folded():
+    model, data = rate_switch()
+    result = lowcast.extract(model, from_tensors=["wide_f_single"], to_tensors=["wide_y"], data=data)
+    assert "If" in checked(result)

@@ -1,11 +1,15 @@
-"""`extract`: cut part of a model out, with the real values at the cut."""
+"""`extract`: cut part of a model out, with the real values at the cut.
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
+A cut that lies inside a branch first puts that branch in place of its If. The nodes are then selected, a run gives
+the values and shapes at their edge, and each If whose condition has become constant is folded.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -16,13 +20,14 @@ from lowcast.data.writers import write_npz
 from lowcast.evaluate.verdict import Verdict, verdict_of
 from lowcast.formats.arrays import Tensors
 from lowcast.graph import walk
-from lowcast.graph.cut import ancestors, cut, fixed_values, needs, with_branches
+from lowcast.graph.cut import ancestors, cut, fixed_values, needs
 from lowcast.graph.load import ModelSource, load
 from lowcast.graph.ops import op
 from lowcast.graph.save import checker_complaint, data_path, save
 from lowcast.graph.skeleton import to_proto
 from lowcast.graph.walk import name_of
-from lowcast.runtime.backends.base import Runner
+from lowcast.passes.branches import Folded, fold_constant_ifs, ifs_of, notes_on_folding, with_branches
+from lowcast.passes.propagate import branch_for, propagate
 from lowcast.runtime.emulator import Emulator
 from lowcast.runtime.observer import Observer
 from lowcast.support import progress
@@ -59,6 +64,22 @@ class ExtractResult:
         return iter(self._values)
 
 
+@dataclass(frozen=True)
+class _Selection:
+    """The nodes to cut out, in order, and the results to hand out."""
+
+    nodes: list[ir.Node]
+    outputs: list[ir.Value]
+
+    @property
+    def inputs(self) -> list[ir.Value]:
+        return [value for value in needs(self.nodes) if not value.is_initializer()]
+
+    @property
+    def edge(self) -> list[ir.Value]:
+        return [*self.inputs, *self.outputs]
+
+
 def extract(
     model: ModelSource,
     output: PathLike | None = None,
@@ -72,48 +93,65 @@ def extract(
 
     With `data` and `output`, each sample's values go into OUT.inputs/ and OUT.outputs/.
     """
-    starts, ends, picked = (
-        [each] if isinstance(each, str) else list(each) for each in (from_tensors, to_tensors, nodes)
-    )
+    starts, ends, picked = _as_list(from_tensors), _as_list(to_tensors), _as_list(nodes)
     if bool(picked) == bool(starts or ends):
         raise InputError("Say where to cut: with --from and --to, or else with --node.")
-    source, notes = load(model, trust_types=False), list[str]()
-    path, given = None if output is None else Path(output), [*source.files, *paths_among(data)]
-    check_outputs([path, data_path(path) if path is not None and path.name else None], given)
+    source = load(model, trust_types=False)
+    path = None if output is None else Path(output)
+    given_files = [*source.files, *paths_among(data)]
+    if path is not None:
+        check_outputs([path, data_path(path) if path.name else None], given_files)
     samples = None if data is None else Samples(data, source.model)
-    notes += samples.notes if samples else ()
+    notes = list(samples.notes if samples else ())
 
-    named: list[ir.Node | ir.Value] = [*_find(starts + ends, walk.values(source.model.graph), "tensor")]
-    named += _find(picked, walk.nodes(source.model.graph), "node")
-    taken = _branches(source.model, named)
+    taken = _branches_holding(source.model, starts + ends, picked)
+    conditions = _conditions_for(source.model, taken)
     whole = with_branches(source.model, taken) if taken else source.model
-    members, results = _between(whole, starts, ends) if not picked else _around(whole, picked)
-    fed = [value for value in needs(members) if not value.is_initializer()]
-    if unused := [name for name in starts if name not in map(name_of, fed)]:
-        raise InputError(f"Nothing that is asked for depends on '{unused[0]}'. Leave it out, or give another --to.")
-    if starts and (extra := [name_of(value) for value in fed if value.name not in starts]):
-        notes.append(f"The cut also needs the model's {', '.join(extra)}.")
+    selection = _around(whole, picked) if picked else _between(whole, starts, ends)
+    _check_edge(selection, starts)
+    _annotate_past_ifs(whole, selection.edge, conditions)
 
-    for value in (each for each in (*fed, *results) if not isinstance(each.type, ir.TensorType)):
-        raise InputError(f"'{value.name}' is a sequence, or of unknown type. Cut at a tensor before or after it.")
-    values = _values_at(source.model, whole, [*fed, *results], taken, samples, notes)
-    part = cut(whole, members, results, _shapes(whole, [*fed, *results], values, real=samples is not None))
+    if samples is None:
+        values = Spool()
+        runs = _made_up_values(source.model, whole, selection.edge)
+        if runs:
+            notes.append("Some ranks come from a run on made-up inputs. Give --data to take them from real ones.")
+        shapes = _shapes(selection.edge, runs, all_fixed=False)
+    else:
+        values = _real_values(source.model, whole, selection.edge, conditions, samples)
+        if len(values) < len(samples):
+            notes.append(f"Only {len(values)} of the {len(samples)} samples take the branch that the cut lies in.")
+        shapes = _shapes(selection.edge, values, all_fixed=_has_fixed_sizes(whole))
+
+    folded = _folded(cut(whole, selection.nodes, selection.outputs, shapes), conditions, starts)
+    part = folded.model
     if (complaint := checker_complaint(part)) is not None:
         raise InputError(f"The cut is not a valid model: {complaint} Give --data, so that shapes come from a run.")
-    values = values if samples is not None else Spool()
-    inputs, outputs = (tuple(map(name_of, side)) for side in (fed, results))
-    fed_in, given_out = (path.with_suffix(end) if path and len(values) else None for end in (".inputs", ".outputs"))
-    files = [sample_files(folder, len(values), given) if folder else [] for folder in (fed_in, given_out)]
-    with together():
-        if path is not None:
-            save(part, path)
-        for names, paths in zip((inputs, outputs), files, strict=True):
-            for file, found in zip(paths, values, strict=False):
-                write_npz(file, {name: found[name] for name in names})
-    names = tuple(map(name_of, members))
-    return ExtractResult(
-        verdict_of([]), names, inputs, outputs, len(values), path, fed_in, given_out, tuple(notes), part, values
+    inputs = tuple(map(name_of, part.graph.inputs))
+    outputs = tuple(map(name_of, part.graph.outputs))
+    if starts and (extra := [name for name in inputs if name not in starts]):
+        notes.append(f"The cut also needs the model's {', '.join(extra)}.")
+
+    has_folders = path is not None and len(values) > 0
+    result = ExtractResult(
+        verdict=verdict_of([]),
+        nodes=tuple(map(name_of, part.graph)),
+        inputs=inputs,
+        outputs=outputs,
+        samples=len(values),
+        output=path,
+        inputs_folder=path.with_suffix(".inputs") if path and has_folders else None,
+        outputs_folder=path.with_suffix(".outputs") if path and has_folders else None,
+        notes=(*notes, *notes_on_folding(folded)),
+        _model=part,
+        _values=values,
     )
+    _write(result, given_files)
+    return result
+
+
+def _as_list(names: Collection[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
 
 
 def _find(names: Sequence[str], items: Iterable[_Item], what: str) -> list[_Item]:
@@ -124,12 +162,17 @@ def _find(names: Sequence[str], items: Iterable[_Item], what: str) -> list[_Item
     return [known[name] for name in dict.fromkeys(names)]
 
 
-def _branches(model: ir.Model, named: Sequence[ir.Node | ir.Value]) -> dict[str, str]:
-    """The branch of each If that holds something named."""
-    nesting, taken = walk.Nesting(model.graph), dict[str, str]()
+def _branches_holding(model: ir.Model, tensors: Sequence[str], nodes: Sequence[str]) -> dict[str, str]:
+    """For each If that holds one of the named tensors or nodes, the branch that it lies in."""
+    named: list[ir.Node | ir.Value] = [
+        *_find(tensors, walk.values(model.graph), "tensor"),
+        *_find(nodes, walk.nodes(model.graph), "node"),
+    ]
+    nesting = walk.Nesting(model.graph)
+    taken: dict[str, str] = {}
     for item in named:
-        owners = nesting.around(item)
-        for inner, owner in zip([item, *owners], owners, strict=False):
+        inner = item
+        for owner in nesting.around(item):
             if op(owner) != "If":
                 raise InputError(
                     f"'{item.name}' is inside the {op(owner)} '{owner.name}'. Cut around that node instead."
@@ -137,81 +180,155 @@ def _branches(model: ir.Model, named: Sequence[ir.Node | ir.Value]) -> dict[str,
             branch = "then_branch" if owner.attributes["then_branch"].value is inner.graph else "else_branch"
             if taken.setdefault(name_of(owner), branch) != branch:
                 raise InputError(f"The cut lies in both branches of '{owner.name}'. Cut one at a time.")
+            inner = owner
     return taken
 
 
-def _between(model: ir.Model, starts: list[str], ends: list[str]) -> tuple[list[ir.Node], list[ir.Value]]:
+def _conditions_for(model: ir.Model, taken: Mapping[str, str]) -> Tensors:
+    """The value that each If's condition has when it takes the given branch, by the condition's name."""
+    conditions = {}
+    for node in ifs_of(model):
+        if node.name in taken:
+            condition = walk.inputs_of(node)[0]
+            rank = 0 if condition.shape is None else len(condition.shape)
+            conditions[name_of(condition)] = np.full([1] * rank, taken[name_of(node)] == "then_branch")
+    return conditions
+
+
+def _between(model: ir.Model, starts: Sequence[str], ends: Sequence[str]) -> _Selection:
+    """Select the nodes that compute the `ends` from the `starts`."""
     known = set(_find(starts, walk.values(model.graph), "tensor"))
-    results = _find(ends, walk.values(model.graph), "tensor") or list(model.graph.outputs)
-    for value in results:
+    outputs = _find(ends, walk.values(model.graph), "tensor") or list(model.graph.outputs)
+    for value in outputs:
         if value in known or value.producer() is None:
             raise InputError(f"No node lies between the start of the cut and '{value.name}'. Give a later --to.")
-    members = set(ancestors(results, known))
-    return [node for node in model.graph if node in members], results
+    members = set(ancestors(outputs, known))
+    return _Selection([node for node in model.graph if node in members], outputs)
 
 
-def _around(model: ir.Model, names: list[str]) -> tuple[list[ir.Node], list[ir.Value]]:
-    """The nodes, with those that compute their weights."""
-    chosen = set(_find(names, list(model.graph), "node"))
+def _around(model: ir.Model, names: Sequence[str]) -> _Selection:
+    """Select the named nodes, and those that compute their weights."""
+    chosen = _find(names, list(model.graph), "node")
     fixed = fixed_values(model.graph, given_shapes=False)
-    members = chosen | {*ancestors(value for value in needs(list(chosen)) if value in fixed)}
+    members = {*chosen, *ancestors(value for value in needs(chosen) if value in fixed)}
     nodes = [node for node in model.graph if node in members]
-    inside = {value for node in nodes for value in walk.outer_reads(node)}
-    outside = {value for node in model.graph if node not in members for value in walk.outer_reads(node)}
-    written = (value for node in nodes if node in chosen for value in walk.outputs_of(node))
-    return nodes, [value for value in written if value in outside or value not in inside or value.is_graph_output()]
+    read_inside = {value for node in nodes for value in walk.outer_reads(node)}
+    read_outside = {value for node in model.graph if node not in members for value in walk.outer_reads(node)}
+    written = [value for node in nodes if node in chosen for value in walk.outputs_of(node)]
+    outputs = [
+        value for value in written if value in read_outside or value not in read_inside or value.is_graph_output()
+    ]
+    return _Selection(nodes, outputs)
 
 
-def _values_at(
-    source: ir.Model,
-    whole: ir.Model,
-    ports: list[ir.Value],
-    taken: dict[str, str],
-    samples: Samples | None,
-    notes: list[str],
+def _check_edge(selection: _Selection, starts: Sequence[str]) -> None:
+    needed = set(map(name_of, selection.inputs))
+    for name in starts:
+        if name not in needed:
+            raise InputError(f"Nothing that is asked for depends on '{name}'. Leave it out, or give another --to.")
+    for value in selection.edge:
+        if not isinstance(value.type, ir.TensorType):
+            raise InputError(f"'{value.name}' is a sequence, or of unknown type. Cut at a tensor before or after it.")
+
+
+def _annotate_past_ifs(model: ir.Model, edge: Sequence[ir.Value], conditions: Tensors) -> None:
+    """Give the cut's edge the sizes that ONNX's inference loses at an If, since Ifs within the cut may test them."""
+    if not ifs_of(model):
+        return
+    facts = propagate(model, conditions)
+    for value in edge:
+        shape = facts[value].shape
+        if shape is None or value.is_graph_input():
+            continue
+        if value.shape is not None and len(value.shape) == len(shape):
+            value.shape = ir.Shape([old if new is None else new for old, new in zip(value.shape, shape, strict=True)])
+        else:
+            value.shape = ir.Shape(shape)
+
+
+def _made_up_values(source: ir.Model, whole: ir.Model, edge: Sequence[ir.Value]) -> list[Tensors]:
+    """The values at the cut on one made-up sample, if a rank is unknown and the model runs on that sample."""
+    if all(value.shape is not None for value in edge):
+        return []
+    try:
+        return [_observer(whole, map(name_of, edge))(made_up_sample(source, _MADE_UP_EXTENT))]
+    except RunError:
+        return []
+
+
+def _real_values(
+    source: ir.Model, whole: ir.Model, edge: Sequence[ir.Value], conditions: Tensors, samples: Samples
 ) -> Spool:
-    """From the samples that take the branches in question, or else from made-up inputs, if those run."""
-    names, found = list(map(name_of, ports)), Spool()
-    if samples is None:
-        if any(value.shape is None for value in ports):
-            with suppress(RunError):
-                sample = made_up_sample(source, _MADE_UP_EXTENT)
-                results = _watch(whole, names)(sample)
-                found.append({name: results[name] for name in names})
-                notes.append("Some ranks come from a run on made-up inputs. Give --data to take them from real ones.")
-        return found
-    wanted = {name_of(walk.inputs_of(n)[0]): taken[name_of(n)] for n in walk.nodes(source.graph) if n.name in taken}
-    conditions, run = _watch(source, wanted) if wanted else None, _watch(whole, names)
+    """The values at the cut, on each sample that takes the branches which the cut lies in."""
+    observe_conditions = _observer(source, conditions) if conditions else None
+    observe_edge = _observer(whole, map(name_of, edge))
+    dtypes = {name_of(value): value.dtype.numpy() for value in edge if value.dtype}
+    values = Spool()
     for sample in progress.track(samples, "Running the model"):
-        seen = conditions(sample) if conditions else {}
-        if all(seen[name].size and seen[name].all() == (branch == "then_branch") for name, branch in wanted.items()):
-            results = run(sample)
-            found.append({name_of(v): results[name_of(v)].astype(v.dtype.numpy()) for v in ports if v.dtype})
-    if not len(found):
+        if observe_conditions is None or _meets(observe_conditions(sample), conditions):
+            seen = observe_edge(sample)
+            values.append({name: seen[name].astype(dtype) for name, dtype in dtypes.items()})
+    if not len(values):
         raise InputError("No sample takes the branch that the cut lies in. Give one that does, or leave out --data.")
-    if len(found) < len(samples):
-        notes.append(f"Only {len(found)} of the {len(samples)} samples take the branch that the cut lies in.")
-    return found
+    return values
 
 
-def _watch(model: ir.Model, names: Collection[str]) -> Runner:
-    """Runs only what those tensors need, since what comes later may be the part that fails."""
-    return Observer(model, Emulator(load_target("generic")), names, outputs=False)
+def _meets(seen: Tensors, conditions: Tensors) -> bool:
+    """Whether a run met the conditions. One inside a branch that did not run is empty, and is not met."""
+    return all(seen[name].size and branch_for(seen[name]) == branch_for(each) for name, each in conditions.items())
 
 
-def _shapes(model: ir.Model, ports: list[ir.Value], values: Spool, *, real: bool) -> dict[str, list[int | str | None]]:
-    """Ranks come from the run. A size is fixed if inference and the run agree on it, or if all inputs' sizes are."""
-    static = real and all(value.shape is not None and value.shape.is_static() for value in model.graph.inputs)
-    static &= not any(node.op_type in _SIZED_BY_DATA for node in walk.nodes(model.graph))
-    runs = [{name: array.shape for name, array in each.items()} for each in values]
-    shapes: dict[str, list[int | str | None]] = {}
-    for value in ports:
-        seen = {run[name_of(value)] for run in runs if value.name in run}
-        if seen and not value.is_graph_input():
-            axes = [set(sizes) for sizes in zip(*seen, strict=False)]
-            inferred = list(value.shape) if value.shape is not None and len(value.shape) == len(axes) else None
-            shapes[name_of(value)] = [
-                min(sizes) if len(sizes) == 1 and (static or (inferred and inferred[axis] == min(sizes))) else None
-                for axis, sizes in enumerate(axes)
-            ]
+def _observer(model: ir.Model, names: Iterable[str]) -> Observer:
+    """An observer that runs only what those tensors need, since what comes later may be the part that fails."""
+    return Observer(model, Emulator(load_target("generic")), list(names), outputs=False)
+
+
+def _has_fixed_sizes(model: ir.Model) -> bool:
+    """Whether every tensor has the same shape on every run."""
+    if any(node.op_type in _SIZED_BY_DATA for node in walk.nodes(model.graph)):
+        return False
+    return all(value.shape is not None and value.shape.is_static() for value in model.graph.inputs)
+
+
+def _shapes(edge: Sequence[ir.Value], runs: Iterable[Tensors], *, all_fixed: bool) -> dict[str, list[int | None]]:
+    """Take ranks from the runs. A size is fixed if the runs agree on it, and inference does too or `all_fixed`."""
+    seen: dict[ir.Value, set[tuple[int, ...]]] = {value: set() for value in edge if not value.is_graph_input()}
+    for run in runs:
+        for value, found in seen.items():
+            found.add(run[name_of(value)].shape)
+    shapes = {}
+    for value, found in seen.items():
+        if not found:
+            continue
+        by_axis = [set(sizes) for sizes in zip(*found, strict=False)]
+        inferred = value.shape if value.shape is not None and len(value.shape) == len(by_axis) else None
+        shape: list[int | None] = []
+        for axis, sizes in enumerate(by_axis):
+            size = sizes.pop()
+            is_trusted = all_fixed or (inferred is not None and inferred[axis] == size)
+            shape.append(size if is_trusted and not sizes else None)
+        shapes[name_of(value)] = shape
     return shapes
+
+
+def _folded(part: ir.Model, conditions: Tensors, starts: Collection[str]) -> Folded:
+    """Fold the cut's constant Ifs, and drop the inputs that only they needed. Those that the user named stay inputs."""
+    folded = fold_constant_ifs(part, {name: each for name, each in conditions.items() if name not in starts})
+    graph = folded.model.graph
+    for value in list(graph.inputs):
+        if not value.uses() and not value.is_graph_output() and value.name not in starts:
+            graph.inputs.remove(value)
+    return folded
+
+
+def _write(result: ExtractResult, given_files: list[Path]) -> None:
+    """Write the model and the folders of values, all or none."""
+    if result.output is None:
+        return
+    sides = {result.inputs_folder: result.inputs, result.outputs_folder: result.outputs}
+    files = {folder: sample_files(folder, result.samples, given_files) for folder in sides if folder is not None}
+    with together():
+        save(result._model, result.output)
+        for folder, paths in files.items():
+            for path, values in zip(paths, result.values(), strict=True):
+                write_npz(path, {name: values[name] for name in sides[folder]})

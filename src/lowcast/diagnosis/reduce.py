@@ -6,9 +6,10 @@ import onnx_ir as ir
 
 from lowcast.diagnosis.trials import Case, Failure
 from lowcast.graph import walk
-from lowcast.graph.cut import ancestors, with_branches
+from lowcast.graph.cut import ancestors
 from lowcast.graph.ops import op
 from lowcast.graph.walk import name_of
+from lowcast.passes.branches import with_branches
 from lowcast.runtime.backends.base import Backend
 from lowcast.support import progress
 from lowcast.support.bisection import first_true

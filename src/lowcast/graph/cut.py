@@ -11,7 +11,6 @@ import onnx_ir as ir
 
 from lowcast.formats.arrays import Array
 from lowcast.graph import edit, walk
-from lowcast.graph.infer import infer_types
 from lowcast.graph.ops import RANDOM, SHAPE_ONLY, op
 from lowcast.graph.walk import name_of
 
@@ -81,29 +80,3 @@ def cut(
 
 def _inner(node: ir.Node) -> list[ir.Node]:
     return [each for body in walk.subgraphs(node) for each in walk.nodes(body)]
-
-
-def with_branches(model: ir.Model, taken: Mapping[str, str]) -> ir.Model:
-    """A copy in which each named If is replaced by one of its branches, 'then_branch' or 'else_branch'."""
-    model = model.clone()
-    editor = edit.Editor(model)
-    for node in walk.nodes(model.graph):
-        if node.name not in taken:
-            continue
-        graph, body = edit.graph_of(node), node.attributes[taken[name_of(node)]].as_graph()
-        results, moved, weights = list(body.outputs), list(body), list(body.initializers.values())
-        body.outputs.clear()
-        body.initializers.clear()
-        body.remove(moved)
-        for value in weights:
-            graph.initializers.add(value)
-        graph.insert_before(node, moved)
-        for old, result in zip(node.outputs, results, strict=True):
-            copy = editor.before(node)("Identity", result)
-            old.replace_all_uses_with(copy, replace_graph_outputs=True)
-            copy.name, copy.type, copy.shape = old.name, old.type, old.shape
-        for inner in _inner(node):
-            inner.resize_inputs(0)
-        graph.remove(node, safe=True)
-    infer_types(model, "The model, with a branch in place of its If,")
-    return model
