@@ -1,4 +1,8 @@
-"""Any matrix op as one product of matrices, for arithmetic that depends on the order of its terms."""
+"""Write any matrix op as one MatMul, for arithmetic that depends on the order of a sum's terms.
+
+Gemm needs only transposes, and a convolution is unfolded as in im2col. An operand here is a value in the graph or, if
+it is constant, an array, so that work on weights is done once, in NumPy.
+"""
 
 import math
 from collections.abc import Callable
@@ -19,8 +23,15 @@ _GEOMETRY = ("auto_pad", "dilations", "output_padding", "output_shape", "pads", 
 
 
 def kind_of(node: ir.Node) -> str:
-    """Conv, ConvTranspose, Gemm or MatMul, also for their integer forms."""
+    """Return "Conv", "ConvTranspose", "Gemm" or "MatMul", also for their integer forms."""
     return node.op_type.removeprefix("QLinear").removesuffix("Integer")
+
+
+def output_axis(node: ir.Node, rank: int) -> int:
+    """Return the axis of the op's weights, which have this rank, along which its output channels lie."""
+    if kind_of(node) == "Conv" or node.attributes.get_int("transB"):
+        return 0
+    return 1 if kind_of(node) == "ConvTranspose" else rank - 1
 
 
 def attributes_of(node: ir.Node) -> dict[str, Any]:
@@ -28,7 +39,7 @@ def attributes_of(node: ir.Node) -> dict[str, Any]:
 
 
 def natively(add: Cursor, node: ir.Node, first: Operand, second: Operand) -> ir.Value:
-    """The node's own op on other operands, without its bias or Gemm's factors."""
+    """Add the float form of the node's own op on other operands, without its bias or Gemm's factors."""
     kept = {name: each for name, each in attributes_of(node).items() if name not in ("alpha", "beta")}
     return add(kind_of(node), first, second, **kept)
 
@@ -45,61 +56,87 @@ def rank_of(operand: Operand) -> int | None:
 
 @dataclass(frozen=True)
 class Product:
-    """`restore(data @ weights)` is the op's result. The summed axis is the last of `data`."""
+    """A matrix op as `restore(data @ weights)`. The summed axis is the last of `data`."""
 
     data: ir.Value
     weights: Operand
-    restore: Callable[[ir.Value], ir.Value]
+    restore: Callable[[ir.Value], ir.Value] = lambda result: result
+    """Adds the nodes that give the product the layout of the op's own result."""
 
 
 def as_product(add: Cursor, node: ir.Node, data: ir.Value, weights: Operand, *, channels_last: bool = False) -> Product:
-    """With `channels_last`, a convolution's terms run through the channels first, as in an NHWC kernel."""
+    """Lay out the operands of the node's op for a MatMul.
+
+    With `channels_last`, a convolution's terms run through the channels first, as in an NHWC kernel.
+    """
     if kind_of(node) == "Gemm":
-        data = add("Transpose", data) if node.attributes.get_int("transA") else data
-        return Product(
-            data, transposed(add, weights, (1, 0)) if node.attributes.get_int("transB") else weights, lambda y: y
-        )
+        if node.attributes.get_int("transA"):
+            data = add("Transpose", data)
+        if node.attributes.get_int("transB"):
+            weights = transposed(add, weights, (1, 0))
+        return Product(data, weights)
     if kind_of(node) != "MatMul":
         return _unfolded(add, node, data, weights, channels_last)
-    if rank_of(weights) != 1 and rank_of(data) != 1:
-        return Product(data, weights, lambda y: y)
-    column = add("Unsqueeze", weights, int64(1)) if rank_of(weights) == 1 else weights
-    axes = int64(*[-2] * (rank_of(data) == 1), *[-1] * (rank_of(weights) == 1))
-    row = add("Unsqueeze", data, int64(0)) if rank_of(data) == 1 else data
-    return Product(row, column, lambda y: add("Squeeze", y, axes))
+
+    added_axes = []  # a vector becomes a matrix of one row or one column
+    if rank_of(data) == 1:
+        data = add("Unsqueeze", data, int64(0))
+        added_axes.append(-2)
+    if rank_of(weights) == 1:
+        weights = add("Unsqueeze", weights, int64(1))
+        added_axes.append(-1)
+    if not added_axes:
+        return Product(data, weights)
+    return Product(data, weights, lambda result: add("Squeeze", result, int64(*added_axes)))
 
 
 def _unfolded(add: Cursor, node: ir.Node, data: ir.Value, weights: Operand, channels_last: bool) -> Product:
-    """A depthwise convolution by one-hot kernels lays each window out along the channels."""
+    """Lay out a convolution as [batch, groups, positions, terms] times [groups, terms, outputs of a group]."""
     if weights.shape is None or not all(isinstance(size, int) for size in weights.shape):
         raise InputError(f"This compute type needs the shape of the weights of '{node.name}', which is not known.")
     outer, inner, *kernel = (int(size) for size in weights.shape)  # type: ignore[arg-type]
-    groups, taps, forward = node.attributes.get_int("group") or 1, math.prod(kernel), kind_of(node) == "Conv"
-    channels, outputs = (inner * groups, outer) if forward else (outer, inner * groups)
-    one_hot = np.tile(np.eye(taps, dtype=np.float32), (channels, 1))
-    one_hot = one_hot.reshape((channels * taps, 1, *kernel) if forward else (channels, taps, *kernel))
-    geometry = {name: each for name, each in attributes_of(node).items() if name in _GEOMETRY}
-    plain = (
-        taps == 1
-        and forward
-        and not any(np.any(np.array(each.value) != (name != "pads")) for name, each in geometry.items())
-    )
-    windows = data if plain else add(kind_of(node), data, one_hot, group=channels, **geometry)
-    order = (0, 1, 4, 3, 2) if channels_last else (0, 1, 4, 2, 3)
-    rows = add("Transpose", add("Reshape", windows, np.array([0, groups, channels // groups, taps, -1])), perm=order)
-    split = (groups, outputs // groups, channels // groups, taps) if forward else (groups, channels // groups, -1, taps)
-    axes = [0, *((2, 3) if forward else (1, 3))[:: -1 if channels_last else 1], 1 if forward else 2]
-    matrix = _reshaped(
-        add, transposed(add, _reshaped(add, weights, split), tuple(axes)), (groups, -1, outputs // groups)
-    )
+    groups = node.attributes.get_int("group") or 1
+    taps = math.prod(kernel)
+
+    # Splitting off the groups gives the weights four axes, of which the last is the taps.
+    if kind_of(node) == "Conv":
+        channels, outputs = inner * groups, outer
+        channel_at, output_at = 2, 1
+    else:
+        channels, outputs = outer, inner * groups
+        channel_at, output_at = 1, 2
+    grouped = _reshaped(add, weights, (groups, outer // groups, inner, taps))
+    terms_at = (3, channel_at) if channels_last else (channel_at, 3)
+    matrix = _reshaped(add, transposed(add, grouped, (0, *terms_at, output_at)), (groups, -1, outputs // groups))
+
+    windows = _windows(add, node, data, channels, kernel)
+    split = add("Reshape", windows, int64(0, groups, channels // groups, taps, -1))
+    rows = add("Transpose", split, perm=(0, 1, 4, 3, 2) if channels_last else (0, 1, 4, 2, 3))
 
     def restore(product: ir.Value) -> ir.Value:
         space = add("Slice", add("Shape", windows, type=INT64), int64(2), int64(2 + len(kernel)))
-        return add(
-            "Reshape", add("Transpose", product, perm=(0, 1, 3, 2)), add("Concat", int64(0, outputs), space, axis=0)
-        )
+        channels_first = add("Transpose", product, perm=(0, 1, 3, 2))
+        return add("Reshape", channels_first, add("Concat", int64(0, outputs), space, axis=0))
 
     return Product(add("Reshape", rows, int64(0, 0, 0, -1)), matrix, restore)
+
+
+def _windows(add: Cursor, node: ir.Node, data: ir.Value, channels: int, kernel: list[int]) -> ir.Value:
+    """Lay each window out along the channels, by a depthwise convolution with a one-hot kernel for each tap."""
+    taps = math.prod(kernel)
+    geometry = {name: each for name, each in attributes_of(node).items() if name in _GEOMETRY}
+    is_forward = kind_of(node) == "Conv"
+    if is_forward and taps == 1 and all(map(_has_no_effect, geometry.values())):
+        return data
+    one_hot = np.tile(np.eye(taps, dtype=np.float32), (channels, 1))
+    one_hot = one_hot.reshape((channels * taps, 1, *kernel) if is_forward else (channels, taps, *kernel))
+    return add(kind_of(node), data, one_hot, group=channels, **geometry)
+
+
+def _has_no_effect(geometry: ir.Attr) -> bool:
+    """Whether the attribute holds padding of 0, or strides or dilations of 1."""
+    neutral = 0 if geometry.name == "pads" else 1
+    return geometry.type == ir.AttributeType.INTS and all(size == neutral for size in geometry.value)
 
 
 def _reshaped(add: Cursor, operand: Operand, shape: tuple[int, ...]) -> Operand:
@@ -107,7 +144,7 @@ def _reshaped(add: Cursor, operand: Operand, shape: tuple[int, ...]) -> Operand:
 
 
 def along_outputs(add: Cursor, node: ir.Node, vector: Operand, weights: Operand) -> Operand:
-    """A vector over a convolution's output channels, ready to broadcast against its result."""
+    """Shape a vector over the op's output channels so that it broadcasts against the op's result."""
     if "Conv" not in node.op_type:
         return vector
     rank = rank_of(weights) or 2 + len(node.attributes.get_ints("kernel_shape") or (0, 0))
@@ -115,6 +152,6 @@ def along_outputs(add: Cursor, node: ir.Node, vector: Operand, weights: Operand)
 
 
 def contents(value: ir.Value) -> Operand:
-    """An array where it is constant, so that work on it is done once."""
+    """Return a constant's array, or else the value itself."""
     array = walk.array_of(value)
     return value if array is None else array

@@ -1,4 +1,6 @@
-"""Give each of a model's matrix ops its compute type, and rewrite it to compute so."""
+"""Choose the compute type of each of a model's matrix ops, and rewrite the op to compute in it."""
+
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -11,41 +13,56 @@ from lowcast.runtime.arithmetic.floats import FloatArithmetic
 from lowcast.runtime.arithmetic.integers import quantised_grids, quantiser_after, rewrite_integers
 from lowcast.support.errors import InputError
 from lowcast.targets import Target
-from lowcast.targets.compute import EXACT, INPUT_TYPES
+from lowcast.targets.compute import EXACT, INPUT_TYPES, INTEGER_INPUT
 from lowcast.targets.resolver import ComputeTypeResolver, ResolvedComputeType
 
 
+class NodeArithmetic(NamedTuple):
+    input_type: str
+    chosen: ResolvedComputeType
+
+
 def input_type(node: ir.Node, target: Target) -> str | None:
-    """None for all but matrix ops on a type that has compute types."""
+    """Return which of `INPUT_TYPES` a matrix op is given on this target, or None if no compute type applies."""
     if op(node) in INTEGER_MATRIX:
-        return "int8" if type_name(walk.inputs_of(node)[0].dtype) in ("int8", "uint8") else None
+        return INTEGER_INPUT if walk.inputs_of(node)[0].dtype in (ir.DataType.INT8, ir.DataType.UINT8) else None
     if op(node) not in BILINEAR:
         return None
-    unfused = target.quantisation.placement == "kernels" and "Conv" in op(node) and quantiser_after(node) is None
-    name = "int8" if quantised_grids(node) is not None and not unfused else type_name(node.outputs[0].dtype)
+    # Such a target has an integer convolution only with a quantised result.
+    stays_float = target.quantisation.placement == "kernels" and "Conv" in op(node) and quantiser_after(node) is None
+    if quantised_grids(node) is not None and not stays_float:
+        return INTEGER_INPUT
+    name = type_name(node.outputs[0].dtype)
     return name if name in INPUT_TYPES else None
 
 
-def compute_types_of(model: ir.Model, resolver: ComputeTypeResolver) -> dict[ir.Node, tuple[str, ResolvedComputeType]]:
-    """Each matrix op's input type and compute type."""
+def compute_types_of(model: ir.Model, resolver: ComputeTypeResolver) -> dict[ir.Node, NodeArithmetic]:
+    """Return each matrix op's input type, and the compute type that the resolver chooses for it."""
     found = {}
     for node in walk.nodes(model.graph):
         if (kind := input_type(node, resolver.target)) is not None:
             try:
-                found[node] = kind, resolver.resolve(kind, node.metadata_props.get(COMPUTE_TYPE_KEY))
+                found[node] = NodeArithmetic(kind, resolver.resolve(kind, node.metadata_props.get(COMPUTE_TYPE_KEY)))
             except InputError as error:
                 raise InputError(f"At '{node.name}': {error}") from error
     return found
 
 
 def with_arithmetic(model: ir.Model, resolver: ComputeTypeResolver) -> ir.Model:
-    """The model itself if every op is plain float32, or else a copy in which each tensor keeps its name."""
-    if all(chosen.type == EXACT for _, chosen in compute_types_of(model, resolver).values()):
+    """Return a copy with its compute types spelt out in plain ONNX, in which each tensor keeps its name.
+
+    If every op computes in plain float32, this is the model itself.
+    """
+    if all(each.chosen.type == EXACT for each in compute_types_of(model, resolver).values()):
         return model
     model = at_opset(model, 13)
     editor = edit.Editor(model)
     floats = FloatArithmetic(editor)
     for node, (kind, chosen) in compute_types_of(model, resolver).items():
-        if chosen.type != EXACT:
-            rewrite_integers(editor, node, chosen.type) if kind == "int8" else floats.rewrite(node, chosen.type)
+        if chosen.type == EXACT:
+            continue
+        if kind == INTEGER_INPUT:
+            rewrite_integers(editor, node, chosen.type)
+        else:
+            floats.rewrite(node, chosen.type)
     return model

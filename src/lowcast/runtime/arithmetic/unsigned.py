@@ -24,6 +24,7 @@ _WEIGHTS_TO_ZEROS = {  # by their places among the op's inputs
 
 
 def make_weights_unsigned(model: ir.Model) -> None:
+    """Turn the int8 weights of each integer op whose data is not int8 into uint8, in place."""
     places = [
         (node, weights, zero)
         for node in walk.nodes(model.graph)
@@ -44,6 +45,7 @@ def _is_signed(node: ir.Node, index: int) -> bool:
 
 
 def _shifted(add: edit.Cursor, value: ir.Value | None) -> ir.Value:
+    """Return an int8 value plus 128, as uint8. An absent zero point counts as 0."""
     if value is None:
         return add.constant(np.uint8(128))
     if (array := walk.array_of(value)) is not None:
