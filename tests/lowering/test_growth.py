@@ -3,13 +3,19 @@ from lowcast.runtime.backends.ort import Session
 from tests.models import mlp, samples
 
 
-def test_a_deeper_model_takes_hardly_more_runs(monkeypatch):
-    """Each run costs as much as the model is long, so their number must not grow with it."""
-    runs, run, counts = [], Session.__call__, []
-    monkeypatch.setattr(Session, "__call__", lambda *given: runs.append(None) or run(*given))
-    monkeypatch.setattr("lowcast.lowering.sensitivity._MOST_GROUPS", 6)
-    for depth in (6, 60):
-        runs.clear()
+def test_a_deeper_model_takes_hardly_more_passes(monkeypatch):
+    """A pass costs as much as the model is long, so their number must not grow with it."""
+    layers, layers_run, open_session, run = {}, [], Session.__init__, Session.__call__
+
+    def opening(self, model, *given, **options):
+        layers[self] = sum(node.op_type == "MatMul" for node in model.graph)
+        open_session(self, model, *given, **options)
+
+    monkeypatch.setattr(Session, "__init__", opening)
+    monkeypatch.setattr(Session, "__call__", lambda self, sample: layers_run.append(layers[self]) or run(self, sample))
+    passes = []
+    for depth in (12, 120):
+        layers_run.clear()
         lowcast.lower(mlp(depth), precision="int8", data=samples(h0=(4, 16)), widen=False)
-        counts.append(len(runs))
-    assert counts[1] < 2 * counts[0]
+        passes.append(sum(layers_run) / depth)
+    assert passes[1] < 2 * passes[0]

@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from lowcast.api.lowered import LowerResult, conclude
+from lowcast.api.lowered import LowerResult, check_and_describe
 from lowcast.api.serialise import write_json
 from lowcast.api.shared import check_outputs, tolerance_of
 from lowcast.data.samples import Samples, made_up_sample
@@ -29,7 +29,7 @@ from lowcast.extensions.pulsar2.processors import (
     with_integer_outputs,
     with_processors,
 )
-from lowcast.extensions.pulsar2.recipe import emulator_of, pins_of, recipe_of
+from lowcast.extensions.pulsar2.recipe import LADDER, emulator_of, pins_of, recipe_of
 from lowcast.extensions.pulsar2.schema import OutputProcessor
 from lowcast.formats.arrays import Tensors
 from lowcast.graph import walk
@@ -37,8 +37,11 @@ from lowcast.graph.load import Loaded, load
 from lowcast.graph.qdq import is_dequantiser
 from lowcast.graph.save import checker_complaint, data_path, save
 from lowcast.graph.skeleton import to_proto
-from lowcast.lowering.job import Job, Outcome
+from lowcast.lowering.draft import Draft
+from lowcast.lowering.lower import lower_model
+from lowcast.lowering.request import Request as LoweringRequest
 from lowcast.plan.files import arrays_path
+from lowcast.runtime.emulator import Emulator
 from lowcast.runtime.workload import SingleCall, first_call
 from lowcast.support import progress
 from lowcast.support.errors import InputError, RunError, as_given
@@ -105,27 +108,31 @@ def build(
             evaluator = Evaluator.against(emulator.literal.open(model), source.label, SingleCall(samples))
     trials = _trials(request, sized, evaluator, notes)
 
-    job = Job(emulator, evaluator, asked or _ADVISED, pinned, bool(asked), [])
-    outcome = job.quantise(model, "int8", recipe_of(settings, notes))
+    lowering = LoweringRequest(
+        LADDER, emulator, asked or _ADVISED, pinned, recipe_of(settings, notes), widen=bool(asked)
+    )
+    draft = lower_model(model, lowering, evaluator)
     progress.announce("Attaching the processors")
-    whole = with_processors(outcome.model, stages, outputs)
-    score = None if evaluator is None else _score(reference, whole, stages, outputs, outcome, job)
+    whole = with_processors(draft.model.value, stages, outputs)
+    score = None if evaluator is None else _score(reference, whole, stages, outputs, draft, evaluator, emulator)
     shipped = with_integer_outputs(whole, outputs, notes)
     if (complaint := checker_complaint(shipped)) is not None and checker_complaint(model) is None:
         raise RunError(f"The result fails ONNX's checker, so it was not written: {complaint}")
     quant, checks = settings.quant, list[Check]()
-    layers = analysis.precision_table(model, outcome.model, quant, emulator, trials) if quant.precision_analysis else ()
+    layers = (
+        analysis.precision_table(model, draft.model.value, quant, emulator, trials) if quant.precision_analysis else ()
+    )
     if settings.onnx_opt.model_check:
-        checks.append(analysis.fold_check(model, outcome.plan, emulator, trials[0]))
+        checks.append(analysis.fold_check(model, draft.plan, emulator, trials[0]))
     if settings.compiler.check:
-        checks.append(analysis.integer_check(outcome.model, settings.compiler, emulator, trials))
+        checks.append(analysis.integer_check(draft.model.value, settings.compiler, emulator, trials))
 
-    measurements = job.tolerance.measure(score)
+    measurements = lowering.tolerance.measure(score)
     notes += reasons_unverified(measurements)
     verdict = verdict_of(measurements)
-    if score is not None and outcome.score is not None and score.sqnr_db < outcome.score.sqnr_db - _PROCESSOR_LOSS_DB:
+    if score is not None and draft.score is not None and score.sqnr_db < draft.score.sqnr_db - _PROCESSOR_LOSS_DB:
         notes.append(
-            f"Without its processors the model gives {outcome.score.sqnr_db:.1f} dB, so they cannot give it what it "
+            f"Without its processors the model gives {draft.score.sqnr_db:.1f} dB, so they cannot give it what it "
             "was calibrated on. Check src_dtype, mean and std against the calibration data."
         )
     elif verdict == "fail" and not asked:
@@ -138,7 +145,7 @@ def build(
         ),
         sqnr_db=score.sqnr_db if score else None,
         cosine=score.cosine if score else None,
-        lowered=conclude(job, outcome, replace(source, model=model, files=()), None, None),
+        lowered=check_and_describe(draft, replace(source, model=model), lowering, evaluator),
         analysis=quant.precision_analysis_method if quant.precision_analysis else None,
         layers=layers,
         checks=tuple(checks),
@@ -190,19 +197,20 @@ def _score(
     whole: ir.Model,
     stages: Mapping[str, Stage],
     outputs: Mapping[str, OutputProcessor],
-    outcome: Outcome,
-    job: Job,
+    draft: Draft,
+    evaluator: Evaluator,
+    emulator: Emulator,
 ) -> Score:
     """On the same samples as the quantised model alone, but as the device would be given them."""
-    assert outcome.score is not None and job.evaluator is not None
-    evaluator, chosen = job.evaluator, outcome.score.samples
+    assert draft.score is not None
+    chosen = draft.score.samples
     given = Samples(
         ({name: stages[name].source_of(x) for name, x in first_call(evaluator.workload, at).items()} for at in chosen),
         whole,
     )
     if any(stage.loses_detail for stage in stages.values()):
         evaluator = Evaluator.against(
-            job.emulator.literal.open(reference), "the float model with its processors", SingleCall(given)
+            emulator.literal.open(reference), "the float model with its processors", SingleCall(given)
         )
     else:
         orders = {name: entry.dst_perm for name, entry in outputs.items() if entry.dst_perm}
@@ -211,7 +219,7 @@ def _score(
             for at in chosen
         )
         evaluator = Evaluator(SingleCall(given), list(moved))
-    return evaluator.score(job.emulator.open(whole), activity="Measuring with the processors")
+    return evaluator.score(emulator.open(whole), activity="Measuring with the processors")
 
 
 @dataclass(frozen=True)

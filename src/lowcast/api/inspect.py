@@ -22,7 +22,7 @@ from lowcast.graph.ops import is_heavy, op
 from lowcast.graph.opset import opset_of
 from lowcast.graph.unknown import unknown_op_notes
 from lowcast.graph.walk import name_of
-from lowcast.lowering.structure import lost_magnitude
+from lowcast.lowering.rules.structure import lost_magnitude
 from lowcast.passes.compute_types import set_compute_types
 from lowcast.passes.tidy import tidy
 from lowcast.runtime.arithmetic.rewrite import compute_types_of

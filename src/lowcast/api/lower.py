@@ -1,24 +1,19 @@
 """`lower`: take a model to low precision, within a tolerance."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
 
-from lowcast.api.lowered import LowerResult, conclude
-from lowcast.api.shared import (
-    check_outputs,
-    emulator_for,
-    tolerance_of,
-)
+from lowcast.api.lowered import LowerResult, check_and_describe
+from lowcast.api.shared import check_outputs, emulator_for, tolerance_of
 from lowcast.data.samples import DataSource, Samples
-from lowcast.evaluate.evaluator import Evaluator, Metric
+from lowcast.evaluate.evaluator import Evaluator, Metric, Reference
 from lowcast.evaluate.tolerance import Tolerance
-from lowcast.extensions.paddle.export import export_if_paddle
+from lowcast.extensions.paddle.export import Export, export_if_paddle
 from lowcast.extensions.paddle.layer import PaddleLayer
 from lowcast.extensions.paddle.options import PaddleOptions
 from lowcast.extensions.paddle.reference import reference_for
-from lowcast.formats.floats import HALF_FORMATS
 from lowcast.formats.precisions import LADDERS
 from lowcast.graph import walk
 from lowcast.graph.load import Loaded, ModelSource, load
@@ -26,20 +21,17 @@ from lowcast.graph.ops import op
 from lowcast.graph.qdq import is_dequantiser
 from lowcast.graph.save import data_path, save
 from lowcast.graph.schemas import touches_float32
-from lowcast.lowering.calibrate import STEPS
-from lowcast.lowering.calibration.ranges import METHODS
-from lowcast.lowering.integer import Recipe
-from lowcast.lowering.job import Job
-from lowcast.lowering.pins import Pins
+from lowcast.lowering.lower import lower_model, replay
+from lowcast.lowering.pins import PinPatterns
+from lowcast.lowering.request import Recipe, Request, check_request
 from lowcast.passes.compute_types import set_compute_types
-from lowcast.plan import PRECISIONS, Plan
+from lowcast.plan import Plan
 from lowcast.plan.files import arrays_path
-from lowcast.runtime.emulator import Emulator
 from lowcast.runtime.tasks import Executor, open_executor
 from lowcast.runtime.workload import SingleCall
+from lowcast.support import progress
 from lowcast.support.errors import InputError, UnknownOpError, did_you_mean
-from lowcast.support.files import PathLike, paths_among, same_file
-from lowcast.targets import Target
+from lowcast.support.files import PathLike, paths_among, same_file, together
 from lowcast.targets.resolver import Setting
 
 
@@ -82,120 +74,121 @@ def lower(
     The last five arguments are for a Paddle model: a saved one, or a live layer with its `input_spec`.
     """
     paddle = PaddleOptions(input_spec, paddle_python, black_list, white_list, keep_io_types)
-    pins = Pins(*([each] if isinstance(each, str) else each for each in (keep_nodes, keep_ops, force_nodes, force_ops)))
+    pins = PinPatterns(*map(_listed, (keep_nodes, keep_ops, force_nodes, force_ops)))
     replayed = plan if plan is None or isinstance(plan, Plan) else Plan.load(plan)
-    # A search starts from the most exact compute types, and writes the ones that it picks into the nodes.
-    emulator = emulator_for(target, compute_type, most_exact=plan is None and data is not None and widen)
-    precision = _precision(precision, replayed, emulator)
-    skip = [skip] if isinstance(skip, str) else list(skip)
-    lower_io = paddle.lowers_io(lower_io, has_halves=precision in HALF_FORMATS or rest is not None)
-    shaping = (pins, lower_io, node_compute_types, rest, calibration, skip, black_list, white_list)
+    ladder = _ladder(precision, replayed)
+    request = Request(
+        ladder,
+        emulator_for(target, compute_type),
+        tolerance_of(min_sqnr, min_cosine, metric, min_metric) or Tolerance.usual_for(LADDERS[ladder]),
+        recipe=Recipe(calibration, frozenset(_listed(skip))),
+        rest=rest,
+        widen=widen,
+    )
+    request = replace(request, lower_io=paddle.lowers_io(lower_io, has_halves=request.half_ladder is not None))
+    shaping = pins, request.lower_io, node_compute_types, rest, calibration, skip, black_list, white_list
     if replayed is not None and any(shaping):
         raise InputError("A plan is replayed as it stands, so no option that shapes one can go with it. Edit the plan.")
-    _check_recipe(precision, emulator.target, rest, calibration, skip, lower_io=lower_io)
-    tolerance = tolerance_of(min_sqnr, min_cosine, metric, min_metric) or Tolerance.usual_for(LADDERS[precision])
-    export = export_if_paddle(model, paddle, lower_io=lower_io, plan=replayed)
+    check_request(request)
+
+    export = export_if_paddle(model, paddle, lower_io=request.lower_io, plan=replayed)
     source = export.source if export else load(cast(ModelSource, model))
-    path = None if output is None else Path(output)
-    plan_file, export_file = _companions(path, [*source.files, *paths_among(data, plan, target)], plan, export)
-    if not any(touches_float32(node) and op(node) != "Cast" for node in walk.nodes(source.model.graph)):
-        raise InputError(f"{source.label} computes nothing in float32, so there is nothing to lower. Give its source.")
-    pinned = pins.resolve(source.model)
+    files = _Files.beside(output, [*source.files, *paths_among(data, plan, target)], plan, export)
+    must_calibrate = replayed is None and request.precision.needs_calibration
+    _check_source(source, ladder, lacks_data=must_calibrate and data is None)
+    request = replace(request, pins=pins.resolve(source.model, ladder))
     set_compute_types(source.model, node_compute_types or {})
-
-    needs_data = replayed is None and precision in ("int8", "int16", "fp8")
-    if data is None and needs_data and not any(map(is_dequantiser, walk.nodes(source.model.graph))):
-        raise InputError(f"{precision} needs samples to calibrate on. Give --data; 32 real ones are enough.")
     samples = None if data is None else Samples(data, source.model)
-    notes = [*source.notes, *pinned.notes, *(samples.notes if samples else ())]
-    with open_executor(scheduler, path) as executor:
-        if export is not None:
-            if export_file is not None:  # first, since a fault of the export is looked for in it
-                save(source.model, export_file)
-            reference = reference_for(export, samples, emulator.literal, tolerance, metric, executor)
-            evaluator, widen = reference.evaluator, widen and reference.reachable
-            pinned = pinned.over(export.listed.kept, export.listed.forced)
-            notes.append(reference.note)
-        elif (evaluator := _evaluator(source, samples, emulator, metric, executor, notes, needed=needs_data)) is None:
-            emulator = emulator_for(target, compute_type)
-        job = Job(emulator, evaluator, tolerance, pinned, widen, notes)
-        if replayed is not None:
-            outcome = job.replay(source.model, replayed)
-        elif precision in HALF_FORMATS:
-            outcome = job.to_half(source.model, precision, lower_io=lower_io)
+    notes = [*source.notes, *request.pins.notes, *(samples.notes if samples else ())]
+
+    with open_executor(scheduler, files.model) as executor:
+        if export is None:
+            reference = _own_reference(source, samples, request, metric, executor, required=must_calibrate)
         else:
-            outcome = job.quantise(source.model, precision, Recipe(calibration or "mse", skip))
-            outcome = outcome if rest is None else job.lower_the_rest(outcome, rest, lower_io=lower_io)
-        outcome = outcome if replayed is not None else job.choose_compute_types(outcome)
-        return replace(conclude(job, outcome, source, path, plan_file), export_file=export_file)
+            if files.export is not None:  # first, since a fault of the export is looked for in it
+                save(source.model, files.export)
+            reference = reference_for(export, samples, request.emulator.literal, request.tolerance, metric, executor)
+            request = replace(request, pins=request.pins.over(export.listed.pins(ladder)))
+        evaluator = reference.evaluator
+        if replayed is None:
+            draft = lower_model(source.model, replace(request, widen=widen and reference.reachable), evaluator)
+        else:
+            draft = replay(source.model, replayed, request.emulator, evaluator)
+        draft = replace(draft, notes=(*executor.notes, *notes, *reference.notes, *draft.notes))
+        return files.write(check_and_describe(draft, source, request, evaluator), source)
 
 
-def _companions(path: Path | None, inputs: list[Path], plan: object, export: object) -> tuple[Path | None, Path | None]:
-    """The files for the plan and for a Paddle model's export, once it is sure that all can be written."""
-    named = path if path is not None and path.name else None
-    plan_file = named and named.with_suffix(".plan.json")
-    plan_file = None if plan_file and any(same_file(plan_file, given) for given in paths_among(plan)) else plan_file
-    export_file = named.with_suffix(".source.onnx") if named and export else None
-    check_outputs(
-        [path, export_file, plan_file, plan_file and arrays_path(plan_file), named and data_path(named)], inputs
-    )
-    return plan_file, export_file
+def _listed(names: Collection[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
 
 
-def _evaluator(
+def _ladder(asked: str | None, plan: Plan | None) -> str:
+    name = asked or (plan.precision if plan else "")
+    if name not in LADDERS:
+        raise InputError(f"Give --precision as one of {', '.join(LADDERS)}.{did_you_mean(name, LADDERS)}")
+    if plan is not None and plan.precision != name:
+        raise InputError(f"The plan is for {plan.precision}, not {name}. Leave out --precision to replay it.")
+    return name
+
+
+def _check_source(source: Loaded, ladder: str, *, lacks_data: bool) -> None:
+    nodes = walk.nodes(source.model.graph)
+    if not any(touches_float32(node) and op(node) != "Cast" for node in nodes):
+        raise InputError(f"{source.label} computes nothing in float32, so there is nothing to lower. Give its source.")
+    if lacks_data and not any(map(is_dequantiser, nodes)):  # a quantised model brings its own ranges
+        raise InputError(f"{ladder} needs samples to calibrate on. Give --data; 32 real ones are enough.")
+
+
+def _own_reference(
     source: Loaded,
     samples: Samples | None,
-    emulator: Emulator,
+    request: Request,
     metric: Metric | None,
     executor: Executor,
-    notes: list[str],
     *,
-    needed: bool,
-) -> Evaluator | None:
+    required: bool,
+) -> Reference:
+    """Take the source's own answers in the emulator. A model with an unknown op goes on without, unless `required`."""
+    if samples is None:
+        return Reference(None)
+    run = request.emulator.literal.later(source.model)
     try:
-        return (
-            Evaluator.against(emulator.literal.later(source.model), source.label, SingleCall(samples), metric, executor)
-            if samples
-            else None
-        )
+        return Reference(Evaluator.against(run, source.label, SingleCall(samples), metric, executor))
     except UnknownOpError as error:
-        if needed:
+        if required:
             raise
-        notes.append(f"The samples were not used, so only structural rules protect the result. {error}")
-        return None
-
-
-def _precision(asked: str | None, plan: Plan | None, emulator: Emulator) -> str:
-    precision = asked or (plan.precision if plan else None)
-    if precision is None or precision not in PRECISIONS:
-        raise InputError(
-            f"Give --precision as one of {', '.join(PRECISIONS)}.{did_you_mean(precision or '', PRECISIONS)}"
+        return Reference(
+            None, notes=(f"The samples were not used, so only structural rules protect the result. {error}",)
         )
-    if plan is not None and plan.precision != precision:
-        raise InputError(f"The plan is for {plan.precision}, not {precision}. Leave out --precision to replay it.")
-    if precision not in emulator.target.precisions:
-        offered = ", ".join(emulator.target.precisions)
-        raise InputError(f"The target {emulator.target.name} has no {precision}; it offers {offered}.")
-    return precision
 
 
-def _check_recipe(
-    precision: str, target: Target, rest: str | None, calibration: str | None, skip: list[str], *, lower_io: bool
-) -> None:
-    if precision in HALF_FORMATS and (rest or calibration or skip):
-        raise InputError(f"--rest, --calibration and --skip are for quantised models, not {precision}. Leave them out.")
-    if precision not in HALF_FORMATS and lower_io and not rest:
-        raise InputError("--lower-io gives inputs and outputs a 16-bit float type, so it needs --rest fp16 here.")
-    halves = [each for each in HALF_FORMATS if each in target.precisions]
-    if rest is not None and not halves:
-        raise InputError(f"The target {target.name} has no 16-bit floats for --rest. Leave it out.")
-    for option, words, known in (
-        ("--rest", [rest], halves),
-        ("--calibration", [calibration], METHODS),
-        ("--skip", skip, STEPS),
-    ):
-        for word in words:
-            if word is not None and word not in known:
-                raise InputError(f"Give {option} as one of {', '.join(known)}.{did_you_mean(word, known)}")
-    if calibration is not None and precision != "int8":
-        raise InputError(f"--calibration chooses int8 ranges, and {precision} has no need to clip. Leave it out.")
+@dataclass(frozen=True)
+class _Files:
+    model: Path | None = None
+    plan: Path | None = None
+    export: Path | None = None
+    """For the float32 export of a Paddle model."""
+
+    @classmethod
+    def beside(cls, output: PathLike | None, inputs: list[Path], plan: object, export: Export | None) -> "_Files":
+        """Name the files that go with the output, once it is sure that all can be written."""
+        if output is None:
+            return cls()
+        model = Path(output)
+        check_outputs([model], inputs)
+        files = cls(model, model.with_suffix(".plan.json"), model.with_suffix(".source.onnx") if export else None)
+        if files.plan and any(same_file(files.plan, given) for given in paths_among(plan)):
+            files = replace(files, plan=None)  # the plan that is replayed stays as it is
+        check_outputs([files.export, files.plan, files.plan and arrays_path(files.plan), data_path(model)], inputs)
+        return files
+
+    def write(self, result: LowerResult, source: Loaded) -> LowerResult:
+        if self.model is None:
+            return result
+        progress.announce("Writing")
+        with together():
+            written = save(result._model, self.model)
+            if self.plan is not None:
+                result.plan.save(self.plan)
+        size = written / source.size if source.files else result.size
+        return replace(result, size=size, output=self.model, plan_file=self.plan, export_file=self.export)

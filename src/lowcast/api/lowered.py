@@ -1,4 +1,4 @@
-"""What `lower` and `build` make of a finished search: the last checks, the files and the result."""
+"""What `lower` and `build` make of a finished search: the last checks, and the result."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from lowcast.api.shared import arithmetic_notes
 from lowcast.diagnosis.survey import Survey, survey_later
+from lowcast.evaluate.evaluator import Evaluator
 from lowcast.evaluate.figures import Figures, output_figures
 from lowcast.evaluate.rules import broken_rules
 from lowcast.evaluate.snapshot import Snapshot, mac_shares, snapshot_of
@@ -18,14 +19,15 @@ from lowcast.evaluate.verdict import Verdict, reasons_unverified, verdict_of
 from lowcast.formats.floats import FLOAT16, peak
 from lowcast.graph import walk
 from lowcast.graph.load import Loaded
-from lowcast.graph.save import checker_complaint, save
+from lowcast.graph.save import checker_complaint
 from lowcast.graph.skeleton import skeleton, to_proto
-from lowcast.lowering.job import CurvePoint, Job, Outcome, Sensitivity
+from lowcast.lowering.draft import CurvePoint, Draft, Sensitivity
+from lowcast.lowering.request import Request
 from lowcast.plan import Plan
 from lowcast.runtime.profile import count_macs
 from lowcast.runtime.workload import first_call
 from lowcast.support.errors import RunError
-from lowcast.support.files import together
+from lowcast.targets import Target
 
 
 @dataclass(frozen=True)
@@ -66,60 +68,64 @@ class LowerResult:
         return to_proto(self._model)
 
 
-def conclude(job: Job, outcome: Outcome, source: Loaded, path: Path | None, plan_file: Path | None) -> LowerResult:
-    model, score, notes = outcome.model, outcome.score, job.notes
-    if (complaint := checker_complaint(model)) is not None:
-        if checker_complaint(source.model) is None:
-            raise RunError(f"The result fails ONNX's checker, so it was not written: {complaint}")
-        notes.append(f"ONNX's checker refuses the result, as it does the source: {complaint}")
-    notes += [
-        f"The constant '{name}' is too large for its new type, and became infinite."
-        for name in _overflowed(source.model, model)
+def check_and_describe(draft: Draft, source: Loaded, request: Request, evaluator: Evaluator | None) -> LowerResult:
+    """Hold a finished lowering to ONNX's checker and the target's rules, and give its result. Nothing is written."""
+    model, score, emulator, tolerance = draft.model.value, draft.score, request.emulator, request.tolerance
+    measurements = tolerance.measure(score)
+    notes = [
+        *draft.notes,
+        *_checker_notes(source.model, model),
+        *_overflow_notes(source.model, model),
+        *_broken_rule_notes(model, request.target),
+        *reasons_unverified(measurements),
+        *arithmetic_notes(emulator),
     ]
-    if broken := list(broken_rules(model, job.emulator.target)):
-        notes.append(
-            f"The result breaks {len(broken)} of the target's rules, which `lowcast inspect --target` lists. "
-            f"The first is at '{broken[0][0].name}': {broken[0][1]}."
-        )
-    size = _stored_bytes(model) / _stored_bytes(source.model)
-    with together():
-        if path is not None:
-            written = save(model, path)
-            size = written / source.size if source.files else size
-        if plan_file is not None:
-            outcome.plan.save(plan_file)
-    macs = outcome.macs or count_macs(
-        model, job.emulator.literal, first_call(job.evaluator.workload) if job.evaluator else None
-    )
-    measurements = job.tolerance.measure(score)
-    notes += reasons_unverified(measurements)
-    notes[:0] = job.evaluator.executor.notes if job.evaluator else []
+    macs = draft.macs or count_macs(model, emulator.literal, first_call(evaluator.workload) if evaluator else None)
     return LowerResult(
         verdict=verdict_of(measurements),
-        precision=outcome.plan.precision,
-        tolerance=job.tolerance,
+        precision=draft.plan.precision,
+        tolerance=tolerance,
         sqnr_db=score.sqnr_db if score else None,
         cosine=score.cosine if score else None,
         metric=score.metric if score else None,
         outputs=output_figures(score) if score else (),
         samples=len(score.samples) if score else 0,
-        held_back=outcome.held_back,
+        held_back=draft.held_back,
         macs=mac_shares(model, macs),
-        size=size,
-        plan=outcome.plan,
-        sensitivity=outcome.sensitivity,
-        curve=outcome.curve,
+        size=_stored_bytes(model) / _stored_bytes(source.model),
+        plan=draft.plan,
+        sensitivity=draft.sensitivity,
+        curve=draft.curve,
         snapshot=snapshot_of(model),
-        notes=tuple(dict.fromkeys([*notes, *arithmetic_notes(job.emulator)])),
-        output=path,
-        plan_file=plan_file,
+        notes=tuple(dict.fromkeys(notes)),
+        output=None,
+        plan_file=None,
         export_file=None,
         _model=model,
         _subject=source.label,
-        _survey=survey_later(
-            source.model, outcome.plan, model, job.emulator, job.evaluator, score, job.tolerance, macs
-        ),
+        _survey=survey_later(source.model, draft.plan, model, emulator, evaluator, score, tolerance, macs),
     )
+
+
+def _checker_notes(source: ir.Model, model: ir.Model) -> list[str]:
+    """A result that the checker refuses is an error, unless it refuses the source too."""
+    complaint = checker_complaint(model)
+    if complaint is None:
+        return []
+    if checker_complaint(source) is None:
+        raise RunError(f"The result fails ONNX's checker, so it was not written: {complaint}")
+    return [f"ONNX's checker refuses the result, as it does the source: {complaint}"]
+
+
+def _broken_rule_notes(model: ir.Model, target: Target) -> list[str]:
+    broken = list(broken_rules(model, target))
+    if not broken:
+        return []
+    node, problem = broken[0]
+    return [
+        f"The result breaks {len(broken)} of the target's rules, which `lowcast inspect --target` lists. "
+        f"The first is at '{node.name}': {problem}."
+    ]
 
 
 def _stored_bytes(model: ir.Model) -> int:
@@ -127,10 +133,13 @@ def _stored_bytes(model: ir.Model) -> int:
     return int(proto.ByteSize()) + sum(tensor.nbytes for tensor in weights.values())
 
 
-def _overflowed(source: ir.Model, result: ir.Model) -> Iterator[str]:
-    halves = {value.name for value in walk.constants(result.graph) if value.dtype == ir.DataType.FLOAT16}
-    softened = {value.name: walk.array_of(value) for value in walk.constants(result.graph)}
+def _overflow_notes(source: ir.Model, model: ir.Model) -> Iterator[str]:
+    halves = {
+        each.name: walk.array_of(each) for each in walk.constants(model.graph) if each.dtype == ir.DataType.FLOAT16
+    }
     for value in walk.constants(source.graph):
-        before, after = walk.array_of(value), softened.get(value.name)
-        if value.name in halves and before is not None and after is not None and peak(before) > FLOAT16.largest:
-            yield from [walk.name_of(value)] if np.isinf(after).sum() > np.isinf(before).sum() else []
+        before, after = walk.array_of(value), halves.get(value.name)
+        if before is None or after is None or peak(before) <= FLOAT16.largest:
+            continue
+        if np.isinf(after).sum() > np.isinf(before).sum():
+            yield f"The constant '{value.name}' is too large for its new type, and became infinite."

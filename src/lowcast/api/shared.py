@@ -29,9 +29,9 @@ def tolerance_of(
     return Tolerance(min_sqnr, min_cosine, _DEFAULT_MIN_METRIC if metric and min_metric is None else min_metric)
 
 
-def emulator_for(target: PathLike, compute_type: Setting | None, *, most_exact: bool = False) -> Emulator:
+def emulator_for(target: PathLike, compute_type: Setting | None) -> Emulator:
     hardware = load_target(target)
-    return Emulator(hardware, ComputeTypeResolver(hardware, compute_type, most_exact))
+    return Emulator(hardware, ComputeTypeResolver(hardware, compute_type))
 
 
 def arithmetic_notes(emulator: Emulator) -> list[str]:

@@ -2,6 +2,7 @@
 
 import math
 import tempfile
+import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import suppress
@@ -31,6 +32,7 @@ class Spool:
         except OSError as error:
             raise no_room(error) from error
         weakref.finalize(self, _discard, self._file)
+        self._reading = threading.Lock()  # samples are run on several threads
         self._entries: list[dict[str, _Stored | Array]] = []
 
     def append(self, tensors: Tensors) -> None:
@@ -60,6 +62,7 @@ class Spool:
         if not isinstance(entry, _Stored):
             return entry
         raw = np.empty(math.prod(entry.shape) * entry.dtype.itemsize, np.uint8)
-        self._file.seek(entry.offset)
-        self._file.readinto(raw.data)
+        with self._reading:
+            self._file.seek(entry.offset)
+            self._file.readinto(raw.data)
         return raw.view(entry.dtype).reshape(entry.shape)

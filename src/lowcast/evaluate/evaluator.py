@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
@@ -73,7 +74,13 @@ class Evaluator:
         wants_answers = self._metric is not None
         cached = not fresh and (self._answers_fit_cache or not wants_answers)
         shared = candidate, self.shared_workload, self._shared_answers, wants_answers
-        results = executor.map(_compare_sample, indices, *shared, cached_types=(Agreement,) if cached else None)
+        results = executor.map(
+            _compare_sample,
+            indices,
+            *shared,
+            cached_types=(Agreement,) if cached else None,
+            concurrently=isinstance(candidate, Lazy),
+        )
         agreements, metrics = {}, {}
         for index, (found, answer) in self._name_failures(results, indices, activity):
             agreements[index] = found
@@ -84,7 +91,9 @@ class Evaluator:
 
     def map_calls(self, function: Lazy[Callable[[Tensors], R]], indices: Sequence[int], activity: str) -> Iterator[R]:
         """Apply a function to the inputs of every call that the given samples make of the graph."""
-        results: Iterator[tuple[R, ...]] = self.executor.map(_map_calls, indices, function, self.shared_workload)
+        results: Iterator[tuple[R, ...]] = self.executor.map(
+            _map_calls, indices, function, self.shared_workload, concurrently=True
+        )
         for _, of_sample in self._name_failures(results, indices, activity):
             yield from of_sample
 
@@ -96,6 +105,16 @@ class Evaluator:
                 yield index, next(results)
             except _SampleError as error:
                 raise RunError(f"On {self.workload.labels[index]}: {error}") from error
+
+
+@dataclass(frozen=True)
+class Reference:
+    """What a front end has for a lowering to be measured against."""
+
+    evaluator: Evaluator | None
+    reachable: bool = True
+    """False if the source misses the tolerance before anything is rounded, so that a search is in vain."""
+    notes: tuple[str, ...] = ()
 
 
 class _SampleError(RunError):
@@ -126,7 +145,9 @@ def _compare_sample(
 def _trusted_answers(
     run: Runner | Lazy[Runner], label: str, workload: Workload, executor: Executor
 ) -> Iterator[Tensors]:
-    answers: Iterator[Tensors] = executor.map(_answer, range(len(workload.labels)), run, workload)
+    answers: Iterator[Tensors] = executor.map(
+        _answer, range(len(workload.labels)), run, workload, concurrently=isinstance(run, Lazy)
+    )
     for sample in progress.track(workload.labels, f"Running {label}"):
         try:
             with as_given(label):

@@ -23,6 +23,9 @@ class Score:
         """The score of a candidate that did not run, as when rounding changed a shape or an index."""
         return cls({index: {"": Agreement(wrong_shapes=1)} for index in indices})
 
+    def __or__(self, other: "Score") -> "Score":
+        return Score({**self.samples, **other.samples}, {**self.metrics, **other.metrics})
+
     def only(self, indices: Iterable[int]) -> "Score":
         samples = {index: self.samples[index] for index in indices}
         return Score(samples, {index: value for index, value in self.metrics.items() if index in samples})

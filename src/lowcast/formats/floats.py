@@ -28,6 +28,11 @@ class FloatFormat:
         return self.dtype.name
 
     @property
+    def has_short_range(self) -> bool:
+        """Whether ordinary values can overflow it. bfloat16 has float32's range."""
+        return self.largest < 1e30
+
+    @property
     def roundoff(self) -> float:
         """The largest relative error of rounding a normal number."""
         return 2.0**-self.significant_bits
@@ -45,9 +50,6 @@ class FloatFormat:
 FLOAT16 = FloatFormat.of(np.float16)
 BFLOAT16 = FloatFormat.of(ml_dtypes.bfloat16)
 FLOAT32 = FloatFormat.of(np.float32)
-
-HALF_FORMATS = {"fp16": FLOAT16, "bf16": BFLOAT16}
-"""By the name that `--precision` takes."""
 
 
 def peak(array: Array) -> float:

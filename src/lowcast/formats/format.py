@@ -1,13 +1,13 @@
 """A number format: the type in which a tensor is stored, and how its scales are chosen."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
 from typing import Annotated, Any, Literal
 
 import ml_dtypes
 import numpy as np
 
-from lowcast.formats.arrays import Array, is_float
+from lowcast.formats.arrays import Array
 from lowcast.formats.floats import FloatFormat
 from lowcast.formats.grids import SMALLEST_SCALE, Grid, limits
 from lowcast.support.documents import AnyCase, Document, WholeNumber
@@ -38,9 +38,9 @@ class Format(Document):
         if not self.is_integer and (self.reduced_range or not self.symmetric):
             raise ValueError("only an integer type can be asymmetric or have a reduced range.")
 
-    @cached_property
+    @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(getattr(ml_dtypes, self.type, self.type))
+        return _dtype_named(self.type)
 
     @property
     def is_quantised(self) -> bool:
@@ -51,11 +51,11 @@ class Format(Document):
         """Whether it is a 16-bit float, which a node takes through Casts and not through Q/DQ."""
         return not self.is_quantised and self.bits == 16
 
-    @cached_property
+    @property
     def is_integer(self) -> bool:
-        return not is_float(self.dtype)
+        return "int" in self.type
 
-    @cached_property
+    @property
     def bits(self) -> int:
         describe = ml_dtypes.iinfo if self.is_integer else ml_dtypes.finfo
         return int(describe(self.dtype).bits)
@@ -69,7 +69,7 @@ class Format(Document):
     def as_float(self) -> FloatFormat:
         return FloatFormat.of(self.dtype)
 
-    @cached_property
+    @property
     def bounds(self) -> tuple[float, float]:
         """The least and the greatest value that a weight is stored as."""
         low, high = limits(self.dtype)
@@ -104,3 +104,8 @@ class Format(Document):
         if self.is_integer:
             return np.asarray(np.rint(inside))
         return np.asarray(inside.astype(self.dtype).astype(steps.dtype))
+
+
+@cache
+def _dtype_named(name: str) -> np.dtype[Any]:
+    return np.dtype(getattr(ml_dtypes, name, name))

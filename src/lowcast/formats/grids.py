@@ -1,6 +1,7 @@
 """The values that a quantised tensor can take."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import ml_dtypes
@@ -8,10 +9,10 @@ import numpy as np
 
 from lowcast.formats.arrays import Array, is_float
 
-FLOAT8 = ml_dtypes.float8_e4m3fn
 SMALLEST_SCALE = 1e-12  # a product of two must still be a normal float32
 
 
+@cache
 def limits(dtype: Any) -> tuple[float, float]:
     info = ml_dtypes.finfo(dtype) if is_float(np.dtype(dtype)) else ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
     return float(info.min), float(info.max)
@@ -43,6 +44,12 @@ class Grid:
     def dtype(self) -> np.dtype[Any]:
         return self.zero.dtype
 
+    @property
+    def extent(self) -> tuple[float, float]:
+        """The least and the greatest real value on the grid."""
+        ends = [(end - self.zero.astype(np.float64)) * self.scale for end in limits(self.dtype)]
+        return float(np.min(ends)), float(np.max(ends))
+
     def same_as(self, other: "Grid") -> bool:
         mine, theirs = ((each.scale.ravel().tolist(), each.zero.ravel().tolist(), each.dtype) for each in (self, other))
         return mine == theirs
@@ -64,33 +71,3 @@ class Grid:
     def dequantise(self, stored: Array) -> Array:
         scale, zero = (self.spread(each.astype(np.float32), stored.shape) for each in (self.scale, self.zero))
         return np.asarray((stored.astype(np.float32) - zero) * scale)
-
-
-@dataclass(frozen=True)
-class WeightFormat:
-    """Weights are symmetric, with a scale for each output channel or for each block of inputs."""
-
-    dtype: Any
-    bounds: tuple[float, float]
-    block: int = 0
-
-    def grid(self, weight: Array, output_axis: int, input_axis: int) -> Grid:
-        sizes = np.abs(weight)
-        if not self.block:
-            axis, peaks = output_axis, np.moveaxis(sizes, output_axis, 0).reshape(weight.shape[output_axis], -1).max(1)
-        else:
-            axis, peaks = (
-                input_axis,
-                np.maximum.reduceat(sizes, range(0, weight.shape[input_axis], self.block), input_axis),
-            )
-        # Half a step beyond the last value still rounds to it.
-        scale = peaks / (self.bounds[1] + (0.5 if self.block else 0))
-        return self.with_scale(np.maximum(scale, SMALLEST_SCALE).astype(np.float32), axis)
-
-    def with_scale(self, scale: Array, axis: int) -> Grid:
-        return Grid(scale, np.zeros(scale.shape, self.dtype), axis, self.block)
-
-    def nearest(self, steps: Array) -> Array:
-        """The nearest values that it holds, still in the type of `steps`."""
-        inside = np.minimum(np.maximum(steps, self.bounds[0]), self.bounds[1])
-        return np.asarray(inside.astype(FLOAT8).astype(steps.dtype) if self.dtype is FLOAT8 else np.rint(inside))

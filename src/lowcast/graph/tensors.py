@@ -21,6 +21,11 @@ def wide_bytes(model: ir.Model) -> int:
     return sum(max(tensor.nbytes, 4 * tensor.size) for tensor in tensors if tensor is not None)
 
 
+def weight_count(node: ir.Node) -> int:
+    """How many elements the node's constant inputs have."""
+    return sum(value.const_value.size for value in walk.inputs_of(node) if value.const_value is not None)
+
+
 def is_large(model: ir.Model) -> bool:
     """Whether memory matters more than time."""
     return wide_bytes(model) > LARGE

@@ -1,1 +1,1 @@
-"""Find the cheapest plan within a tolerance."""
+"""Find the cheapest plan within a tolerance. `lower.py` holds the whole sequence."""

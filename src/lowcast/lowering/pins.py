@@ -1,19 +1,45 @@
-"""The nodes whose precision the user has decided."""
+"""Pins: the nodes whose precision the user has decided."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
 import onnx_ir as ir
 
+from lowcast.formats.precisions import FULL
 from lowcast.graph import walk
 from lowcast.graph.schemas import standard_op_types
 from lowcast.support.errors import InputError, did_you_mean
 
+PINNED = "pinned by the user"
+"""The reason that a plan gives."""
+
 
 @dataclass(frozen=True)
 class Pins:
-    """Node names may be globs. A pin on a node wins over a pin on its op type."""
+    precisions: Mapping[str, str] = field(default_factory=dict)
+    """The name of a precision for each pinned node."""
+    named: frozenset[str] = frozenset()
+    """The nodes that were forced by name. If one cannot obey, that is an error and not a note."""
+    notes: tuple[str, ...] = ()
+
+    @property
+    def kept(self) -> set[str]:
+        """The nodes that stay in float32."""
+        return {name for name, precision in self.precisions.items() if precision == FULL}
+
+    @property
+    def forced(self) -> set[str]:
+        return self.precisions.keys() - self.kept
+
+    def over(self, weaker: Mapping[str, str]) -> "Pins":
+        """Add pins for the nodes that have none yet."""
+        return replace(self, precisions={**weaker, **self.precisions})
+
+
+@dataclass(frozen=True)
+class PinPatterns:
+    """Pins as the user gives them. Node names may be globs, and a pin on a node wins over a pin on its op type."""
 
     keep_nodes: Collection[str] = ()
     keep_ops: Collection[str] = ()
@@ -23,36 +49,30 @@ class Pins:
     def __bool__(self) -> bool:
         return any(vars(self).values())
 
-    def resolve(self, model: ir.Model) -> "Pinned":
-        types = {walk.name_of(node): node.op_type for node in walk.nodes(model.graph)}
-        notes = []
-        for op_type in (*self.keep_ops, *self.force_ops):
-            if op_type not in types.values():
-                if op_type not in (known := standard_op_types()):
-                    raise InputError(f"There is no op type '{op_type}'.{did_you_mean(op_type, known)}")
-                notes.append(f"The model has no {op_type} node, so that pin has no effect.")
-        keep, force = (_matching(patterns, types) for patterns in (self.keep_nodes, self.force_nodes))
-        for name in sorted(keep & force) + sorted({*self.keep_ops} & {*self.force_ops}):
-            raise InputError(f"'{name}' is both kept and forced. Drop one of the two pins.")
-        by_op = {name: op_type for name, op_type in types.items() if name not in keep | force}
-        keep |= {name for name, op_type in by_op.items() if op_type in self.keep_ops}
-        named = frozenset(force)
-        force |= {name for name, op_type in by_op.items() if op_type in self.force_ops}
-        return Pinned(frozenset(keep), frozenset(force), named, tuple(notes))
+    def resolve(self, model: ir.Model, ladder: str) -> Pins:
+        """Find the nodes that are meant. Forced ones get the first precision of the ladder."""
+        op_types = {walk.name_of(node): node.op_type for node in walk.nodes(model.graph)}
+        notes = _check_op_types([*self.keep_ops, *self.force_ops], set(op_types.values()))
+        kept = _matching(self.keep_nodes, op_types)
+        forced = _matching(self.force_nodes, op_types)
+        if both := sorted(kept & forced) or sorted(set(self.keep_ops) & set(self.force_ops)):
+            raise InputError(f"'{both[0]}' is both kept and forced. Drop one of the two pins.")
+        by_op = dict.fromkeys(self.keep_ops, FULL) | dict.fromkeys(self.force_ops, ladder)
+        precisions = {name: by_op[op_type] for name, op_type in op_types.items() if op_type in by_op}
+        precisions |= dict.fromkeys(kept, FULL) | dict.fromkeys(forced, ladder)
+        return Pins(precisions, frozenset(forced), tuple(notes))
 
 
-@dataclass(frozen=True)
-class Pinned:
-    kept: frozenset[str] = frozenset()
-    forced: frozenset[str] = frozenset()
-    forced_by_name: frozenset[str] = frozenset()
-    notes: tuple[str, ...] = ()
-    in_int16: frozenset[str] = frozenset()
-    """Those of the forced nodes that take 16-bit activations in an int8 plan."""
-
-    def over(self, kept: frozenset[str], forced: frozenset[str]) -> "Pinned":
-        """With weaker pins added, for the nodes that have none yet."""
-        return replace(self, kept=self.kept | (kept - self.forced), forced=self.forced | (forced - self.kept))
+def _check_op_types(wanted: list[str], present: set[str]) -> list[str]:
+    """Refuse an op type that does not exist, and return a note for each that the model lacks."""
+    notes = []
+    for op_type in wanted:
+        if op_type in present:
+            continue
+        if op_type not in (known := standard_op_types()):
+            raise InputError(f"There is no op type '{op_type}'.{did_you_mean(op_type, known)}")
+        notes.append(f"The model has no {op_type} node, so that pin has no effect.")
+    return notes
 
 
 def _matching(patterns: Collection[str], names: Collection[str]) -> set[str]:

@@ -1,25 +1,32 @@
-"""Apply a plan to a model: a pure function of the two, made of named passes."""
+"""Apply a plan to a model: a pure function of the two, made of named passes.
 
-from collections.abc import Callable, Iterable, Iterator
+The passes fall into four steps, and a search repeats only the step whose decisions it varies:
+prepare the float32 model, quantise nodes, cast nodes to 16-bit floats, and record compute types.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 
 import onnx_ir as ir
 
-from lowcast.formats.floats import HALF_FORMATS
+from lowcast.formats.format import Format
+from lowcast.formats.precisions import DEFAULT_SUMS, FULL
 from lowcast.graph import walk
 from lowcast.graph.ops import BILINEAR, op
 from lowcast.graph.opset import at_opset, opset_of
 from lowcast.graph.schemas import is_float32, touches_float32, why_not
 from lowcast.graph.tensors import dtype_of
+from lowcast.graph.walk import name_of
 from lowcast.passes.adopt import adopt
 from lowcast.passes.batchnorm import can_fold, fold_batch_norms
 from lowcast.passes.casts import lower_types
 from lowcast.passes.compute_types import set_compute_types
 from lowcast.passes.masks import soften_masks
-from lowcast.passes.quantise import quantise
+from lowcast.passes.quantise import opset_for, quantise, quantised_nodes
 from lowcast.passes.rescale import rescale
 from lowcast.passes.smooth import smooth
 from lowcast.passes.tidy import tidy
-from lowcast.plan import FULL, Plan
+from lowcast.plan import Plan, as_single_plans, default_precision, named_precisions, names_in_use
 from lowcast.support.errors import InputError, did_you_mean
 
 Step = tuple[str, ir.Model]
@@ -27,92 +34,139 @@ Step = tuple[str, ir.Model]
 
 
 def apply(source: ir.Model, plan: Plan) -> ir.Model:
-    return finish(prepare(source, plan), plan)
-
-
-def prepare(source: ir.Model, plan: Plan) -> ir.Model:
-    """The float32 model to whose nodes the plan's choices refer."""
-    return list(_preparing(source, plan))[-1][1]
-
-
-def finish(prepared: ir.Model, plan: Plan) -> ir.Model:
-    """The lowered model. A search calls this once for each trial."""
-    return list(_finishing(prepared.clone(), plan))[-1][1]
+    """Return the lowered model. The source is left as it is, and shares its unchanged weights with the result."""
+    *_, (_, model) = steps(source, plan)
+    return model
 
 
 def steps(source: ir.Model, plan: Plan) -> Iterator[Step]:
-    """`apply`, one pass at a time."""
+    """Apply a plan one pass at a time, checking that everything it names exists."""
     model = source
-    for name, model in _preparing(source, plan):
+    for single in as_single_plans(plan):
+        for name, model in _all_passes(model, single):  # noqa: B020 (the next plan starts from this one's result)
+            yield name, model
+
+
+def prepare(source: ir.Model, plan: Plan) -> ir.Model:
+    """Return the float32 model to whose nodes and tensors the plan's choices refer."""
+    *_, (_, model) = _preparing_passes(source, plan)
+    return model
+
+
+def with_quantisation(prepared: ir.Model, plan: Plan) -> ir.Model:
+    """Return a copy with the plan's Q/DQ nodes and integer weights."""
+    model = at_opset(prepared, opset_for(plan))
+    quantise(model, plan)
+    return model
+
+
+def with_half_floats(model: ir.Model, plan: Plan, quantised: Collection[str] = ()) -> ir.Model:
+    """Return a copy in which nodes have the plan's 16-bit floats. `quantised` names the nodes that were quantised."""
+    model = model.clone()
+    for _ in _casting_passes(model, plan, quantised):
+        pass
+    return model
+
+
+def with_compute_types(model: ir.Model, plan: Plan) -> ir.Model:
+    """Return a copy whose matrix ops have the plan's compute types."""
+    model = model.clone()
+    _record_compute_types(model, plan)
+    return model
+
+
+def _all_passes(source: ir.Model, plan: Plan) -> Iterator[Step]:
+    model = source
+    for name, model in _preparing_passes(source, plan):
         yield name, model
-    yield from _finishing(model, plan)
+    known = named_precisions(plan)
+    _require(names_in_use(plan), known.keys(), "precision")
+    nodes = {name_of(node) for node in walk.nodes(model.graph)}
+    quantised: set[str] = set()
+    if any(known[name].is_quantised for name in names_in_use(plan)):
+        quantised = {name_of(node) for node in quantised_nodes(model, plan)}
+        model = with_quantisation(model, plan)
+        yield "quantise", model
+    # Nodes that quantising added may have precisions too.
+    _require(plan.nodes, nodes | {name_of(node) for node in walk.nodes(model.graph)}, "node")
+    matrix_ops = [node for node in walk.nodes(model.graph) if op(node) in BILINEAR and touches_float32(node)]
+    _require(plan.rescales, set(map(name_of, matrix_ops)), "matrix op")
+    for name in _casting_passes(model, plan, quantised):
+        yield name, model
+    _record_compute_types(model, plan)
 
 
-def lowered_nodes(prepared: ir.Model, plan: Plan) -> list[ir.Node]:
-    dtype, opset, kept = dtype_of(HALF_FORMATS[plan.precision]), opset_of(prepared), plan.kept
-    return [
-        node
-        for node in walk.nodes(prepared.graph)
-        if node.name not in kept and touches_float32(node) and why_not(node, dtype, opset) is None
-    ]
-
-
-def _preparing(source: ir.Model, plan: Plan) -> Iterator[Step]:
+def _preparing_passes(source: ir.Model, plan: Plan) -> Iterator[Step]:
     model = at_opset(source, plan.opset)
     yield "raise_opset", model
     tidy(model)
     yield "tidy", model
-    _require(plan.folds, _names(model, can_fold), "foldable BatchNormalization")
+    foldable = {name_of(node) for node in walk.nodes(model.graph) if can_fold(node)}
+    _require(plan.folds, foldable, "foldable BatchNormalization")
     fold_batch_norms(model, set(plan.folds))
     yield "fold_batch_norms", model
-    _require(plan.masks, {walk.name_of(v) for v in walk.constants(model.graph) if is_float32(v)}, "float32 constant")
+    _require(
+        plan.masks, {name_of(each) for each in walk.constants(model.graph) if is_float32(each)}, "float32 constant"
+    )
     soften_masks(model, plan.masks)
     yield "soften_masks", model
-    if plan.precision not in HALF_FORMATS:
+    if default_precision(plan).is_quantised:
         adopt(model, plan.scheme)
         yield "adopt_quantisers", model
         readers = [name for first, entry in plan.smoothing.items() for name in (first, *entry.also)]
-        _require(readers, _names(model, lambda node: op(node) in BILINEAR), "matrix op")
+        _require(readers, {name_of(node) for node in walk.nodes(model.graph) if op(node) in BILINEAR}, "matrix op")
         smooth(model, plan.smoothing, plan.scheme)
         yield "smooth", model
 
 
-def _finishing(model: ir.Model, plan: Plan) -> Iterator[Step]:
-    _require(plan.nodes, _names(model, lambda _: True), "node")
-    set_compute_types(model, {name: each.type for name, each in plan.compute.items()})
-    if plan.precision not in HALF_FORMATS:
-        yield from _quantising(model, plan)
+def _casting_passes(model: ir.Model, plan: Plan, quantised: Collection[str]) -> Iterator[str]:
+    """Edit the model, and yield each pass's name after it."""
+    # The nodes are chosen before rescaling, so that the multiplications which it adds stay in float32.
+    by_format = _nodes_by_half_format(model, plan, quantised)
+    if not by_format:
         return
-    _require(plan.rescales, _names(model, lambda node: op(node) in BILINEAR and touches_float32(node)), "matrix op")
-    # ResolvedComputeType before rescaling, so that the multiplications which it adds stay in float32.
-    names = {walk.name_of(node) for node in lowered_nodes(model, plan)}
-    for name in plan.nodes.keys() - plan.kept - names:
-        raise InputError(f"The plan puts '{name}' in {plan.precision}, which that node cannot take. Remove the entry.")
-    rescale(model, {name: entry for name, entry in plan.rescales.items() if name in names})
-    yield "rescale", model
-    lower_types(model, names, HALF_FORMATS[plan.precision], lower_io=plan.lower_io)
-    yield "lower_types", model
+    cast = {name for names in by_format.values() for name in names}
+    rescale(model, {name: entry for name, entry in plan.rescales.items() if name in cast})
+    yield "rescale"
+    io_format = named_precisions(plan)[_float_default(plan)].activations
+    for half, names in by_format.items():
+        lower_types(model, names, half.as_float, lower_io=plan.lower_io and half == io_format)
+    yield "lower_types"
 
 
-def _quantising(model: ir.Model, plan: Plan) -> Iterator[Step]:
-    if opset_of(model) < opset_for(plan):
-        model = at_opset(model, opset_for(plan))
-    quantise(model, plan)
-    yield "quantise", model
-    if plan.rest is not None:
-        yield from steps(model, plan.rest)
+def _float_default(plan: Plan) -> str:
+    """The precision of a node that is neither quantised nor listed."""
+    if not default_precision(plan).is_quantised:
+        return plan.precision
+    return FULL if plan.rest is None else plan.rest.precision
 
 
-def opset_for(plan: Plan) -> int:
-    """13 has a scale for each channel; 21 has blocks, and all the other types."""
-    return 13 if {plan.precision, *(choice.precision for choice in plan.nodes.values())} <= {"int8", FULL} else 21
+def _nodes_by_half_format(model: ir.Model, plan: Plan, quantised: Collection[str]) -> dict[Format, set[str]]:
+    known, default, opset = named_precisions(plan), _float_default(plan), opset_of(model)
+    found: defaultdict[Format, set[str]] = defaultdict(set)
+    if known[default].activations.is_half:
+        found[known[default].activations] = set()  # inputs and outputs may take it even if no node does
+    for node in walk.nodes(model.graph):
+        name = name_of(node)
+        precision = plan.precision_of(name) if name in plan.nodes or name in quantised else default
+        activations = known[precision].activations
+        if not activations.is_half:
+            continue
+        if touches_float32(node) and why_not(node, dtype_of(activations.as_float), opset) is None:
+            found[activations].add(name)
+        elif name in plan.nodes and name not in quantised:
+            raise InputError(f"The plan puts '{name}' in {precision}, which that node cannot take. Remove the entry.")
+    return found
 
 
-def _names(model: ir.Model, wanted: Callable[[ir.Node], bool]) -> set[str]:
-    return {walk.name_of(node) for node in walk.nodes(model.graph) if wanted(node)}
+def _record_compute_types(model: ir.Model, plan: Plan) -> None:
+    known = named_precisions(plan)
+    sums = {name_of(n): known[plan.precision_of(name_of(n))].sums for n in walk.nodes(model.graph) if op(n) in BILINEAR}
+    set_compute_types(model, {name: each for name, each in sums.items() if each != DEFAULT_SUMS})
+    set_compute_types(model, {name: entry.type for name, entry in plan.compute.items()})
 
 
-def _require(names: Iterable[str], known: set[str], what: str) -> None:
+def _require(names: Iterable[str], known: Collection[str], what: str) -> None:
     for name in names:
         if name not in known:
             hint = did_you_mean(name, known) or " Was the plan made for another model?"

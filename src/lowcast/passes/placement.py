@@ -1,10 +1,16 @@
-"""Which tensors a target wants quantised, given the precision of each node."""
+"""Decide which tensors get Q/DQ nodes, from each node's precision and the target's placement.
+
+Every target quantises the operands of matrix ops. One with integer kernels also wants a convolution's result on a
+grid, and one without floats wants every tensor on one.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from lowcast.formats.format import Format
+from lowcast.formats.precisions import Precision
 from lowcast.graph import walk
 from lowcast.graph.cut import fixed_values
 from lowcast.graph.layers import Layer, is_table
@@ -16,53 +22,19 @@ from lowcast.targets.scheme import Scheme
 _INTEGER_KERNELS = frozenset({"Add", "AveragePool", "Concat", "GlobalAveragePool", "MaxPool"})
 
 
-def candidates(graph: ir.Graph, precision: str, scheme: Scheme) -> list[ir.Node]:
-    """The nodes that have a precision of their own. Nodes that only move data follow their neighbours."""
-    nodes = walk.nodes(graph)
-    if precision == "int4":
-        return [node for node in nodes if is_table(node) or Layer.of(node)]
-    if scheme.placement != "everything":
-        return [node for node in nodes if is_table(node) or (op(node) in BILINEAR and is_float32(node.inputs[0]))]
-    sizes = size_arithmetic(graph)
-    return [
-        node for node in nodes if is_table(node) or (computes(node) and not passes_values(node) and node not in sizes)
-    ]
-
-
-def computes(node: ir.Node) -> bool:
-    touches = any(map(is_float32, (*node.inputs, *node.outputs)))
-    return touches and node.op_type not in QUANTISERS | SHAPE_ONLY | CONTROL_FLOW
-
-
-def size_arithmetic(graph: ir.Graph) -> set[ir.Node]:
-    """Nodes whose floats come from shapes and go back to shapes. A compiler folds them away."""
-    fixed, found = fixed_values(graph, given_shapes=True), set[ir.Node]()
-    for node in reversed(graph):
-        floats = [value for value in node.outputs if is_float32(value)]
-        readers = (use for value in floats for use in value.uses() if use.idx in data_inputs(use.node))
-        if fixed.issuperset(node.outputs) and not any(value.is_graph_output() for value in floats):
-            found.update([node] if all(use.node in found or op(use.node) in SHAPE_ONLY for use in readers) else [])
-    return found
-
-
-def clamp_after(value: ir.Value) -> ir.Value | None:
-    """The result of a Relu or Clip that alone reads the value. Hardware does it as part of the rounding."""
-    reader = walk.sole_reader(value)
-    return reader.outputs[0] if reader and op(reader) in ("Relu", "Clip") and reader.inputs[0] is value else None
-
-
 @dataclass
 class Placement:
-    results: dict[ir.Value, str] = field(default_factory=dict)
-    """Tensors that are quantised where they are made, for all their readers."""
-    operands: dict[tuple[ir.Node, int], str] = field(default_factory=dict)
-    """Inputs that a node reads in this precision, whatever others do."""
+    results: dict[ir.Value, Format] = field(default_factory=dict)
+    """The tensors that are quantised where they are made, for all their readers."""
+    operands: dict[tuple[ir.Node, int], Format] = field(default_factory=dict)
+    """The inputs that a node reads in this format, whatever other readers do."""
     shared: dict[ir.Value, list[ir.Value]] = field(default_factory=dict)
-    """The tensors that have one grid with this one, itself included."""
+    """For each tensor that shares its grid, all the tensors on that grid."""
     clamped: set[ir.Value] = field(default_factory=set)
-    """Those whose own range does not count."""
+    """The tensors that take the grid of the Relu after them, so that their own range does not count."""
 
     def group(self, value: ir.Value) -> list[ir.Value]:
+        """The tensors that have one grid with this one, itself included. The first stands for the group."""
         return self.shared.get(value, [value])
 
     def share(self, first: ir.Value, second: ir.Value) -> None:
@@ -72,67 +44,53 @@ class Placement:
             self.shared |= dict.fromkeys((larger[0], *smaller), larger)
 
 
-def place(graph: ir.Graph, precisions: Mapping[ir.Node, str], scheme: Scheme, default: str) -> Placement:
-    """`precisions` holds the candidates that are not left in float."""
+def quantisable_nodes(graph: ir.Graph, precision: Precision, scheme: Scheme) -> list[ir.Node]:
+    """The nodes that can take a quantised precision. A node that only moves data follows its neighbours instead."""
+    nodes = walk.nodes(graph)
+    if not precision.activations.is_quantised:
+        return [node for node in nodes if is_table(node) or Layer.of(node)]
+    if scheme.has_floats:
+        return [node for node in nodes if is_table(node) or (op(node) in BILINEAR and is_float32(node.inputs[0]))]
+    sizes = size_arithmetic(graph)
+    return [node for node in nodes if is_table(node) or (_computes(node) and node not in sizes)]
+
+
+def place(graph: ir.Graph, precisions: Mapping[ir.Node, Precision], scheme: Scheme, default: Precision) -> Placement:
+    """Place grids for the quantised nodes. `default` serves nodes that move data between the model's own Q/DQ nodes."""
     placement = Placement()
-    if default == "int4":
+    formats = {node: each.activations for node, each in precisions.items() if each.activations.is_quantised}
+    if not formats and not default.activations.is_quantised:
         return placement
-    for node, precision in precisions.items():
+    for node, activations in formats.items():
         if op(node) in BILINEAR:
-            placement.operands |= {(node, index): precision for index in ((0,) if Layer.of(node) else (0, 1))}
+            placement.operands[node, 0] = activations
+            if Layer.of(node) is None:
+                placement.operands[node, 1] = activations
     if scheme.placement == "kernels":
-        _for_kernels(placement, graph, precisions)
+        _place_for_kernels(placement, graph, formats)
     elif scheme.placement == "everything":
-        _for_everything(placement, graph, precisions, default)
+        _place_everywhere(placement, graph, formats, default.activations)
     return placement
 
 
-def _for_kernels(placement: Placement, graph: ir.Graph, precisions: Mapping[ir.Node, str]) -> None:
-    on_grid = placement.results
-    for node in walk.nodes(graph):
-        inputs, result = [value for value in node.inputs if value and is_float32(value)], node.outputs[0]
-        if op(node) == "Conv" and node in precisions:
-            on_grid[clamp_after(result) or result] = precisions[node]
-        elif op(node) in _INTEGER_KERNELS and inputs and all(value in on_grid for value in inputs):
-            on_grid[clamp_after(result) or result] = on_grid[inputs[0]]
-            if op(node) == "MaxPool" and clamp_after(result) is None:
-                placement.share(inputs[0], result)
+def size_arithmetic(graph: ir.Graph) -> set[ir.Node]:
+    """The nodes whose floats come from shapes and go back to shapes. A compiler folds them away."""
+    fixed = fixed_values(graph, given_shapes=True)
+    found: set[ir.Node] = set()
+    for node in reversed(graph):
+        floats = [value for value in node.outputs if is_float32(value)]
+        if not fixed.issuperset(node.outputs) or any(value.is_graph_output() for value in floats):
+            continue
+        readers = (use.node for value in floats for use in value.uses() if use.idx in data_inputs(use.node))
+        if all(reader in found or op(reader) in SHAPE_ONLY for reader in readers):
+            found.add(node)
+    return found
 
 
-def _for_everything(placement: Placement, graph: ir.Graph, precisions: Mapping[ir.Node, str], default: str) -> None:
-    sizes = size_arithmetic(graph)
-    movers = [node for node in walk.nodes(graph) if passes_values(node) and not is_table(node) and node not in sizes]
-    for node in movers:
-        values = [*data_values(node), *filter(is_float32, node.outputs)]
-        for value in values:
-            if value.const_value is None:
-                placement.share(node.outputs[0], value)
-    # An integer node needs all that it reads and writes as integers, and wide ones if it is wide.
-    wanted: dict[ir.Value, str] = {}
-    for node, precision in precisions.items():
-        fed = [] if is_table(node) else data_values(node)
-        for value in (*fed[: 2 if op(node) in BILINEAR else None], *filter(is_float32, node.outputs)):
-            if value.const_value is None:
-                leader = placement.group(value)[0]
-                wanted[leader] = precision if precision != default else wanted.get(leader, default)
-        if op(node) not in BILINEAR and not is_table(node):
-            constants = (index for index in data_inputs(node) if walk.array_of(node.inputs[index]) is not None)
-            placement.operands |= {(node, index): precision for index in constants}
-    for node in movers:  # and so does one between the model's own quantisers
-        if any(map(is_quantised_already, placement.group(node.outputs[0]))):
-            wanted.setdefault(placement.group(node.outputs[0])[0], default)
-    for leader, precision in wanted.items():
-        placement.results |= dict.fromkeys(placement.group(leader), precision)
-    for node in precisions:
-        result = node.outputs[0]
-        after = clamp_after(result) if result in placement.results and result not in placement.shared else None
-        if after in placement.results and op(after.producer() or node) == "Relu":
-            placement.clamped.add(result)
-            placement.share(after, result)
-            placement.results[result] = placement.results[after]
-    for node in movers:
-        if node.outputs[0] in placement.results:
-            placement.operands |= {(node, index): placement.results[node.outputs[0]] for index in data_inputs(node)}
+def clamp_after(value: ir.Value) -> ir.Value | None:
+    """The result of a Relu or Clip that alone reads the value. Hardware does that op as part of the rounding."""
+    reader = walk.sole_reader(value)
+    return reader.outputs[0] if reader and op(reader) in ("Relu", "Clip") and reader.inputs[0] is value else None
 
 
 def came_quantised(node: ir.Node) -> bool:
@@ -143,3 +101,75 @@ def came_quantised(node: ir.Node) -> bool:
 def is_quantised_already(value: ir.Value) -> bool:
     readers = [use.node for use in value.uses() if op(use.node) not in SHAPE_ONLY]
     return is_dequantiser(value.producer()) or (bool(readers) and all(map(is_quantiser, readers)))
+
+
+def _computes(node: ir.Node) -> bool:
+    touches_floats = any(map(is_float32, (*node.inputs, *node.outputs)))
+    return touches_floats and node.op_type not in QUANTISERS | SHAPE_ONLY | CONTROL_FLOW and not passes_values(node)
+
+
+def _place_for_kernels(placement: Placement, graph: ir.Graph, formats: Mapping[ir.Node, Format]) -> None:
+    """Put a grid on each quantised Conv's result, and on what an integer kernel can compute from such results."""
+    on_grid = placement.results
+    for node in walk.nodes(graph):
+        inputs = [value for value in walk.inputs_of(node) if is_float32(value)]
+        result = node.outputs[0]
+        if op(node) == "Conv" and node in formats:
+            on_grid[clamp_after(result) or result] = formats[node]
+        elif op(node) in _INTEGER_KERNELS and inputs and all(value in on_grid for value in inputs):
+            on_grid[clamp_after(result) or result] = on_grid[inputs[0]]
+            if op(node) == "MaxPool" and clamp_after(result) is None:
+                placement.share(inputs[0], result)
+
+
+def _place_everywhere(
+    placement: Placement, graph: ir.Graph, formats: Mapping[ir.Node, Format], default: Format
+) -> None:
+    """Put a grid on all that a quantised node reads and writes, with one grid across nodes that only move data."""
+    sizes = size_arithmetic(graph)
+    movers = [node for node in walk.nodes(graph) if passes_values(node) and not is_table(node) and node not in sizes]
+    for node in movers:
+        for value in (*data_values(node), *filter(is_float32, node.outputs)):
+            if value.const_value is None:
+                placement.share(node.outputs[0], value)
+
+    widest: dict[ir.Value, Format] = {}  # by the first tensor of each group
+    for node, activations in formats.items():
+        for value in _activations_of(node):
+            first = placement.group(value)[0]
+            if first not in widest or activations.bits > widest[first].bits:
+                widest[first] = activations
+        if op(node) not in BILINEAR and not is_table(node):
+            constants = [index for index in data_inputs(node) if walk.array_of(node.inputs[index]) is not None]
+            placement.operands |= {(node, index): activations for index in constants}
+    for node in movers:
+        group = placement.group(node.outputs[0])
+        if default.is_quantised and any(map(is_quantised_already, group)):
+            widest.setdefault(group[0], default)
+    for first, activations in widest.items():
+        placement.results |= dict.fromkeys(placement.group(first), activations)
+
+    for node in formats:
+        _share_with_relu(placement, node.outputs[0])
+    for node in movers:
+        if node.outputs[0] in placement.results:
+            placement.operands |= {(node, index): placement.results[node.outputs[0]] for index in data_inputs(node)}
+
+
+def _activations_of(node: ir.Node) -> list[ir.Value]:
+    """The computed float tensors that a node reads and writes. Tables and biases count as weights."""
+    inputs = [] if is_table(node) else data_values(node)
+    if op(node) in BILINEAR:
+        inputs = inputs[:2]
+    return [value for value in (*inputs, *filter(is_float32, node.outputs)) if value.const_value is None]
+
+
+def _share_with_relu(placement: Placement, result: ir.Value) -> None:
+    """Give a result the grid of a Relu that alone reads it, since levels below zero would be wasted."""
+    if result not in placement.results or result in placement.shared:
+        return
+    reader = walk.sole_reader(result)
+    if reader is not None and op(reader) == "Relu" and reader.outputs[0] in placement.results:
+        placement.clamped.add(result)
+        placement.share(reader.outputs[0], result)
+        placement.results[result] = placement.results[reader.outputs[0]]

@@ -1,70 +1,82 @@
 """A plan: every decision about how to lower one model, each with its reason, as data that users can edit."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from lowcast.formats.arrays import Array
-from lowcast.formats.floats import HALF_FORMATS
+from lowcast.formats.floats import FLOAT32
+from lowcast.formats.precisions import FULL, LADDERS, Precision, precisions_within
+from lowcast.support.documents import AnyCase, Document, WholeNumber
+from lowcast.support.errors import InputError, did_you_mean
 from lowcast.support.files import PathLike
-from lowcast.targets.scheme import QUANTISED, Scheme
+from lowcast.targets.scheme import Scheme
 
-FULL = "fp32"
-PRECISIONS = (*HALF_FORMATS, *QUANTISED)
+_LARGEST_EXPONENT = 126  # of a normal float32
 
 
 @dataclass(frozen=True)
-class Choice:
-    """The precision of one node. In an int8 plan, int16 means 16-bit activations with the same 8-bit weights."""
+class Choice(Document):
+    """The precision of one node, by a name that `Plan.formats` defines."""
 
-    precision: str
+    precision: Annotated[str, AnyCase]
     reason: str = ""
 
 
 @dataclass(frozen=True)
-class Rescale:
+class Rescale(Document):
     """A matrix op's operands are multiplied by these powers of two, and its result is divided back in float32."""
 
-    first: int
-    second: int
+    first: WholeNumber
+    second: WholeNumber
     reason: str = ""
+
+    def __post_init__(self) -> None:
+        if max(abs(self.first), abs(self.second), abs(self.first + self.second)) > _LARGEST_EXPONENT:
+            raise ValueError("the exponents are beyond float32's range.")
 
 
 @dataclass(frozen=True)
-class Mask:
+class Mask(Document):
     """A constant's entries beyond `magnitude` are cut down to it, keeping their sign."""
 
     magnitude: float
     reason: str = ""
 
+    def __post_init__(self) -> None:
+        if not 0 < self.magnitude <= FLOAT32.largest:
+            raise ValueError("the magnitude must be above 0, and within float32's range.")
+
 
 @dataclass(frozen=True)
-class Computed:
-    """The compute type of one matrix op, which is written into its metadata."""
+class Computed(Document):
+    """The compute type of one matrix op. It takes the place of the `sums` of that node's precision."""
 
     type: str
     reason: str = ""
 
 
 @dataclass(frozen=True)
-class Range:
-    """What a tensor's 8-bit grid covers, and the extremes that were seen, from which a 16-bit grid follows."""
+class Range(Document):
+    """What calibration found for one activation."""
 
     low: float
     high: float
+    """The range that an 8-bit grid covers, which may clip."""
     least: float
     most: float
+    """The extremes that were seen, from which a wider grid follows."""
     reason: str = ""
 
 
 @dataclass(frozen=True, eq=False)
-class Smoothing:
+class Smoothing(Document):
     """An operand of a matrix op becomes (x - shift) / factor, channel by channel, and the op makes up for it."""
 
-    kind: str
-    """'input' of a layer with weights, keys of attention 'scores', or attention 'values'."""
+    kind: Annotated[Literal["input", "scores", "values"], AnyCase]
+    """The input of a layer with weights, the keys of attention scores, or attention's values."""
     factor: Array
     shift: Array
     also: tuple[str, ...] = ()
@@ -73,8 +85,8 @@ class Smoothing:
 
 
 @dataclass(frozen=True, eq=False)
-class Weights:
-    """A layer's weights as they were rounded, and what is added to its bias to cancel their mean error."""
+class Weights(Document):
+    """A layer's weights as they were rounded for the plan's own precision, and the correction to its bias."""
 
     values: Array
     correction: Array
@@ -82,15 +94,16 @@ class Weights:
 
 
 @dataclass(frozen=True)
-class Plan:
-    """Nodes take `precision` unless `nodes` says otherwise. Applying a plan needs no data."""
+class Plan(Document):
+    """How to lower one model. Applying a plan needs no data."""
 
-    precision: str
-    opset: int = 0
+    precision: Annotated[str, AnyCase]
+    """The precision of every node that can take it, unless `nodes` says otherwise."""
+    opset: WholeNumber = 0
     """The model is raised to this opset if it is older."""
     lower_io: bool = False
     folds: tuple[str, ...] = ()
-    """BatchNormalization nodes to fold."""
+    """The BatchNormalization nodes to fold."""
     masks: Mapping[str, Mask] = field(default_factory=dict)
     rescales: Mapping[str, Rescale] = field(default_factory=dict)
     nodes: Mapping[str, Choice] = field(default_factory=dict)
@@ -100,7 +113,12 @@ class Plan:
     ranges: Mapping[str, Range] = field(default_factory=dict)
     weights: Mapping[str, Weights] = field(default_factory=dict)
     rest: "Plan | None" = None
-    """A 16-bit plan for what a quantised one leaves in float32."""
+    """Its `precision` is the 16-bit float for nodes that cannot be quantised. Only version 1 kept more in it."""
+    formats: Mapping[str, Precision] = field(default_factory=dict)
+    """What each name of a precision means. A built-in name that is absent has its usual meaning under `scheme`.
+
+    A plan without any is a plan of version 1.
+    """
 
     def __post_init__(self) -> None:
         for name in TABLES:
@@ -115,13 +133,13 @@ class Plan:
         return self.nodes[node].precision if node in self.nodes else self.precision
 
     def to_dict(self) -> dict[str, Any]:
-        """Without its arrays."""
+        """The plan as its JSON file holds it, without its arrays."""
         from lowcast.plan.files import as_document
 
         return as_document(self)
 
     def save(self, path: PathLike) -> None:
-        """A quantised plan's arrays go beside it, with the suffix .npz."""
+        """Write the plan as JSON. A quantised plan's arrays go beside it, with the suffix .npz."""
         from lowcast.plan.files import save_plan
 
         save_plan(self, Path(path))
@@ -133,5 +151,48 @@ class Plan:
         return load_plan(Path(path))
 
 
-TABLES: dict[str, type] = {"masks": Mask, "rescales": Rescale, "nodes": Choice, "compute": Computed}
-TABLES |= {"smoothing": Smoothing, "ranges": Range, "weights": Weights}
+TABLES = ("formats", "masks", "rescales", "nodes", "compute", "smoothing", "ranges", "weights")
+"""The fields of a plan that map names to entries."""
+
+
+def built_in_precisions(plan: Plan) -> dict[str, Precision]:
+    """What each built-in name means under the plan's scheme."""
+    if plan.precision not in LADDERS:
+        hint = did_you_mean(plan.precision, LADDERS)
+        raise InputError(f"A plan's precision must be one of {', '.join(LADDERS)}, not '{plan.precision}'.{hint}")
+    return {name: plan.scheme.adapt(each) for name, each in precisions_within(plan.precision).items()}
+
+
+def named_precisions(plan: Plan) -> dict[str, Precision]:
+    """Every precision that a node of this plan may name."""
+    return built_in_precisions(plan) | dict(plan.formats)
+
+
+def default_precision(plan: Plan) -> Precision:
+    return named_precisions(plan)[plan.precision]
+
+
+def names_in_use(plan: Plan) -> list[str]:
+    """The names of the precisions that the plan gives to any node, starting with its own."""
+    names = [plan.precision, *(choice.precision for choice in plan.nodes.values())]
+    if plan.rest is not None:
+        names.append(plan.rest.precision)
+    return list(dict.fromkeys(names))
+
+
+def with_formats(plan: Plan) -> Plan:
+    """Return the plan with the formats of every precision that it uses spelled out, as version 2 has them."""
+    known = named_precisions(plan)
+    return replace(plan, formats={name: known[name] for name in names_in_use(plan) if name in known} | {**plan.formats})
+
+
+def as_single_plans(plan: Plan) -> list[Plan]:
+    """The plans to apply in turn. That is one, except that version 1 kept its 16-bit part as a second plan."""
+    if plan.rest is None:
+        return [plan]
+    if not plan.formats:
+        return [replace(plan, rest=None), plan.rest]
+    # A program written for version 1 may still make its edits there.
+    rest = plan.rest
+    nodes, rescales = {**plan.nodes, **rest.nodes}, {**plan.rescales, **rest.rescales}
+    return [replace(plan, nodes=nodes, rescales=rescales, lower_io=plan.lower_io or rest.lower_io)]

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from lowcast.formats.floats import BFLOAT16, FLOAT16, FLOAT32
 from lowcast.graph import edit, walk
-from lowcast.graph.ops import CONTROL_FLOW, QUANTISERS, SHAPE_ONLY, TYPE_ATTRIBUTES, is_exact, op
+from lowcast.graph.ops import CONTROL_FLOW, INTEGER_MATRIX, QUANTISERS, SHAPE_ONLY, TYPE_ATTRIBUTES, is_exact, op
 from lowcast.graph.opset import at_opset, one_opset_earlier
 from lowcast.graph.skeleton import is_weight
 from lowcast.graph.tensors import converted, is_large
@@ -24,7 +24,7 @@ from lowcast.runtime.arithmetic.rewrite import compute_types_of, with_arithmetic
 from lowcast.runtime.arithmetic.unsigned import make_weights_unsigned
 from lowcast.runtime.backends.base import Runner
 from lowcast.runtime.backends.frugal import frugal_session
-from lowcast.runtime.backends.ort import Session, literally
+from lowcast.runtime.backends.ort import OnnxRuntime, Session, literally
 from lowcast.runtime.backends.portable import feeder, with_portable_io
 from lowcast.runtime.tasks import Lazy
 from lowcast.support.errors import InputError, RunError
@@ -48,6 +48,16 @@ class Emulator:
     def literal(self) -> "Emulator":
         return Emulator(self.target)
 
+    @property
+    def portable(self) -> "Emulator":
+        """One that chooses the same compute types where this process's guard and environment do not hold."""
+        return Emulator(self.target, self.resolver and _settled(self.resolver))
+
+    @property
+    def most_exact(self) -> "Emulator":
+        """One that takes the target's most exact compute type wherever this one takes its default."""
+        return Emulator(self.target, self.resolver and replace(self.resolver, most_exact=True))
+
     def spelled_out(self, model: ir.Model) -> ir.Model:
         """A model that computes in the literal emulator as this one does here."""
         return model if self.resolver is None else with_arithmetic(model, self.resolver)
@@ -66,10 +76,22 @@ class Emulator:
         return lambda sample: session(rounded(sample))
 
     def later(self, model: ir.Model | Lazy[ir.Model]) -> Lazy[Runner]:
-        """`open`, for tasks. They may run where this process's guard and environment do not hold."""
+        """`open`, for tasks."""
         if self.resolver is not None and isinstance(model, ir.Model):
             compute_types_of(model, self.resolver)  # for its errors and warnings, which belong here
-        return Lazy(Emulator.open, Emulator(self.target, self.resolver and _settled(self.resolver)), model)
+        return Lazy(Emulator.open, self.portable, model)
+
+    def open_fused(self, model: ir.Model, *, frugal: bool) -> Runner:
+        """Like `open`, but a model with nothing to emulate gets ONNX Runtime's optimisations, which may hide a fault.
+
+        Use it for estimates, and never for a verdict. A `frugal` session holds no copy of the weights.
+        """
+        has_halves = any(value.dtype in _HALVES for value in walk.values(model.graph))
+        has_integers = any(node.op_type in QUANTISERS | INTEGER_MATRIX for node in walk.nodes(model.graph))
+        if not (has_halves or has_integers) and self.spelled_out(model) is model:
+            with suppress(RunError):
+                return frugal_session(model) if frugal else OnnxRuntime().open(model)
+        return self.open(model)
 
 
 def _configure(options: Any) -> None:

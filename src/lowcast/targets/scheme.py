@@ -1,13 +1,9 @@
 """How a target wants a model quantised. generic.toml explains each field."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal
-
-import ml_dtypes
-import numpy as np
+from typing import Annotated, Literal
 
 from lowcast.formats.format import Format
-from lowcast.formats.grids import FLOAT8, Grid, WeightFormat, limits
 from lowcast.formats.precisions import Precision
 from lowcast.support.documents import AnyCase, Document
 
@@ -42,21 +38,3 @@ class Scheme(Document):
         if self.weight_bits == 7 and weights.type == "int8":
             return replace(weights, reduced_range=True)
         return weights
-
-    def activation_type(self, precision: str) -> Any:
-        return FLOAT8 if precision == "fp8" else np.dtype(self.activations.replace("8", precision.removeprefix("int")))
-
-    def grid(self, precision: str, low: float, high: float) -> Grid:
-        return Grid.covering(low, high, self.activation_type(precision), symmetric=self.symmetric or precision == "fp8")
-
-    def weights(self, precision: str) -> WeightFormat:
-        if precision == "fp8":
-            return WeightFormat(FLOAT8, limits(FLOAT8))
-        if precision == "int4":
-            return WeightFormat(ml_dtypes.int4, (-8, 7), _BLOCK)
-        top = 2 ** (15 if precision == "int16" else self.weight_bits - 1) - 1
-        return WeightFormat(np.int16 if precision == "int16" else np.int8, (-top, top))
-
-
-QUANTISED = ("int8", "int16", "fp8", "int4")
-_BLOCK = 32

@@ -8,7 +8,8 @@ import onnx_ir as ir
 import pytest
 
 import lowcast
-from lowcast.runtime.backends.ort import Session
+from lowcast.evaluate.agreement import Agreement
+from lowcast.runtime.observer import Observer
 from tests.models import mlp, normal, on_disk, samples
 from tests.runtime.tasks.searches import closeness, figures, once_at, search, written
 
@@ -27,9 +28,10 @@ with progress.listening(listen):
 
 @pytest.fixture
 def runs(monkeypatch):
-    """Gives how many samples have run since it was last asked."""
-    calls, run = [], Session.__call__
-    monkeypatch.setattr(Session, "__call__", lambda *given: calls.append(None) or run(*given))
+    """Gives how many samples were scored or observed since it was last asked."""
+    calls, score, observe = [], Agreement.between, Observer.observe
+    monkeypatch.setattr(Agreement, "between", lambda *given, **options: calls.append(None) or score(*given, **options))
+    monkeypatch.setattr(Observer, "observe", lambda *given: calls.append(None) or observe(*given))
     return lambda: (len(calls), calls.clear())[0]
 
 
@@ -59,7 +61,7 @@ def test_ctrl_c_loses_no_finished_work(name, runs):
     after = runs()
     lowcast.lower(output="plain/m.onnx", **arguments)
     assert written("out") == written("plain")
-    assert before + after <= runs() + len(arguments["data"]) + 1  # the reference, and a count of multiply-adds
+    assert before + after <= runs() + 2 * len(arguments["data"])  # what the verdicts rest on is measured anew
 
 
 @pytest.mark.slow
@@ -75,7 +77,7 @@ def test_another_process_takes_over_after_a_kill(runs):
     assert written("out") == written("plain")
     whole = runs()
     interrupt(arguments)  # at the same point, to count what the killed process had done
-    assert runs() + after == whole + 8 + 1
+    assert runs() + after == whole + 6 + 1  # the verdict's tuning samples, and a count of multiply-adds
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from lowcast.formats.precisions import FULL
 from lowcast.graph import walk
 from lowcast.graph.schemas import standard_op_types
 from lowcast.support.errors import InputError, did_you_mean
@@ -54,6 +55,10 @@ class Listed:
     kept: frozenset[str]
     forced: frozenset[str]
     notes: tuple[str, ...]
+
+    def pins(self, ladder: str) -> dict[str, str]:
+        """The precision of each node, in a lowering to that ladder."""
+        return dict.fromkeys(self.kept, FULL) | dict.fromkeys(self.forced, ladder)
 
 
 def resolve_lists(

@@ -1,14 +1,13 @@
 """Take Paddle's own float32 outputs as the reference, and hold the export to them before any rounding."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from lowcast.data.readers import read_tensors
 from lowcast.data.samples import Samples, made_up_sample
 from lowcast.data.writers import write_npz
-from lowcast.evaluate.evaluator import Evaluator, Metric
+from lowcast.evaluate.evaluator import Evaluator, Metric, Reference
 from lowcast.evaluate.score import Score
 from lowcast.evaluate.tolerance import FLOAT32_TOLERANCE, Tolerance
 from lowcast.extensions.paddle.export import Export
@@ -24,14 +23,6 @@ from lowcast.support.errors import InputError, LowcastError, RunError
 _EXTENT = 32  # of open axes in a made-up sample; most image models take its multiples
 
 
-@dataclass(frozen=True)
-class Reference:
-    evaluator: Evaluator | None
-    reachable: bool
-    """False if the export misses the tolerance before anything is rounded, so that a search is in vain."""
-    note: str
-
-
 def reference_for(
     export: Export,
     samples: Samples | None,
@@ -41,13 +32,14 @@ def reference_for(
     executor: Executor,
 ) -> Reference:
     if samples is None:
-        return Reference(None, True, _spot_check(export, backend))
+        return Reference(None, notes=(_spot_check(export, backend),))
     evaluator = Evaluator(SingleCall(samples), _run_paddle(export, samples), metric, executor)
     score = _score_export(export, evaluator, backend)
     note = f"The figures are against Paddle's own float32 output. {_judge(score)}"
     if tolerance.met_by(score):
-        return Reference(evaluator, True, note)
-    return Reference(evaluator, False, f"{note} No precision can then reach {tolerance}, so nothing was searched.")
+        return Reference(evaluator, notes=(note,))
+    note += f" No precision can then reach {tolerance}, so nothing was searched."
+    return Reference(evaluator, reachable=False, notes=(note,))
 
 
 def _spot_check(export: Export, backend: Backend) -> str:

@@ -6,16 +6,19 @@ import onnx_ir as ir
 
 from lowcast.extensions.pulsar2.layers import precisions
 from lowcast.extensions.pulsar2.schema import Config
+from lowcast.formats.precisions import LADDERS
 from lowcast.graph.walk import name_of
-from lowcast.lowering.integer import Recipe
-from lowcast.lowering.pins import Pinned
+from lowcast.lowering.pins import Pins
+from lowcast.lowering.request import Recipe
 from lowcast.passes.batchnorm import can_fold
-from lowcast.passes.placement import came_quantised, candidates
+from lowcast.passes.placement import came_quantised, quantisable_nodes
 from lowcast.passes.tidy import tidy
-from lowcast.plan import FULL
 from lowcast.runtime.emulator import Emulator
 from lowcast.targets import Target, load_target
 from lowcast.targets.resolver import ComputeTypeResolver
+
+LADDER = "int8"
+"""Pulsar2 starts every layer in 8 bits."""
 
 
 def emulator_of(config: Config) -> Emulator:
@@ -46,16 +49,18 @@ def recipe_of(config: Config, notes: list[str]) -> Recipe:
     }
     skipped = [step for step, on in wanted.items() if not on]
     method = "mse" if refines else quant.calibration_method.lower()
-    return Recipe(method, skipped, folds=not config.onnx_opt.disable_onnx_optimization)
+    return Recipe(method, frozenset(skipped), folds_batch_norms=not config.onnx_opt.disable_onnx_optimization)
 
 
-def pins_of(model: ir.Model, config: Config, target: Target, notes: list[str]) -> Pinned:
+def pins_of(model: ir.Model, config: Config, target: Target, notes: list[str]) -> Pins:
     if config.quant.layer_configs and not config.quant.input_configs:
         notes.append("Without calibration data no layer can take another type, so layer_configs has no effect.")
-        return Pinned()
+        return Pins()
     tidy(model := model.clone())
-    nodes = [node for node in candidates(model.graph, "int8", target.quantisation) if not came_quantised(node)]
+    nodes = [
+        node
+        for node in quantisable_nodes(model.graph, LADDERS[LADDER].start, target.quantisation)
+        if not came_quantised(node)
+    ]
     eligible = {name_of(node) for node in nodes if config.onnx_opt.disable_onnx_optimization or not can_fold(node)}
-    chosen = precisions(model, config.quant.layer_configs, eligible, notes)
-    kept, wide = (frozenset(name for name in chosen if chosen[name] == each) for each in (FULL, "int16"))
-    return Pinned(kept, frozenset(chosen) - kept, in_int16=wide)
+    return Pins(precisions(model, config.quant.layer_configs, eligible, notes))

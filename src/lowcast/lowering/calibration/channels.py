@@ -94,6 +94,10 @@ class Channels:
         """A tensor without channels, in stripes, so that its tails have more entries."""
         self.add(np.resize(array, (math.ceil(array.size / _STRIPES), _STRIPES)))
 
+    @property
+    def count(self) -> int:
+        return int(self.bulk.shape[1])
+
     @cached_property
     def bulk(self) -> Array:
         return np.concatenate([fold.bulk for fold in self.folds])

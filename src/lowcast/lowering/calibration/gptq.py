@@ -20,13 +20,13 @@ class Moments:
     def __init__(self) -> None:
         self.count = self._samples = 0
         self._pending: list[Array] = []
-        self._origin = self._sum = self._products = self.held = np.zeros((0, 0, 0), np.float32)
+        self._origin = self._sum = self._products = self.held_out = np.zeros((0, 0, 0), np.float32)
 
     def add(self, rows: Array) -> None:
         self._samples += 1
-        if self._samples % _CHECK_EVERY == 2 and self.held.shape[1] < _CHECKED:
+        if self._samples % _CHECK_EVERY == 2 and self.held_out.shape[1] < _CHECKED:
             some = rows[:, :: math.ceil(rows.shape[1] * 4 / _CHECKED)]
-            self.held = np.concatenate([self.held, some], 1) if self.held.size else some.copy()
+            self.held_out = np.concatenate([self.held_out, some], 1) if self.held_out.size else some.copy()
             return
         self._pending.append(rows)
         if sum(each.shape[1] for each in self._pending) >= _BUFFERED:
@@ -39,7 +39,7 @@ class Moments:
         if not self.count:  # sums about a first mean lose no digits to a large one
             self._origin = self._sum = rows.mean(1, keepdims=True)
         rows -= self._origin
-        parts = blocks(rows)
+        parts = in_blocks(rows)
         products = np.stack([part.T @ part for part in parts]) if len(parts) <= 16 else parts.swapaxes(1, 2) @ parts
         self._products = np.add(self._products, products, out=products) if self.count else products
         self._sum = rows.sum(1, keepdims=True) + (self._sum if self.count else 0)
@@ -53,11 +53,11 @@ class Moments:
     def covariance(self) -> Array:
         """[blocks, inputs of a block, inputs of a block]"""
         self._flush()
-        offset = blocks(self._sum / self.count)
+        offset = in_blocks(self._sum / self.count)
         return np.asarray(self._products / self.count - offset.swapaxes(1, 2) * offset)
 
 
-def blocks(matrix: Array, fill: float = 0) -> Array:
+def in_blocks(matrix: Array, fill: float = 0) -> Array:
     """[groups, rows, inputs] as [blocks, rows, inputs of a block]."""
     groups, rows, inputs = matrix.shape
     count = math.ceil(inputs / _WIDEST)
@@ -73,7 +73,7 @@ def round_with_feedback(weight: Array, step: Array, hessian: Array, nearest: Cal
     factor = np.linalg.cholesky(ordered).astype(np.float32)
     feedback = np.ascontiguousarray((factor / np.einsum("bii->bi", factor)[:, None]).swapaxes(1, 2))
     batch = np.arange(len(order))[:, None]
-    exact, steps = (each.swapaxes(1, 2)[batch, order] for each in (blocks(weight), blocks(step, 1)))
+    exact, steps = (each.swapaxes(1, 2)[batch, order] for each in (in_blocks(weight), in_blocks(step, 1)))
     rounded, errors = np.empty_like(exact), np.zeros_like(exact)
     for end in range(exact.shape[1], 0, -_PANEL):
         start = max(end - _PANEL, 0)

@@ -8,7 +8,6 @@ import numpy as np
 from lowcast.formats.arrays import Array
 from lowcast.lowering.calibration.channels import Channels
 
-METHODS = ("mse", "minmax", "percentile", "kl")
 Factors = Callable[[Array], Array]
 """What to divide each channel by, given its span."""
 

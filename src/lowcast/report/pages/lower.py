@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from lowcast.api.lowered import LowerResult
 from lowcast.formats.floats import spell
-from lowcast.plan import Plan
+from lowcast.formats.precisions import FULL
+from lowcast.plan import Plan, as_single_plans, named_precisions
 from lowcast.report.page import Beside, Block, Fact, Facts, Notes, Page, Table, Views, count, db, percent, shares
 from lowcast.report.pages.cost import cost_chart
 from lowcast.report.pages.parts import (
@@ -84,7 +85,9 @@ def _search_tables(result: LowerResult) -> Iterator[Table]:
         for group in sorted(result.sensitivity, key=lambda group: group.sqnr_db)
     ]
     yield Table("Most sensitive", ("From node", "Nodes", "Lowered alone", "Widened"), groups, brief=3 * bool(curve))
-    yield Table("Accuracy against cost, on the worst samples", ("Multiply-adds lowered", "Nodes", "SQNR"), curve)
+    yield Table(
+        "Accuracy against cost, estimated from the worst samples", ("Multiply-adds lowered", "Nodes", "SQNR"), curve
+    )
 
 
 def _compute_types(plan: Plan) -> Iterator[Table]:
@@ -93,10 +96,14 @@ def _compute_types(plan: Plan) -> Iterator[Table]:
 
 def _tally(plan: Plan) -> list[tuple[int, str, str]]:
     """How many of what had what done to them."""
-    wide = [name for name, choice in plan.nodes.items() if choice.precision == "int16" != plan.precision]
+    others = defaultdict(list)
+    for name, choice in plan.nodes.items():
+        if choice.precision not in (plan.precision, FULL):
+            others[choice.precision].append(name)
+    known = named_precisions(plan)
     done = (
         (plan.kept, "node", "kept in float32"),
-        (wide, "node", "with 16-bit activations"),
+        *((names, "node", f"with {known[each].activations.type} activations") for each, names in others.items()),
         (plan.smoothing, "operand", "smoothed"),
         (plan.rescales, "matrix op", "rescaled"),
         (plan.masks, "mask", "given a safe value"),
@@ -131,7 +138,7 @@ def _all_exceptions(plan: Plan) -> Table:
 
 def _reasons(plan: Plan) -> dict[str, str]:
     said = defaultdict(list)
-    for part in filter(None, (plan, plan.rest)):
+    for part in as_single_plans(plan):
         for name, choice in part.nodes.items():
             said[name].append(choice.reason)
         for name, rescale in part.rescales.items():

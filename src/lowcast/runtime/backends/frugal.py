@@ -1,21 +1,24 @@
 """Sessions for large models. ONNX Runtime copies each initializer and then packs it, but reads an input in place."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import onnx_ir as ir
 import onnxruntime
 
+from lowcast.formats.arrays import Tensors
 from lowcast.graph import edit, walk
 from lowcast.graph.skeleton import is_weight
 from lowcast.runtime.backends.base import Runner
 from lowcast.runtime.backends.ort import CPU, Session
-from lowcast.runtime.backends.portable import with_portable_io
+from lowcast.runtime.backends.portable import feeder, with_portable_io
 
 
 def frugal_session(model: ir.Model, configure: Callable[[Any], None] | None = None) -> Runner:
     """Feeds the weights with every sample, so it holds no copy of them, and runs matrix ops a little slower."""
     model, weights = with_portable_io(model).clone(), {}
+    inputs_of = feeder(model)
     for value in walk.constants(model.graph):
         array = walk.array_of(value)
         if array is not None and is_weight(value.const_value) and array.dtype.isbuiltin != 2:  # not ml_dtypes'
@@ -32,4 +35,10 @@ def frugal_session(model: ir.Model, configure: Callable[[Any], None] | None = No
             configure(options)
 
     session = Session(model, CPU, sparing)
-    return lambda sample: session(sample | weights)
+    turn = threading.Lock()  # runs side by side would each hold their own activations and widened weights
+
+    def run(sample: Tensors) -> Tensors:
+        with turn:
+            return session({**inputs_of(sample), **weights})
+
+    return run

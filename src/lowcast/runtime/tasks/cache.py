@@ -46,7 +46,7 @@ class Cache:
         self._database: sqlite3.Connection | None = None
         self._earlier_keys: set[str] = set()
         self._owns_file = False
-        self._resumed = False
+        self.resumed = False
         self._outdated = False
         self._failure: str | None = None
 
@@ -70,7 +70,7 @@ class Cache:
     def notes(self) -> list[str]:
         """What the user should know about the cache."""
         notes = []
-        if self._resumed:
+        if self.resumed:
             notes.append(f"Resumed from {self._path}, which an interrupted run left. The result was measured anew.")
         if self._outdated:
             notes.append(
@@ -93,7 +93,7 @@ class Cache:
             result = _decode(json.loads(description), arrays, {each.__name__: each for each in classes})
         except (sqlite3.Error, ValueError, TypeError, LookupError, RecursionError):
             return None
-        self._resumed = True
+        self.resumed = True
         return result
 
     def put(self, key: str, result: object) -> None:

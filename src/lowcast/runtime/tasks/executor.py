@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from lowcast.runtime.tasks.cache import Cache
 from lowcast.runtime.tasks.cluster import Cluster, connected
 from lowcast.runtime.tasks.pack import Lazy, digest_of, forget_digests
+from lowcast.support.threads import map_concurrently
 
 R = TypeVar("R")
 
@@ -25,6 +26,11 @@ class Executor:
         return 1 if self.cluster is None else len(self.cluster.wait_for_workers())
 
     @property
+    def resumed(self) -> bool:
+        """Whether any result so far has come from an earlier process."""
+        return self.cache is not None and self.cache.resumed
+
+    @property
     def notes(self) -> list[str]:
         """What the user should know of the cache and the cluster so far."""
         return [note for part in (self.cache, self.cluster) if part is not None for note in part.notes]
@@ -35,19 +41,23 @@ class Executor:
         items: Iterable[Any],
         *shared: Any,
         cached_types: Collection[type] | None = None,
+        concurrently: bool = False,
     ) -> Iterator[R]:
         """Yield `function(*shared, item)` for each item, in order. A shared value that is `Lazy` is computed first.
 
         Results are cached if `cached_types` is given. It lists the dataclasses that they are made of, if any.
+        With `concurrently`, the function may be called from several threads at once.
         """
         task = Lazy(partial, function, *shared)
         if cached_types is None or self.cache is None:
-            yield from self._run(task, items)
+            yield from self._run(task, items, concurrently)
             return
         items = list(items)
         keys = [digest_of((task, item)) for item in items]
         stored = [self.cache.get(key, cached_types) for key in keys]
-        fresh = self._run(task, [item for item, result in zip(items, stored, strict=True) if result is None])
+        fresh = self._run(
+            task, [item for item, result in zip(items, stored, strict=True) if result is None], concurrently
+        )
         for key, result in zip(keys, stored, strict=True):
             if result is None:
                 result = next(fresh)
@@ -65,10 +75,14 @@ class Executor:
             self.cache.put(key, result)
         return result
 
-    def _run(self, task: Lazy[Callable[[Any], R]], items: Iterable[Any]) -> Iterator[R]:
+    def _run(self, task: Lazy[Callable[[Any], R]], items: Iterable[Any], concurrently: bool) -> Iterator[R]:
+        """Nothing is computed, not even the shared values, until the first result is asked for."""
         if self.cluster is not None:
-            return self.cluster.map(task, list(items))
-        return (task.value(item) for item in items)
+            yield from self.cluster.map(task, list(items))
+        elif concurrently:
+            yield from map_concurrently(task.value, items)
+        else:
+            yield from map(task.value, items)
 
 
 LOCAL = Executor()

@@ -1,0 +1,178 @@
+"""Measure what a change to a few nodes does to the outputs, running only what lies downstream of it.
+
+The model is cut into consecutive blocks, and each keeps an open session. The tensors that cross each cut are stored
+once for each sample. A trial then lowers and opens only the blocks that hold the changed nodes, starts from the
+tensors stored before them, and finishes in the sessions that are already open.
+"""
+
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+
+import onnx_ir as ir
+
+from lowcast.data.spool import Spool
+from lowcast.evaluate.agreement import Agreement
+from lowcast.evaluate.score import Score
+from lowcast.formats.arrays import Array, Tensors
+from lowcast.formats.precisions import FULL
+from lowcast.graph import walk
+from lowcast.graph.cut import ancestors, cut, fixed_values
+from lowcast.graph.tensors import is_large
+from lowcast.graph.walk import name_of
+from lowcast.passes.draws import with_fixed_draws
+from lowcast.plan import Choice, Plan, Range
+from lowcast.runtime.backends.base import Runner
+from lowcast.runtime.emulator import Emulator
+from lowcast.runtime.workload import Workload
+from lowcast.support.errors import RunError
+from lowcast.support.threads import map_concurrently
+
+_MOST_BLOCKS = 24
+_FEWEST_NODES = 4  # in a block
+
+
+@dataclass(frozen=True)
+class _Call:
+    """One call of the unchanged model."""
+
+    inputs: Tensors
+    results: Spool
+    """What each block handed on."""
+
+
+class Blocks:
+    def __init__(
+        self,
+        model: ir.Model,
+        emulator: Emulator,
+        workload: Workload,
+        macs: Mapping[str, float],
+        input_ranges: Mapping[str, Range],
+    ) -> None:
+        """`input_ranges` serve tensors that enter a block without a range of their own in the plan."""
+        self._input_ranges = input_ranges
+        self._model = with_fixed_draws(model)  # before cutting, since each draw's seed follows from its place
+        self._emulator, self._workload = emulator, workload
+        graph = self._model.graph
+        original = {node.name for node in walk.nodes(model.graph)}
+        self._added = {name_of(node): Choice(FULL) for node in walk.nodes(graph) if node.name not in original}
+        # Nodes that compute only from constants belong to every block that needs them.
+        self._fixed = fixed_values(graph, given_shapes=False) - set(graph.outputs)
+        self._nodes = [node for node in graph if not self._fixed.issuperset(node.outputs)]
+        self._order = {node: place for place, node in enumerate(graph)}
+        self._last_read = {value: at for at, node in enumerate(self._nodes) for value in walk.outer_reads(node)}
+        self._last_read |= dict.fromkeys(graph.outputs, len(self._nodes))
+        self._declared = set(map(name_of, graph.outputs))
+        self._starts = self._choose_cuts(macs)
+        self._block_of: dict[str, set[int]] = {}
+        self._runners: list[Runner] = []
+        self._maker: dict[str, int] = {}
+        """The block that gives each tensor which crosses a cut."""
+        frugal = is_large(model)
+        for block in range(len(self._starts) - 1):
+            part = self._part(block, block)
+            self._runners.append(emulator.open_fused(part, frugal=frugal))
+            self._maker |= dict.fromkeys(map(name_of, part.graph.outputs), block)
+            for node in walk.nodes(part.graph):
+                self._block_of.setdefault(name_of(node), set()).add(block)
+        self._outputs = [name_of(value) for value in graph.outputs if value.name in self._maker]
+        self._calls: dict[int, list[_Call]] = {}
+
+    def noise(
+        self, apply: Callable[[ir.Model, Plan], ir.Model], plan: Plan, nodes: Collection[str], samples: Sequence[int]
+    ) -> float:
+        """Apply a plan that changes only `nodes`, and return noise over signal at the worst output."""
+        blocks = {block for name in nodes for block in self._block_of.get(name, ())}
+        if not blocks or not self._outputs:
+            return 0.0
+        first, last = min(blocks), max(blocks)
+        missing = [index for index in samples if index not in self._calls]
+        self._calls |= zip(missing, map_concurrently(self._record, missing), strict=True)
+        calls = [call for index in samples for call in self._calls[index]]
+        part = self._part(first, last)
+        ranges = {
+            name: self._input_ranges[name] for name in map(name_of, part.graph.inputs) if name in self._input_ranges
+        }
+        plan = replace(plan, lower_io=False, nodes={**plan.nodes, **self._added}, ranges={**ranges, **plan.ranges})
+        try:
+            changed = self._emulator.open(apply(part, plan))
+            agreements = map_concurrently(lambda call: self._compare(call, changed, first, last), calls)
+            return Score(dict(enumerate(agreements))).relative_noise
+        except RunError:  # rounding changed a shape or an index
+            return math.inf
+
+    def _record(self, index: int) -> list[_Call]:
+        calls = []
+        for inputs in self._workload.calls(index):
+            call = _Call(inputs, Spool())
+            tensors = dict(inputs)
+            for run in self._runners:
+                call.results.append(results := run(tensors))
+                tensors |= results
+            calls.append(call)
+        return calls
+
+    def _compare(self, call: _Call, changed: Runner, first: int, last: int) -> dict[str, Agreement]:
+        tensors = _Stored(call, self._maker)
+        for run in (changed, *self._runners[last + 1 :]):
+            tensors |= run(tensors)
+        expected = _Stored(call, self._maker)
+        return {name: Agreement.between(expected[name], tensors[name]) for name in self._outputs}
+
+    def _part(self, first: int, last: int) -> ir.Model:
+        """The blocks from `first` to `last`, as one model that gives all that is read after them."""
+        start, end = self._starts[first], self._starts[last + 1]
+        nodes = self._nodes[start:end]
+        outputs = [value for node in nodes for value in node.outputs if self._last_read.get(value, 0) >= end]
+        constants = [value for node in nodes for value in walk.outer_reads(node) if value in self._fixed]
+        nodes = sorted({*nodes, *ancestors(constants)}, key=self._order.__getitem__)
+        part = cut(self._model, nodes, outputs, {})
+        for value in (*part.graph.inputs, *part.graph.outputs):
+            # A runtime would hold the part to these. Inferred sizes may be wrong, and so may an output's declared rank.
+            known_rank = value.shape is not None and value.name not in self._declared
+            value.shape = ir.Shape([None] * len(value.shape or ())) if known_rank else None
+        return part
+
+    def _choose_cuts(self, macs: Mapping[str, float]) -> list[int]:
+        """Return where each block starts, and the end. Blocks have about equal work, and few tensors between them."""
+        crossing = self._count_crossing()
+        total = sum(macs.values()) or 1.0
+        work = list(accumulate(macs.get(name_of(node), 0.0) / total + 1 / len(self._nodes) for node in self._nodes))
+        count = min(_MOST_BLOCKS, len(self._nodes) // _FEWEST_NODES)
+        marks = [work[-1] * (step + 0.5) / count for step in range(count)] if work else []
+        starts = {0, len(self._nodes)}
+        for low, high in pairwise(marks):
+            places = range(bisect_left(work, low) + 1, bisect_right(work, high) + 1)
+            if places and math.isfinite(crossing[best := min(places, key=crossing.__getitem__)]):
+                starts.add(best)
+        return sorted(starts)
+
+    def _count_crossing(self) -> list[float]:
+        """How many float tensors cross a cut before each node. It is infinite where a sequence or the like would."""
+        floats, others = [0] * (len(self._nodes) + 2), [0] * (len(self._nodes) + 2)
+        for at, node in enumerate(self._nodes):
+            for value in node.outputs:
+                dtype = value.dtype if isinstance(value.type, ir.TensorType) else None
+                if value in self._last_read and (dtype is None or dtype.is_floating_point()):
+                    changes = others if dtype is None else floats
+                    changes[at + 1] += 1
+                    changes[self._last_read[value] + 1] -= 1
+        return [
+            math.inf if other else count for count, other in zip(accumulate(floats), accumulate(others), strict=True)
+        ]
+
+
+class _Stored(Tensors):
+    """The tensors of a recorded call, each read from its spool when it is first asked for."""
+
+    def __init__(self, call: _Call, maker: Mapping[str, int]) -> None:
+        super().__init__(call.inputs)
+        self._results, self._maker = call.results, maker
+
+    def __missing__(self, name: str) -> Array:
+        for key, array in self._results[self._maker[name]].items():
+            self.setdefault(key, array)
+        return self[name]

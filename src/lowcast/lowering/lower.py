@@ -1,0 +1,48 @@
+"""One lowering, from a loaded float32 model to a plan, the model that it gives, and that model's score."""
+
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from lowcast.evaluate.evaluator import Evaluator
+from lowcast.lowering.draft import Draft
+from lowcast.lowering.fit import fit
+from lowcast.lowering.prepare import first_draft
+from lowcast.lowering.request import Request
+from lowcast.lowering.runtime_checks import runtime_notes
+from lowcast.lowering.spaces.compute import compute_type_space, has_compute_choices, with_chosen_compute_types
+from lowcast.lowering.spaces.half import half_space
+from lowcast.lowering.spaces.quantised import quantised_space
+from lowcast.passes.apply import apply
+from lowcast.plan import Plan, with_formats
+from lowcast.runtime.emulator import Emulator
+from lowcast.runtime.tasks import Lazy
+
+
+def lower_model(source: ir.Model, request: Request, evaluator: Evaluator | None) -> Draft:
+    """Find the cheapest plan within the tolerance. Without an evaluator, only the structural rules apply.
+
+    Each `fit` builds a space of choices from the samples, searches it, and verifies the result on held-back samples.
+    """
+    searches = evaluator is not None and request.widen
+    if searches:  # precisions are chosen under the most exact compute types, and cheaper ones are tried last
+        request = replace(request, emulator=request.emulator.most_exact)
+    draft = first_draft(source, request, evaluator)
+    if request.precision.is_quantised:
+        draft = fit(quantised_space, draft, request, evaluator)
+        draft = draft.noting(*runtime_notes(draft, evaluator))
+    if request.half_ladder is not None:
+        draft = fit(half_space, draft, request, evaluator)
+    draft = with_chosen_compute_types(draft, request)
+    if searches and has_compute_choices(draft, request):
+        draft = fit(compute_type_space, draft, request, evaluator)
+    return replace(draft, plan=with_formats(draft.plan))
+
+
+def replay(source: ir.Model, plan: Plan, emulator: Emulator, evaluator: Evaluator | None) -> Draft:
+    """Apply a plan as it stands, and measure the result on every sample."""
+    model = apply(source, plan)
+    score = None
+    if evaluator is not None:
+        score = evaluator.score(emulator.later(model), activity="Measuring the result", fresh=True)
+    return Draft(plan, Lazy.of(model), score, held_back=False)

@@ -1,0 +1,94 @@
+"""The decisions that come before any search, and leave the float32 result as it is: opset, folds and masks."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from lowcast.evaluate.evaluator import Evaluator
+from lowcast.formats.floats import FLOAT16, FloatFormat, peak, spell
+from lowcast.formats.precisions import LADDERS
+from lowcast.graph import walk
+from lowcast.graph.ops import is_heavy
+from lowcast.graph.opset import at_opset, opset_of
+from lowcast.graph.schemas import first_opset_taking, is_float32
+from lowcast.graph.tensors import dtype_of
+from lowcast.graph.walk import name_of
+from lowcast.lowering.draft import Draft
+from lowcast.lowering.request import Request
+from lowcast.lowering.rules.overflow import HEADROOM
+from lowcast.passes.apply import prepare
+from lowcast.passes.batchnorm import can_fold
+from lowcast.passes.masks import find_masks
+from lowcast.passes.quantise import opset_for
+from lowcast.passes.tidy import tidy
+from lowcast.plan import Mask, Plan
+from lowcast.runtime.emulator import Emulator
+from lowcast.runtime.tasks import Lazy
+from lowcast.support.errors import InputError
+
+_OLDEST_OPSET, _NEWEST_OPSET = 7, 22  # the last added a 16-bit type to a matrix op
+_UNCHANGED_DB = 80.0
+_SAME_DB = 0.5
+
+
+def first_draft(source: ir.Model, request: Request, evaluator: Evaluator | None) -> Draft:
+    """Return the prepared float32 model, with a plan that lowers all of it."""
+    plan = _outline(source, request)
+    prepared = prepare(source, plan)
+    if evaluator is not None and plan.masks and _changes_outputs(prepared, source, request.emulator.literal, evaluator):
+        plan = replace(plan, masks={})
+        note = "Masks keep their values, since smaller ones change the output, as where a whole row is masked."
+        return Draft(plan, Lazy.of(prepare(source, plan)), notes=(note,))
+    return Draft(plan, Lazy.of(prepared))
+
+
+def _outline(source: ir.Model, request: Request) -> Plan:
+    model = source.clone()
+    tidy(model)
+    flow = walk.Flow(model.graph)
+    foldable = [name_of(node) for node in flow.nodes if can_fold(node) and node.name not in request.pins.precisions]
+    plan = Plan(
+        request.ladder, lower_io=request.lower_io, folds=tuple(foldable) if request.recipe.folds_batch_norms else ()
+    )
+    if request.precision.is_quantised:
+        plan = replace(plan, scheme=request.target.quantisation, masks=_softer_masks(flow, FLOAT16))
+    else:
+        plan = replace(plan, masks=_softer_masks(flow, request.precision.activations.as_float))
+    opset = max(opset_of(source), opset_for(plan))
+    if request.half_ladder is not None:
+        half = LADDERS[request.half_ladder].start.activations.as_float
+        kept = request.pins.kept
+        op_types = {node.op_type for node in flow.nodes if is_heavy(node) and node.name not in kept}
+        opset = max(opset, _opset_taking(half, op_types | {"Cast"}, source))
+    return replace(plan, opset=opset)
+
+
+def _softer_masks(flow: walk.Flow, float_format: FloatFormat) -> dict[str, Mask]:
+    """Cut each mask near the format's limit down to where exp(-x) is still 0, and a score can be added."""
+    magnitude = 1e4 if float_format.has_short_range else 1e37
+    masks = {}
+    for value in find_masks(flow, float_format.largest / HEADROOM):
+        if is_float32(value) and (array := walk.array_of(value)) is not None:
+            masks[name_of(value)] = Mask(magnitude, f"a Softmax mask of magnitude {spell(peak(array))}")
+    return masks
+
+
+def _opset_taking(half: FloatFormat, op_types: set[str], source: ir.Model) -> int:
+    """The opset at which these ops take the format. If ONNX's converter cannot get there, some stay in float32."""
+    start = max(opset_of(source), _OLDEST_OPSET)
+    needed = {first_opset_taking(op_type, dtype_of(half), start) for op_type in op_types}
+    *higher, lowest = sorted((each for each in needed if each and each <= _NEWEST_OPSET), reverse=True) or [0]
+    for opset in higher:
+        with suppress(InputError):
+            at_opset(source, opset)
+            return opset
+    return lowest
+
+
+def _changes_outputs(prepared: ir.Model, source: ir.Model, emulator: Emulator, evaluator: Evaluator) -> bool:
+    after = evaluator.score(emulator.later(prepared), activity="Checking the masks").sqnr_db
+    if after >= _UNCHANGED_DB:
+        return False
+    # The source itself may fall short of a reference that another framework computed.
+    return after < evaluator.score(emulator.later(source)).sqnr_db - _SAME_DB

@@ -1,0 +1,90 @@
+"""What a front end asks of a lowering."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from lowcast.evaluate.tolerance import Tolerance
+from lowcast.formats.precisions import LADDERS, Precision, half_ladders
+from lowcast.lowering.pins import Pins
+from lowcast.runtime.emulator import Emulator
+from lowcast.support.errors import InputError, did_you_mean
+from lowcast.targets import Target
+
+CALIBRATION_METHODS = ("mse", "minmax", "percentile", "kl")
+STEPS = ("smoothing", "feedback", "bias-correction", "refinement")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Which methods a quantisation may use."""
+
+    calibration: str | None = None
+    """One of `CALIBRATION_METHODS`, or None for the usual one."""
+    skipped: frozenset[str] = frozenset()
+    """Some of `STEPS`."""
+    folds_batch_norms: bool = True
+
+    @property
+    def method(self) -> str:
+        return self.calibration or "mse"
+
+    def uses(self, step: str) -> bool:
+        assert step in STEPS
+        return step not in self.skipped
+
+
+@dataclass(frozen=True)
+class Request:
+    ladder: str
+    """What `--precision` names."""
+    emulator: Emulator
+    """It holds the target, and the user's compute types."""
+    tolerance: Tolerance
+    pins: Pins = field(default_factory=Pins)
+    recipe: Recipe = field(default_factory=Recipe)
+    rest: str | None = None
+    """The 16-bit float for what a quantised model leaves in float."""
+    lower_io: bool = False
+    widen: bool = True
+    """Whether to search. If not, the first plan is only measured."""
+
+    @property
+    def target(self) -> Target:
+        return self.emulator.target
+
+    @property
+    def precision(self) -> Precision:
+        """The precision that every node starts in."""
+        return self.target.quantisation.adapt(LADDERS[self.ladder].start)
+
+    @property
+    def half_ladder(self) -> str | None:
+        """The 16-bit float that the result is to have, if any."""
+        return self.rest if self.precision.is_quantised else self.ladder
+
+
+def check_request(request: Request) -> None:
+    """Refuse options that the target lacks, or that have no meaning for the precision."""
+    ladder, target, recipe = request.ladder, request.target, request.recipe
+    if ladder not in target.precisions:
+        raise InputError(f"The target {target.name} has no {ladder}; it offers {', '.join(target.precisions)}.")
+    if not request.precision.is_quantised and (request.rest or recipe.calibration or recipe.skipped):
+        raise InputError(f"--rest, --calibration and --skip are for quantised models, not {ladder}. Leave them out.")
+    if request.lower_io and request.half_ladder is None:
+        raise InputError("--lower-io gives inputs and outputs a 16-bit float type, so it needs --rest fp16 here.")
+    if request.rest is not None:
+        halves = [name for name in half_ladders() if name in target.precisions]
+        if not halves:
+            raise InputError(f"The target {target.name} has no 16-bit floats for --rest. Leave it out.")
+        _check_word("--rest", request.rest, halves)
+    for step in sorted(recipe.skipped):
+        _check_word("--skip", step, STEPS)
+    if recipe.calibration is not None:
+        _check_word("--calibration", recipe.calibration, CALIBRATION_METHODS)
+        if not request.precision.clips_activations:
+            raise InputError(f"--calibration chooses where to clip, and {ladder} has no need to clip. Leave it out.")
+
+
+def _check_word(option: str, word: str, known: Sequence[str]) -> None:
+    if word not in known:
+        raise InputError(f"Give {option} as one of {', '.join(known)}.{did_you_mean(word, known)}")

@@ -1,0 +1,162 @@
+"""The search: find the cheapest options in a space that keep a model within its tolerance.
+
+Rounding errors are nearly independent, so the noise of a group, measured with only that group lowered, predicts what
+widening it will remove. Groups are ranked by noise for cost, and the search bisects for how many must be widened. It
+then does the same among those for each next rung of the ladder. Whatever it returns, it has measured as a whole.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from lowcast.evaluate.agreement import decibels
+from lowcast.evaluate.score import Score
+from lowcast.evaluate.tolerance import Tolerance
+from lowcast.lowering.sensitivity import BREAKS_WITH_OTHERS, Scanner, first_groups, ranked, split_groups
+from lowcast.lowering.space import Group, Space, Widened
+from lowcast.lowering.trials import Trials
+from lowcast.plan import Choice
+from lowcast.support import progress
+from lowcast.support.bisection import first_true
+
+_SCAN_SAMPLES = 2
+_FIRST_GROUPS = 8  # of each family
+_MOST_SPLITS = 32
+_NEGLIGIBLE_COST = 0.003  # as a share of the model; a smaller saving is not worth a trial
+_MOST_RETURNS = 3  # trials spent on taking costly groups back
+
+
+@dataclass(frozen=True)
+class Goal:
+    tolerance: Tolerance
+    samples: Sequence[int]
+    also_alone: Sequence[int] = ()
+    """Some of the samples, which must meet the tolerance by themselves too."""
+
+    def met_by(self, score: Score, margin: float) -> bool:
+        parts = [score, score.only(self.also_alone)] if self.also_alone else [score]
+        return all(self.tolerance.met_by(part, margin) for part in parts)
+
+
+@dataclass(frozen=True)
+class Found:
+    widened: Widened
+    groups: Sequence[Group]
+    """What was measured of the nodes' sensitivity."""
+    reached: bool = True
+    """False if no plan that lowers anything meets the goal."""
+
+
+def search(space: Space, trials: Trials, goal: Goal) -> Found:
+    progress.announce("Trying the plan")
+    start = trials.score({}, goal.samples)
+    margin = min(1 + 2 * start.uncertainty, 2.0)  # two standard errors, for inputs that the search has not seen
+    if goal.met_by(start, margin):
+        return Found({}, space.groups)
+    if not space.costs:
+        return Found({}, (), reached=False)
+    groups = _measure_groups(space, trials, start, goal.tolerance, margin)
+    top = space.rungs - 1
+    for ceiling in (top - 1, top) if space.last_resort else (top,):
+        for asked in (margin, 1.0):
+
+            def passes(widened: Widened, asked: float = asked) -> bool:
+                progress.announce("Searching for the cheapest plan", trials.count)
+                return goal.met_by(trials.score(widened, goal.samples), asked)
+
+            guess = _predict_count(groups, start, goal.tolerance, asked)
+            if (widened := _climb(space, groups, ceiling, passes, guess)) is not None:
+                return Found(widened, groups)
+    if space.purpose == "optional":
+        return Found(_on_rung(space, groups, top), groups)
+    return Found({}, groups, reached=False)
+
+
+def _measure_groups(space: Space, trials: Trials, start: Score, tolerance: Tolerance, margin: float) -> list[Group]:
+    scanner = Scanner(space, trials.executor, start.worst_samples()[:_SCAN_SAMPLES])
+    # Nodes may break the output only together, and to find those the halving must start from the whole.
+    count = 1 if start.broken else _FIRST_GROUPS
+    groups = space.groups or first_groups(scanner, space.families or [list(space.costs)], count)
+
+    def worth_splitting(groups: list[Group]) -> Group | None:
+        # Splitting pays only where it may spare some cost: among the groups that are likely to be widened.
+        order = ranked(groups)
+        needed = _predict_count(order, start, tolerance, margin)
+        likely = order if needed is None else order[: 2 * needed + 1]
+        splittable = [each for each in likely if len(each.nodes) > 1 and each.noise and each.cost > _NEGLIGIBLE_COST]
+        return max(splittable, key=lambda group: group.noise * math.sqrt(group.cost), default=None)
+
+    return ranked(split_groups(scanner, groups, worth_splitting, _MOST_SPLITS))
+
+
+def _predict_count(groups: Sequence[Group], start: Score, tolerance: Tolerance, margin: float) -> int | None:
+    """How many of the ranked groups must be widened if their noises add up. None if noise does not tell."""
+    noises = [group.noise for group in groups]
+    if tolerance.noise is None or not any(noises):
+        return None
+    # The groups were measured on the worst samples only, so their sum is scaled to what all samples gave.
+    scale = 1.0 if start.broken or math.isinf(sum(noises)) else start.relative_noise / sum(noises)
+    return next(count for count in range(len(noises) + 1) if sum(noises[count:]) * scale * margin <= tolerance.noise)
+
+
+def _climb(
+    space: Space, groups: Sequence[Group], ceiling: int, passes: Callable[[Widened], bool], guess: int | None
+) -> Widened | None:
+    """Leave on each rung all the groups that can stay there while the others are at the ceiling."""
+
+    def suffices(base: Widened, wide: Sequence[Group]) -> bool:
+        return passes({**base, **_on_rung(space, wide, ceiling)})
+
+    settled: dict[str, Choice] = {}
+    rising = list(groups)
+    for rung in range(ceiling):
+        base = settled | _on_rung(space, rising, rung)
+        wide = _fewest(rising, partial(suffices, base), guess if rung == 0 else 0)
+        if len(wide) == len(groups) and (space.purpose == "required" or rung == ceiling - 1):
+            return None
+        settled |= _on_rung(space, [group for group in rising if group not in wide], rung)
+        rising = sorted(wide, key=lambda group: -group.noise)
+    return settled | _on_rung(space, rising, ceiling)
+
+
+def _fewest(groups: list[Group], suffices: Callable[[Sequence[Group]], bool], guess: int | None) -> list[Group]:
+    """Few of the first groups that suffice, taking it that all of them do."""
+    counts = _counts_worth_trying(groups) if guess else list(range(len(groups) + 1))
+    start = None if guess is None else bisect_left(counts, guess)
+    count = counts[first_true(lambda at: suffices(groups[: counts[at]]), 0, len(counts) - 1, start)]
+    chosen = groups[:count]
+    if count == len(groups):
+        return chosen
+    # The last group that was added may have made earlier ones needless.
+    for group in sorted(chosen[:-1], key=lambda group: -group.cost)[:_MOST_RETURNS]:
+        fewer = [other for other in chosen if other is not group]
+        if group.noise < chosen[-1].noise and group.cost > 0.01 and suffices(fewer):
+            chosen = fewer
+    return chosen
+
+
+def _counts_worth_trying(groups: Sequence[Group]) -> list[int]:
+    """The counts of groups to choose among. One that would save next to nothing over a larger one is left out."""
+    counts = {0, len(groups), len(groups) - 1}
+    saving = 0.0
+    for count in reversed(range(len(groups) - 1)):
+        saving += groups[count].cost
+        if saving > _NEGLIGIBLE_COST:
+            counts.add(count)
+            saving = 0.0
+    return sorted(counts)
+
+
+def _on_rung(space: Space, groups: Sequence[Group], rung: int) -> dict[str, Choice]:
+    if rung == 0:
+        return {}
+    return {node: Choice(space.option(node, rung), _reason(group)) for group in groups for node in group.nodes}
+
+
+def _reason(group: Group) -> str:
+    who = "lowering it" if len(group.nodes) == 1 else f"lowering it and {len(group.nodes) - 1} near it"
+    if group.noise >= BREAKS_WITH_OTHERS:
+        return f"{who} breaks the output"
+    return f"{who} alone gives {decibels(group.noise):.1f} dB"

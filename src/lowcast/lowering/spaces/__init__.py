@@ -1,0 +1,1 @@
+"""What there is to search over: one module each for 16-bit floats, quantisation and compute types."""

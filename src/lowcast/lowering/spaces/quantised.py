@@ -1,0 +1,150 @@
+"""The space of quantised precisions. The model is calibrated, and each node may then climb the ladder to float32."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import onnx_ir as ir
+
+from lowcast.evaluate.evaluator import Evaluator
+from lowcast.formats.floats import FLOAT16
+from lowcast.formats.precisions import FULL
+from lowcast.graph import walk
+from lowcast.graph.layers import is_table
+from lowcast.graph.ops import BILINEAR, is_heavy, op
+from lowcast.graph.qdq import data_values, inherited_grids, is_dequantiser
+from lowcast.graph.tensors import weight_count
+from lowcast.graph.walk import name_of
+from lowcast.lowering.calibration.calibrate import calibrate
+from lowcast.lowering.calibration.refine import with_refined_ranges
+from lowcast.lowering.draft import Draft
+from lowcast.lowering.pins import PINNED
+from lowcast.lowering.request import Request
+from lowcast.lowering.rules.structure import structural_risks
+from lowcast.lowering.space import Space, blocks_of, plan_with_precisions
+from lowcast.passes.apply import with_quantisation
+from lowcast.passes.grids import ActivationGrids
+from lowcast.passes.placement import came_quantised, quantisable_nodes
+from lowcast.passes.quantise import placement_of, quantised_nodes
+from lowcast.plan import Choice, Plan, Range
+from lowcast.runtime.profile import Profile, count_macs
+from lowcast.runtime.workload import first_call
+from lowcast.support.errors import InputError
+
+
+def quantised_space(draft: Draft, request: Request, evaluator: Evaluator | None, samples: Sequence[int]) -> Space:
+    scheme, emulator = request.target.quantisation, request.emulator.literal
+    quantisable = quantisable_nodes(draft.model.value.graph, request.precision, scheme)
+    draft = draft.noting(*_check_pins(quantisable, request))
+    draft = _choosing(draft, _decided_beforehand(draft.model.value, quantisable, request))
+    if evaluator is None:
+        unseen = Choice(FULL, "there is no data to calibrate it on")
+    else:
+        unseen = Choice(FULL, "no sample reaches it, or its input changes shape within a loop")
+        draft = calibrate(draft, request.recipe, emulator, evaluator, samples)
+    model = draft.model.value
+    draft = _choosing(draft, dict.fromkeys(_uncalibrated(model, draft.plan), unseen))
+    inputs = None if evaluator is None else first_call(evaluator.workload, samples[0])
+    quantised = quantised_nodes(model, draft.plan)
+    draft = replace(draft, quantised=frozenset(map(name_of, quantised)), macs=count_macs(model, emulator, inputs))
+
+    forced = request.pins.forced
+    free = [node for node in quantised if node.name not in forced and not came_quantised(node)]
+    if not free and not forced:
+        draft = draft.noting(_why_nothing_is_free(model, request))
+    rungs = request.target.rungs(request.ladder)
+    space = Space(
+        draft,
+        # A table has no activations to widen, so its only way up is float32.
+        options={name_of(node): (rungs[0], FULL) if is_table(node) and scheme.has_floats else rungs for node in free},
+        costs=_costs(free, draft),
+        plan=partial(plan_with_precisions, draft.plan),
+        apply=with_quantisation,
+        blocks=blocks_of(draft, emulator, evaluator, _borrowed_ranges(model, draft.plan)),
+        forced=forced,
+        last_resort=not scheme.has_floats and len(rungs) > 2,
+        runs_in_onnxruntime=scheme.placement == "kernels",
+    )
+    recipe = request.recipe
+    refines = recipe.uses("refinement") and recipe.method == "mse" and request.precision.clips_activations
+    if evaluator is not None and free and refines:
+        return with_refined_ranges(space, emulator, evaluator, samples)
+    return space
+
+
+def _choosing(draft: Draft, choices: dict[str, Choice]) -> Draft:
+    return replace(draft, plan=plan_with_precisions(draft.plan, choices))
+
+
+def _check_pins(quantisable: list[ir.Node], request: Request) -> list[str]:
+    """Refuse a node that was forced by name and cannot obey, and return a note on any other pin without effect."""
+    names = set(map(name_of, quantisable))
+    if unable := sorted(request.pins.named - names):
+        raise InputError(
+            f"'{unable[0]}' cannot be forced into {request.ladder}: the target does not quantise that node."
+        )
+    idle = request.pins.precisions.keys() - names
+    if request.rest is not None:
+        idle -= request.pins.kept
+    if not idle:
+        return []
+    return [f"The pin on '{min(idle)}' has no effect: the target gives that node no precision of its own."]
+
+
+def _decided_beforehand(model: ir.Model, quantisable: list[ir.Node], request: Request) -> dict[str, Choice]:
+    """The precisions that the structure, the user's pins and the target settle without any data."""
+    choices = {}
+    rungs = request.target.rungs(request.ladder)
+    if not request.target.quantisation.has_floats and len(rungs) > 2:
+        # What 16-bit floats cannot hold, the narrowest integers cannot either.
+        light = {node for node in quantisable if not is_heavy(node)}
+        risks = structural_risks(walk.Flow(model.graph), Profile(), FLOAT16)
+        choices = {name_of(node): Choice(rungs[1], reason) for node, reason in risks if node in light}
+    for node in quantisable:
+        if node.op_type in request.target.float32_ops:
+            choices[name_of(node)] = Choice(FULL, f"the target has only a float32 {node.op_type}")
+        elif node.name in request.pins.precisions:
+            choices[name_of(node)] = Choice(request.pins.precisions[name_of(node)], PINNED)
+    return choices
+
+
+def _uncalibrated(model: ir.Model, plan: Plan) -> list[str]:
+    """The nodes that read an activation for which the plan has no grid."""
+    placement = placement_of(model, plan)
+    grids = ActivationGrids(model, plan, placement)
+    reads = [(node, walk.inputs_of(node)[index]) for node, index in placement.operands if op(node) in BILINEAR]
+    if not plan.ranges:  # without data, only the model's own grids are known
+        light = [node for node in quantised_nodes(model, plan) if op(node) not in BILINEAR and not is_table(node)]
+        reads += [(node, value) for node in light for value in data_values(node)]
+    return [
+        name_of(node)
+        for node, value in reads
+        if value.const_value is None and not is_dequantiser(value.producer()) and grids.range_of(value) is None
+    ]
+
+
+def _borrowed_ranges(model: ir.Model, plan: Plan) -> dict[str, Range]:
+    """The ranges of tensors that take their grid from another, which a cut through the model may leave behind."""
+    placement = placement_of(model, plan)
+    grids = ActivationGrids(model, plan, placement)
+    borrowing = [*placement.shared, *inherited_grids(model.graph)]
+    ranges = {name_of(value): grids.range_of(value) for value in borrowing if value.name not in plan.ranges}
+    return {name: found for name, found in ranges.items() if found is not None}
+
+
+def _why_nothing_is_free(model: ir.Model, request: Request) -> str:
+    if any(map(is_dequantiser, walk.nodes(model.graph))):
+        return "All that the target quantises was quantised already, and keeps its types and scales."
+    return f"Nothing in the model can take {request.ladder}, so it stays in float32."
+
+
+def _costs(nodes: list[ir.Node], draft: Draft) -> dict[str, float]:
+    """What widening each node costs: its share of the multiply-adds, and for a table mostly of the weights."""
+    total_macs = sum(draft.macs.values()) or 1.0
+    total_weights = sum(map(weight_count, nodes)) or 1
+    costs = {}
+    for node in nodes:
+        arithmetic = draft.macs.get(name_of(node), 0.0) / total_macs
+        storage = weight_count(node) / total_weights * (0.5 if is_table(node) else 0.05)
+        costs[name_of(node)] = arithmetic + storage + 1e-4
+    return costs

@@ -1,0 +1,98 @@
+"""The grid that each activation and each weight has under a plan."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from lowcast.formats.arrays import Array
+from lowcast.formats.format import Format
+from lowcast.formats.grids import Grid
+from lowcast.formats.precisions import INT8_WEIGHTS
+from lowcast.graph.layers import Layer
+from lowcast.graph.qdq import inherited_grids
+from lowcast.graph.walk import array_of, name_of
+from lowcast.passes.placement import Placement
+from lowcast.plan import Plan, Range, Weights
+from lowcast.support.errors import InputError
+from lowcast.targets.scheme import Scheme
+
+_HEADROOM = 2.0  # over the extremes that were seen; a wide grid can spare a bit
+_FINITE_MASK = 1e4  # stands for an infinity in a constant
+
+
+class ActivationGrids:
+    """An activation keeps the grid that the model's own Q/DQ nodes give it. Any other comes from the plan's ranges."""
+
+    def __init__(self, model: ir.Model, plan: Plan, placement: Placement) -> None:
+        self._ranges, self._placement = plan.ranges, placement
+        self._inherited = inherited_grids(model.graph)
+
+    def of(self, value: ir.Value, activations: Format) -> Grid | None:
+        """None if the plan has no range for the tensor, or for any that shares its grid."""
+        if value in self._inherited:
+            return self._inherited[value]
+        if (array := array_of(value)) is not None:
+            finite = np.nan_to_num(array, posinf=_FINITE_MASK, neginf=-_FINITE_MASK)
+            return activations.grid_for_range(float(finite.min(initial=0)), float(finite.max(initial=0)))
+        if (found := self.range_of(value)) is None:
+            return None
+        if activations.is_coarse:
+            return activations.grid_for_range(found.low, found.high)
+        return activations.grid_for_range(found.least * _HEADROOM, found.most * _HEADROOM)
+
+    def range_of(self, value: ir.Value) -> Range | None:
+        """The range that covers every tensor on this one's grid."""
+        if value in self._inherited:
+            low, high = self._inherited[value].extent
+            return Range(low, high, low, high)
+        names = (name_of(each) for each in self._placement.group(value) if each not in self._placement.clamped)
+        ranges = [self._ranges[name] for name in names if name in self._ranges]
+        if not ranges:
+            return None
+        return Range(
+            low=min(each.low for each in ranges),
+            high=max(each.high for each in ranges),
+            least=min(each.least for each in ranges),
+            most=max(each.most for each in ranges),
+        )
+
+
+@dataclass(frozen=True)
+class StoredWeights:
+    values: Array
+    grid: Grid
+    format: Format
+
+
+def weight_format(layer: Layer, wanted: Format, scheme: Scheme) -> Format:
+    """The format that the layer's weights get. With too few inputs for one block, that is int8 by channel."""
+    if wanted.block > layer.weight.shape[1 - layer.output_axis]:
+        return scheme.adapt_weights(INT8_WEIGHTS)
+    return wanted
+
+
+def stored_weights(layer: Layer, weights: Format, fitted: Weights | None) -> StoredWeights:
+    """The layer's weights as calibration `fitted` them, or else rounded to the nearest."""
+    grid = weights.grid_for_weights(layer.weight, layer.output_axis, 1 - layer.output_axis)
+    if fitted is None:
+        values = weights.nearest(layer.weight / grid.spread(grid.scale, layer.weight.shape))
+    elif fitted.values.shape == layer.weight.shape:
+        values = fitted.values
+    else:
+        raise InputError(f"The plan's weights for '{layer.node.name}' have another shape. Was it made for this model?")
+    return StoredWeights(values.astype(grid.dtype, copy=False), grid, weights)
+
+
+def stored_table(table: ir.Value, weights: Format) -> StoredWeights:
+    """An embedding table in integers of at least 8 bits. Each row has a scale, as tokens differ more than features."""
+    rows = INT8_WEIGHTS if weights.is_coarse else Format(weights.type, "channel")
+    tensor = table.const_value
+    assert tensor is not None
+    key = f"lowcast.rows.{rows.type}"
+    if key not in tensor.meta:  # clones share their tensors, so the next trial finds this
+        grid = rows.grid_for_weights(tensor.numpy(), 0, 1)
+        values = rows.nearest(tensor.numpy() / grid.scale[:, None]).astype(grid.dtype)
+        tensor.meta[key] = StoredWeights(values, grid, rows)
+    stored: StoredWeights = tensor.meta[key]
+    return stored
