@@ -137,12 +137,14 @@ def test_the_next_run_clears_a_killed_runs_temporary_folder(monkeypatch):
 
 
 def test_an_old_model_is_never_left_beside_new_weights(monkeypatch):
-    def stop_at_the_model(partial, path, replace=Path.replace):
-        if path.suffix == ".onnx":
+    monkeypatch.setattr("sys.executable", "")  # so that the renames happen in this process, where they can be watched
+
+    def stop_at_the_model(partial, path, replace=os.replace):
+        if path.endswith(".onnx"):
             raise KeyboardInterrupt
         replace(partial, path)
 
-    monkeypatch.setattr(Path, "replace", stop_at_the_model)
+    monkeypatch.setattr(os, "replace", stop_at_the_model)
     with pytest.raises(KeyboardInterrupt), atomic(Path("out/m.onnx"), dependent=True):
         write_bytes(Path("out/m.onnx.data"), b"new")
         assert Path("out/m.onnx").exists()

@@ -126,6 +126,7 @@ def test_large_weights_are_flushed_too(all_are_large):
 
 
 def test_no_moment_of_a_save_pairs_a_model_with_other_weights(all_are_large, monkeypatch):
+    monkeypatch.setattr("sys.executable", "")  # so that the renames happen in this process, where they can be watched
     old, new, path, seen = load(mlp(2, 32)).model, load(mlp(1, 48)).model, Path("m.onnx"), set()
 
     def pair():

@@ -7,9 +7,11 @@ import numpy as np
 import onnx
 import onnx.parser
 
+from lowcast.api.command import command
 from lowcast.api.compare import CompareResult, compare
 from lowcast.api.lower import lower
 from lowcast.api.lowered import LowerResult
+from lowcast.api.shared import check_outputs
 from lowcast.data.writers import write_npz
 from lowcast.evaluate.verdict import Verdict
 from lowcast.formats.arrays import Array, Tensors
@@ -62,20 +64,25 @@ class DemoResult:
     lowered: LowerResult
 
 
+@command
 def demo(output: PathLike = "lowcast-demo") -> DemoResult:
     """Write model.onnx, samples/, plain.onnx and lowered.onnx into a folder."""
     folder = Path(output)
     source, samples, plain = folder / "model.onnx", folder / "samples", folder / "plain.onnx"
-    check_writable(folder, folder=True)
-    if folder.exists() and any(folder.iterdir()) and not _is_ours(source):
+    if folder.is_dir() and any(folder.glob("[!.]*")) and not _is_ours(source):
         raise InputError(f"{folder} holds other files, which the demo might replace. Choose a new folder with -o.")
     random = np.random.default_rng(0)
-    save(load(_transformer(random)).model, source)
-    for index in range(_SAMPLES):
-        write_npz(samples / f"{index:03}.npz", _sample(random))
-    lower(source, plain, plan=Plan("fp16"))
-    lowered = lower(source, folder / "lowered.onnx", precision="fp16", data=samples)
-    return DemoResult(lowered.verdict, folder, compare(source, plain, data=samples), lowered)
+    model = load(_transformer(random)).model
+    data = {samples / f"{index:03}.npz": _sample(random) for index in range(_SAMPLES)}
+    check_writable(folder, folder=True)
+    check_outputs([source, *data], [])
+    save(model, source)
+    for file, sample in data.items():
+        write_npz(file, sample)
+    # The files take their places only when the demo ends, so it works on what they hold.
+    converted = lower(model, plain, plan=Plan("fp16"))
+    lowered = lower(model, folder / "lowered.onnx", precision="fp16", data=data.values())
+    return DemoResult(lowered.verdict, folder, compare(model, converted.model, data=data.values()), lowered)
 
 
 def _is_ours(path: Path) -> bool:

@@ -103,6 +103,9 @@ def extract(
         check_outputs([path, data_path(path) if path.name else None], given_files)
     samples = None if data is None else Samples(data, source.model)
     notes = list(samples.notes if samples else ())
+    if path is not None and samples is not None:
+        for suffix in (".inputs", ".outputs"):
+            sample_files(path.with_suffix(suffix), len(samples), given_files)
 
     taken = _branches_holding(source.model, starts + ends, picked)
     conditions = _conditions_for(source.model, taken)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from lowcast.api.command import command
 from lowcast.api.shared import arithmetic_notes, check_emulated, emulator_for, sample_files
 from lowcast.data.samples import DataSource, Samples
 from lowcast.data.spool import Spool
@@ -38,6 +39,7 @@ class RunResult:
         return iter(self._outputs)
 
 
+@command
 def run(
     model: ModelSource,
     data: DataSource,

@@ -20,6 +20,10 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
+    def _print_message(self, message: str, file: Any = None) -> None:
+        """argparse's own ignores a failed write, so `--help` would succeed on a full disk."""
+        print(message, end="", file=file)
+
 
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(
@@ -48,17 +52,39 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> dict[str, Any]:
+    """Return the options that were given. For `build`, any other `--field` becomes one of its `overrides`."""
     known, rest = parser.parse_known_args(words)
     if known.command != "build" or (rest and not rest[0].startswith("--")):
         return vars(parser.parse_args(words))
-    overrides: dict[str, list[str]] = {}
-    for word in rest:
+    return vars(known) | {"overrides": _overrides(rest)}
+
+
+def salvage(words: Sequence[str]) -> dict[str, Any]:
+    """Find where reports were to go in a command line that does not parse."""
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--report", nargs="?")
+    if words[0] == "diagnose":
+        parser.add_argument("-o", "--output", nargs="?")
+    found, _ = parser.parse_known_args(words)
+    return {name: value for name, value in vars(found).items() if value}
+
+
+def _overrides(words: Sequence[str]) -> dict[str, list[str] | str | bool]:
+    """A field with several values gives a list, one with a single value gives that, and one with none gives True."""
+    fields: dict[str, list[str]] = {}
+    for word in words:
         if word.startswith("--"):
             name, *values = word[2:].split("=", 1)
+            fields[name] = values
+        else:
+            fields[name].append(word)
+    overrides: dict[str, list[str] | str | bool] = {}
+    for name, values in fields.items():
+        if len(values) > 1:
             overrides[name] = values
         else:
-            values.append(word)
-    return vars(known) | {"overrides": {name: v if v[1:] else v[0] if v else True for name, v in overrides.items()}}
+            overrides[name] = values[0] if values else True
+    return overrides
 
 
 def _lower(parser: argparse.ArgumentParser) -> None:
@@ -222,7 +248,9 @@ def _compute_types(parser: argparse.ArgumentParser) -> None:
 
 def _number_or_word(text: str) -> int | str | None:
     """The command's function says what is wrong with any other word."""
-    return int(text) if text.isdecimal() else None if text.lower() == "none" else text.lower()
+    if text.isdecimal():
+        return int(text)
+    return None if text.lower() == "none" else text.lower()
 
 
 def _pairs(parser: Any, flag: str, dest: str, metavar: str, effect: str, read: Callable[[str], Any] = str) -> None:

@@ -15,7 +15,8 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import IO, NamedTuple
 
 from lowcast.support.errors import InputError, one_line
-from lowcast.support.files import check_contents, is_full_disk, no_room, temporary_folder
+from lowcast.support.files import check_contents, no_room, temporary_folder
+from lowcast.support.staging import is_full_disk
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
 MOST_MEMBERS = 500_000

@@ -1,4 +1,8 @@
-"""Named tensors from the middle of a run: save them from NumPy or PyTorch code, and read anyone's."""
+"""Checkpoints are named tensors from the middle of a run. Save them from NumPy or PyTorch code, and read anyone's.
+
+lowcast's own are a folder of .npy files with a manifest that gives their names, types and order. Other tools' are
+files of arrays in any format that `readers` knows, whose names and order follow from the files' names.
+"""
 
 import json
 import os
@@ -9,21 +13,30 @@ from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 from lowcast.data.archives import files_in, is_archive, unpacked
 from lowcast.data.polygraphy import is_polygraphy
-from lowcast.data.readers import holds_arrays, numbered, read_runs, read_tensors, tensor_files
+from lowcast.data.readers import UNNAMED, holds_arrays, numbered, read_runs, read_tensors, tensor_files
 from lowcast.data.writers import storable
 from lowcast.formats.arrays import Array, Tensors, is_numeric
 from lowcast.support.errors import InputError, RunError
-from lowcast.support.files import PathLike, atomic, check_writable, read_text, write_text
+from lowcast.support.files import PathLike, atomic, check_writable, note_input, read_text, write_text
 
 VERSION = 1
 MANIFEST = "checkpoints.jsonl"
+_PYPTO_STEM = re.compile(r"(?P<name>.*)_(?P<time>\d{10,})")
+
+
+class _Entry(NamedTuple):
+    """One line of the manifest."""
+
+    name: str
+    file: str
+    dtype: str
 
 
 class Checkpoints:
@@ -31,18 +44,20 @@ class Checkpoints:
 
     def __init__(self, folder: PathLike, *, overwrite: bool = False) -> None:
         """`overwrite` replaces checkpoints that were saved there before. Other files are never touched."""
-        self._folder, self._counts = Path(folder), Counter[str]()
+        self._folder = Path(folder)
+        self._counts = Counter[str]()
         check_writable(self._folder, folder=True)
-        ours = (self._folder / MANIFEST).exists()
-        if ours and overwrite:
-            for entry in _entries(self._folder):
-                (self._folder / entry["file"]).unlink(missing_ok=True)
+        has_checkpoints = (self._folder / MANIFEST).exists()
+        if has_checkpoints and overwrite:
+            for entry in _read_manifest(self._folder):
+                (self._folder / entry.file).unlink(missing_ok=True)
         elif self._folder.exists() and any(self._folder.iterdir()):
-            raise InputError(f"{folder} is not empty. Choose a new folder{', or pass overwrite=True' if ours else ''}.")
+            alternative = ", or pass overwrite=True" if has_checkpoints else ""
+            raise InputError(f"{folder} is not empty. Choose a new folder{alternative}.")
         write_text(self._folder / MANIFEST, json.dumps({"version": VERSION}) + "\n")
 
     def save(self, name: str, tensor: Any) -> None:
-        """Takes whatever NumPy can convert, and PyTorch tensors on any device."""
+        """Save anything that NumPy can convert, or a PyTorch tensor on any device."""
         array = _as_array(tensor)
         if not is_numeric(array):
             raise InputError(f"The checkpoint '{name}' must be an array of real numbers, not {type(tensor).__name__}.")
@@ -50,10 +65,11 @@ class Checkpoints:
         with atomic(self._folder / file) as stream:
             np.save(stream, storable(array), allow_pickle=False)
         self._counts[name] += 1
-        name += f"#{self._counts[name]}" if self._counts[name] > 1 else ""
+        if self._counts[name] > 1:
+            name += f"#{self._counts[name]}"
         try:
             with (self._folder / MANIFEST).open("a") as manifest:
-                print(json.dumps({"name": name, "file": file, "dtype": array.dtype.name}), file=manifest)
+                print(json.dumps(_Entry(name, file, array.dtype.name)._asdict()), file=manifest)
         except OSError as error:
             raise RunError(f"Cannot write {self._folder / MANIFEST}: {error.strerror}.") from error
 
@@ -72,8 +88,59 @@ class Checkpoints:
         if hasattr(result, "shape"):
             self.save(name, result)
         elif isinstance(result, Mapping | tuple | list):
-            for key, each in result.items() if isinstance(result, Mapping) else enumerate(result):
-                self._hook(f"{name}.{key}", module, inputs, each)
+            members = result.items() if isinstance(result, Mapping) else enumerate(result)
+            for key, member in members:
+                self._hook(f"{name}.{key}", module, inputs, member)
+
+
+def holds_tensors(source: object) -> bool:
+    """Tell whether an argument is checkpoints rather than a model, which may also end in .pb."""
+    if isinstance(source, str | Path):
+        path = Path(source)
+        return path.is_dir() or is_archive(path) or (holds_arrays(path) and path.suffix.lower() != ".pb")
+    return isinstance(source, Mapping)
+
+
+def read_checkpoints(source: PathLike | Mapping[str, Any]) -> Tensors:
+    """Read one run's tensors in the order in which they were saved, as far as a manifest or the files' names tell."""
+    if isinstance(source, Mapping):
+        return {str(name): _as_array(tensor) for name, tensor in source.items()}
+    path = Path(source)
+    if is_archive(path):
+        with unpacked(path) as folder:
+            return _in_memory(_unwrapped(folder))
+    if (path / MANIFEST).exists():
+        return {entry.name: _restored(path, entry) for entry in _read_manifest(path)}
+    found = numbered(
+        (default_name if name in UNNAMED else name, array)
+        for file, default_name in _names_in_order(tensor_files(path)).items()
+        for name, array in read_tensors(file).items()
+    )
+    if not found:
+        raise InputError(f"{path} holds no tensors.")
+    return found
+
+
+def checkpoint_runs(path: Path, samples: int) -> list[Path | Tensors]:
+    """Split a file, a folder or an archive into one source for `read_checkpoints` for each sample that it covers."""
+    if is_archive(path):
+        with unpacked(path) as folder:
+            return [_in_memory(run) for run in checkpoint_runs(_unwrapped(folder), samples)]
+    below = files_in(path) if path.is_dir() else []
+    for file in filter(holds_arrays, below):  # now, since each run is read only when its turn comes
+        note_input(file)
+    if (path / MANIFEST).exists():
+        return [path]
+    subfolders = dict.fromkeys(file.relative_to(path).parts[0] for file in below if file.parent != path)
+    if folder_per_run := [path / name for name in subfolders if not name.startswith("_")]:
+        return list(folder_per_run)
+    files = tensor_files(path)
+    if all(map(is_polygraphy, files)):
+        return [run for file in files for run in read_runs(file)]
+    differ_only_in_number = len({file.stem.rstrip("0123456789") for file in files}) == 1
+    if differ_only_in_number and (len(files) == samples or files[0].suffix == ".npz"):
+        return list(files)
+    return [path]
 
 
 def _as_array(tensor: Any) -> Array:
@@ -84,82 +151,47 @@ def _as_array(tensor: Any) -> Array:
     return np.asarray(tensor.numpy() if narrow is None else tensor.float().numpy().astype(narrow))
 
 
-def holds_tensors(source: object) -> bool:
-    """Whether an argument is checkpoints rather than a model, which may also end in .pb."""
-    if isinstance(source, str | Path):
-        path = Path(source)
-        return path.is_dir() or is_archive(path) or (holds_arrays(path) and path.suffix.lower() != ".pb")
-    return isinstance(source, Mapping)
-
-
-def read_checkpoints(source: PathLike | Mapping[str, Any]) -> Tensors:
-    """In the order in which they were saved, as far as a manifest or the files' names tell."""
-    if isinstance(source, Mapping):
-        return {str(name): _as_array(tensor) for name, tensor in source.items()}
-    if is_archive(path := Path(source)):
-        with unpacked(path) as folder:
-            return _in_memory(_unwrapped(folder))
-    if (path / MANIFEST).exists():
-        return {entry["name"]: _restored(path, entry) for entry in _entries(path)}
-    files = tensor_files(path)
-    stamps = [re.fullmatch(r"(.*)_(\d{10,})", file.stem) if file.suffix == ".data" else None for file in files]
-    if all(stamps):  # PyPTO adds the time to each name
-        files = sorted(files, key=lambda file: int(file.stem.rpartition("_")[2]))
-    found = numbered(
-        (key if key not in ("", "arr_0") else file.stem.rpartition("_")[0] if all(stamps) else file.stem, array)
-        for file in files
-        for key, array in read_tensors(file).items()
-    )
-    if not found:
-        raise InputError(f"{path} holds no tensors.")
-    return found
-
-
-def checkpoint_runs(path: Path, samples: int) -> list[Path | Tensors]:
-    """What `read_checkpoints` takes, for each of the samples that a file, a folder or an archive covers."""
-    if is_archive(path):
-        with unpacked(path) as folder:
-            return [_in_memory(run) for run in checkpoint_runs(_unwrapped(folder), samples)]
-    if (path / MANIFEST).exists():
-        return [path]
-    below = [file.relative_to(path).parts for file in files_in(path)] if path.is_dir() else []
-    if folders := dict.fromkeys(path / parts[0] for parts in below if parts[1:] and not parts[0].startswith("_")):
-        return list(folders)
-    files = tensor_files(path)
-    if all(map(is_polygraphy, files)):
-        return [run for file in files for run in read_runs(file)]
-    counted = len({file.stem.rstrip("0123456789") for file in files}) == 1
-    return list(files) if counted and (len(files) == samples or files[0].suffix == ".npz") else [path]
+def _names_in_order(files: list[Path]) -> dict[Path, str]:
+    """Give each file the name for a tensor in it that has none. PyPTO adds the time to each, which gives the order."""
+    stamps = {}
+    for file in files:
+        stamp = _PYPTO_STEM.fullmatch(file.stem)
+        if stamp is None or file.suffix != ".data":
+            return {each: each.stem for each in files}
+        stamps[file] = stamp
+    return {file: stamps[file]["name"] for file in sorted(files, key=lambda file: int(stamps[file]["time"]))}
 
 
 def _unwrapped(folder: Path) -> Path:
-    """Archives often hold one folder, which holds the rest."""
-    return Path(os.path.commonpath([file.parent for file in files_in(folder) if holds_arrays(file)] or [folder]))
+    """Find the folder that holds the tensors. An archive often has one folder at its top, with the rest inside."""
+    parents = [file.parent for file in files_in(folder) if holds_arrays(file)]
+    return Path(os.path.commonpath(parents)) if parents else folder
 
 
 def _in_memory(source: Path | Tensors) -> Tensors:
+    """Copy the arrays, which may be mapped from temporary files."""
     return {name: np.array(array) for name, array in read_checkpoints(source).items()}
 
 
-def _entries(folder: Path) -> list[dict[str, str]]:
+def _read_manifest(folder: Path) -> list[_Entry]:
     path = folder / MANIFEST
+    lines = [line for line in read_text(path, "manifest").splitlines() if line.strip()]
     try:
-        header, *entries = map(json.loads, filter(str.strip, read_text(path, "manifest").splitlines()))
-        if header["version"] != VERSION:
-            raise InputError(
-                f"{path} has version {header['version']!r}; this lowcast reads {VERSION}. Upgrade lowcast."
-            )
+        header, *rows = map(json.loads, lines)
+        version = header["version"]
+        if version != VERSION:
+            raise InputError(f"{path} has version {version!r}; this lowcast reads {VERSION}. Upgrade lowcast.")
+        entries = [_Entry(row["name"], row["file"], row["dtype"]) for row in rows]
         for entry in entries:
-            if Path(entry["file"]).name != entry["file"] or not all(
-                isinstance(entry[k], str) for k in ("name", "dtype")
-            ):
+            if not all(isinstance(field, str) for field in entry) or Path(entry.file).name != entry.file:
                 raise ValueError(entry)
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(f"{path} is damaged. Save the checkpoints again, or remove it to go by file names.") from error
     return entries
 
 
-def _restored(folder: Path, entry: dict[str, str]) -> Array:
-    array = next(iter(read_tensors(folder / entry["file"]).values()))
-    narrow = getattr(ml_dtypes, entry["dtype"], None) if "float" in entry["dtype"] else None
+def _restored(folder: Path, entry: _Entry) -> Array:
+    """Read a checkpoint, and give it back its type if that is one which .npy files lack, such as bfloat16."""
+    array = next(iter(read_tensors(folder / entry.file).values()))
+    narrow = getattr(ml_dtypes, entry.dtype, None) if "float" in entry.dtype else None
     return array if narrow is None else array.astype(narrow)

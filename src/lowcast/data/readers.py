@@ -20,6 +20,8 @@ from lowcast.formats.arrays import Array, Tensors
 from lowcast.support.errors import InputError, one_line
 from lowcast.support.files import check_contents
 
+UNNAMED = ("", "arr_0")
+"""What a reader calls an array that has no name. The second is NumPy's word for it."""
 # NumPy reads a header as a Python literal, and allocates what it says.
 _FAILURES = (OSError, ValueError, TypeError, OverflowError, MemoryError, SyntaxError, tokenize.TokenError, *DAMAGE)
 

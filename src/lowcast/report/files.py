@@ -1,6 +1,5 @@
 """Write a result as a JSON or HTML report."""
 
-from collections.abc import Iterable
 from pathlib import Path
 
 from lowcast.api.serialise import write_json
@@ -10,17 +9,22 @@ from lowcast.support.errors import InputError
 from lowcast.support.files import PathLike, check_writable, write_text
 
 
-def check_report_path(path: Path, inputs: Iterable[Path] = ()) -> None:
+def check_report_suffix(path: Path) -> None:
     if path.suffix.lower() not in (".json", ".html"):
         raise InputError(f"A report is JSON or HTML, so its name must end in .json or .html, unlike {path}.")
-    check_writable(path, inputs)
 
 
 def write_report(result: object, path: PathLike) -> None:
     """Write what a command returned, or the error that it raised. The suffix, .json or .html, picks the format."""
     path = Path(path)
-    check_report_path(path)
-    page = describe(result)
+    check_report_suffix(path)
+    check_writable(path)
+    write_claimed_report(result, path)
+
+
+def write_claimed_report(result: object, path: Path) -> None:
+    """Write a report to a path that has been checked already."""
+    page = describe(result)  # which also refuses what is no result
     if path.suffix.lower() == ".html":
         write_text(path, as_html(page))
     else:

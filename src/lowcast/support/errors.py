@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 
 class LowcastError(Exception):
@@ -12,6 +13,17 @@ class LowcastError(Exception):
 
 class InputError(LowcastError):
     """A model, sample, plan, target or option is unusable. Exit code 2."""
+
+
+class OutputError(InputError):
+    """An output's path is unusable: it is an input, another run is writing it, or nothing can be written there."""
+
+    def __init__(self, path: Path, message: str) -> None:
+        super().__init__(path, message)
+        self.path = path
+
+    def __str__(self) -> str:
+        return str(self.args[1])
 
 
 class RunError(LowcastError):

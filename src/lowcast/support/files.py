@@ -1,26 +1,63 @@
-"""Read users' text files, and write outputs whole or not at all."""
+"""How lowcast reads and writes files. Every command goes through this module.
 
-import errno
+A command runs as one `transaction`. The readers here note each file that it opens, and `check_writable` claims each
+output before any work starts (see `claims`). What it then writes waits under hidden names, and takes its place all at
+once when the command ends well (see `staging`). So no output replaces an input, and none is mixed with another run's.
+"""
+
 import json
 import os
 import re
-import shutil
-import sys
 import tempfile
-import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 from weakref import finalize
 
+from lowcast.support import locks
+from lowcast.support.claims import Claims
 from lowcast.support.errors import InputError, RunError, one_line
+from lowcast.support.staging import Staging
 
 PathLike = str | os.PathLike[str]
-_LEFTOVER = re.compile(r"\.?lowcast-[0-9a-f]{32}\.(partial|scratch)")
+
+
+@dataclass(frozen=True)
+class _Transaction:
+    claims: Claims
+    outputs: Staging
+
+
+# These are ambient so that no reader or writer, however deep in the package, can be left out by a forgotten argument.
+_transaction: ContextVar[_Transaction | None] = ContextVar("transaction", default=None)
+_open_set: ContextVar[Staging | None] = ContextVar("open set", default=None)
+
+
+@contextmanager
+def transaction(inputs: Iterable[Path] = ()) -> Iterator[None]:
+    """Put the claimed outputs in place if the block ends without an error. Within another transaction, join that."""
+    with ExitStack() as cleanup:
+        started = None
+        if _transaction.get() is None:
+            started = _Transaction(Claims(), Staging())
+            cleanup.callback(_transaction.reset, _transaction.set(started))
+            cleanup.callback(started.claims.release)
+            cleanup.callback(started.outputs.close)
+        for path in inputs:
+            note_input(path)
+        yield
+        if started is not None:
+            started.outputs.commit()
+
+
+def note_input(path: Path) -> None:
+    """Record that the running command reads this file or folder, and refuse it if it is one of the outputs."""
+    if (running := _transaction.get()) is not None:
+        running.claims.add_input(path)
 
 
 def read_text(path: Path, what: str) -> str:
@@ -51,6 +88,7 @@ def read_json(path: Path, what: str) -> Any:
 
 @contextmanager
 def _reading(path: Path, what: str) -> Iterator[None]:
+    note_input(path)
     try:
         yield
     except OSError as error:
@@ -61,17 +99,21 @@ def _reading(path: Path, what: str) -> Iterator[None]:
 
 
 def not_valid(language: str, text: str, error: BaseException) -> str:
-    """The end of a sentence about a parser's error. It quotes the line, which shows a stray or invisible character."""
+    """Finish a sentence about a parser's error. It quotes the line, which shows a stray or invisible character."""
     if not text.strip():
         return "is empty."
-    number = re.search(r"line (\d+)", str(error))
-    line = text.split("\n")[int(number[1]) - 1 :][:1] if number else []
-    quoted = f" That line is {line[0].strip(' ')[:60]!r}." if line else ""
-    return f"is not valid {language}: {one_line(error)}.{quoted}"
+    sentence = f"is not valid {language}: {one_line(error)}."
+    lines = text.split("\n")
+    mention = re.search(r"line (\d+)", str(error))
+    if mention is None or not 0 < int(mention[1]) <= len(lines):
+        return sentence
+    line = lines[int(mention[1]) - 1].strip(" \r")
+    return f"{sentence} That line is {line[:60]!r}."
 
 
 def check_contents(path: Path) -> None:
     """Refuse a file that cannot be read, and what a failed save, clone or download leaves in a file's place."""
+    note_input(path)
     try:
         with path.open("rb") as file:
             start = file.read(64).lower()
@@ -86,7 +128,7 @@ def check_contents(path: Path) -> None:
 
 
 def paths_among(*sources: object) -> list[Path]:
-    """Those arguments that name files, as opposed to objects in memory."""
+    """Pick out the arguments that name files, as opposed to objects in memory."""
     return [Path(source) for source in sources if isinstance(source, str | os.PathLike)]
 
 
@@ -98,77 +140,69 @@ def same_file(first: Path, second: Path) -> bool:
     return False
 
 
-def check_writable(path: Path, inputs: Iterable[Path] = (), *, folder: bool = False) -> None:
-    """Refuse, before any long work, an output that cannot be written or that would replace an input."""
-    if any(same_file(path, source) for source in inputs):
-        raise InputError(f"{path} is also an input, and inputs are never changed. Choose another output path.")
-    try:
-        taken = path.exists() and (not path.is_dir() if folder else not path.is_file())
-        parent = next(
-            above for above in (path.absolute() / "file" if folder else path.absolute()).parents if above.exists()
-        )
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another output path.") from error
-    if taken:
-        raise InputError(f"{path} exists and is not a {'folder' if folder else 'file'}. Choose another output path.")
-    if not parent.is_dir() or not os.access(parent, os.W_OK):
-        raise InputError(f"Cannot write {path}: {parent} is not a writable folder. Choose another output path.")
+def check_writable(path: Path, inputs: Iterable[Path] = (), *, folder: bool = False, sole: bool = False) -> None:
+    """Claim an output for the running command. Call this before any long work.
 
-
-@dataclass
-class _Batch:
-    cleanup: ExitStack
-    partials: dict[Path, Path] = field(default_factory=dict)
-    """Where each finished output waits."""
-    dependents: list[Path] = field(default_factory=list)
-    folders: set[Path] = field(default_factory=set)
-
-
-_batch: ContextVar[_Batch | None] = ContextVar("batch", default=None)
+    It is refused if it cannot be written, if it would replace an input, or if another run is writing it. `inputs` are
+    any that the command has yet to open. A `sole` output may not be claimed a second time.
+    """
+    running = _transaction.get()
+    claims = Claims() if running is None else running.claims
+    for each in inputs:
+        claims.add_input(each)
+    if running is None:
+        claims.check(path, folder=folder)
+    elif folder:
+        claims.add_output_folder(path)
+    else:
+        claims.add_output(path, sole=sole)
 
 
 @contextmanager
-def together() -> Iterator[_Batch]:
-    """Outputs that are written in the block take their places only once all of them are whole."""
-    if (outer := _batch.get()) is not None:
+def together() -> Iterator[Staging]:
+    """Make one set of the files that are written in the block. They take their places only once all are whole.
+
+    A set that holds a claimed output waits for the end of the command. Any other, such as a temporary file, does not.
+    """
+    if (outer := _open_set.get()) is not None:
         yield outer
         return
-    with ExitStack() as cleanup:
-        cleanup.callback(_batch.reset, _batch.set(batch := _Batch(cleanup)))
-        yield batch
-        for path in batch.dependents:
-            _remove(path)
-        for path, partial in batch.partials.items():
-            with _writing(path):
-                partial.replace(path)
+    with closing(Staging()) as files:
+        token = _open_set.set(files)
+        try:
+            yield files
+        finally:
+            _open_set.reset(token)
+        running = _transaction.get()
+        if running is not None and any(map(running.claims.is_output, files.waiting)):
+            for path in (*files.waiting, *files.removals):
+                running.claims.check(path)
+            running.outputs.absorb(files)
+        else:
+            files.commit()
 
 
 def as_written(path: Path) -> Path:
-    """The file that holds what was last written to `path`: another one, until `together` ends."""
-    batch = _batch.get()
-    return path if batch is None else batch.partials.get(path, path)
+    """Return the file that holds what was last written to `path`. It is a hidden one while its set waits."""
+    running = _transaction.get()
+    for files in (_open_set.get(), running.outputs if running else None):
+        if files is not None and path in files.waiting:
+            return files.waiting[path]
+    return path
 
 
 @contextmanager
 def atomic(path: Path, *, dependent: bool = False) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only if the block ends without an error.
+    """Give a file that takes the place of `path` only if the block ends without an error.
 
-    A `dependent` one reads files that are written within the block. Two files cannot be replaced at once, and an old
-    model would read new weights without complaint, so the old one goes first.
+    A `dependent` file reads others that are written within the block, as a model reads its weights. The old one is
+    removed first, so that not even a power cut between two renames can pair an old model with new weights.
     """
-    partial = path.with_name(f".lowcast-{uuid.uuid4().hex}.partial")
-    with together() as batch, _writing(path):
-        if path.parent not in batch.folders:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            batch.cleanup.enter_context(_working_in(path.parent))
-            batch.folders.add(path.parent)
-        batch.cleanup.callback(_remove, partial)
-        with partial.open("xb") as file:
+    with together() as files:
+        with files.open(path) as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-        batch.partials[path] = partial
-        batch.dependents += [path] * dependent
+        if dependent:
+            files.removals.append(path)
 
 
 def write_bytes(path: Path, contents: bytes) -> None:
@@ -184,63 +218,23 @@ def write_text(path: Path, text: str) -> None:
 def temporary_folder() -> Iterator[Path]:
     with ExitStack() as cleanup:
         try:
-            folder = Path(tempfile.gettempdir(), f"lowcast-{uuid.uuid4().hex}.scratch")
-            cleanup.enter_context(_working_in(folder.parent))
+            folder = Path(tempfile.gettempdir(), locks.scratch_name())
+            cleanup.enter_context(locks.working_in(folder.parent))
             folder.mkdir(0o700)
         except OSError as error:
             raise no_room(error) from error
-        cleanup.callback(_remove, folder)
+        cleanup.callback(locks.remove, folder)
         yield folder
 
 
 def scratch_folder(owner: object) -> Path:
-    """A temporary folder that lasts as long as `owner`."""
+    """Make a temporary folder that lasts as long as `owner`."""
     cleanup = ExitStack()
     finalize(owner, cleanup.close)
     return cleanup.enter_context(temporary_folder())
 
 
-def is_full_disk(error: BaseException) -> bool:
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-
-
 def no_room(error: BaseException) -> RunError:
-    where, cause = tempfile.tempdir or "the folder for temporary files", getattr(error, "strerror", error)
-    return RunError(f"Cannot write to {where}: {cause}. Set TMPDIR to a folder with room.")
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        remedy = " Make room, or choose another output path." if is_full_disk(error) else ""
-        raise RunError(f"Cannot write {path}: {error.strerror or error}.{remedy}") from error
-
-
-@contextmanager
-def _working_in(folder: Path) -> Iterator[None]:
-    """Clear what killed runs left in a folder, and keep other runs from clearing what this one puts there.
-
-    Every run holds a shared lock on the folder, which the system drops when it dies. So one that can lock the folder
-    alone knows that what it listed before has no owner. Where there are no locks, nothing is cleared.
-    """
-    with ExitStack() as held:
-        if sys.platform != "win32":
-            import fcntl
-
-            with suppress(OSError):
-                held.callback(os.close, handle := os.open(folder, os.O_RDONLY))
-                leftovers = [name for name in os.listdir(handle) if _LEFTOVER.fullmatch(name)]  # noqa: PTH208
-                with suppress(OSError):
-                    fcntl.flock(handle, (fcntl.LOCK_EX if leftovers else fcntl.LOCK_SH) | fcntl.LOCK_NB)
-                    fcntl.flock(handle, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                    for name in leftovers:
-                        _remove(folder / name)
-                fcntl.flock(handle, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        yield
-
-
-def _remove(path: Path) -> None:
-    with suppress(OSError):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    """Explain a failure to write a temporary file."""
+    where = tempfile.tempdir or "the folder for temporary files"
+    return RunError(f"Cannot write to {where}: {getattr(error, 'strerror', error)}. Set TMPDIR to a folder with room.")
