@@ -14,7 +14,7 @@ _HALVES = {"float16": ir.DataType.FLOAT16, "bfloat16": ir.DataType.BFLOAT16}
 
 
 def name_after_ops(model: ir.Model, producers: Mapping[str, str]) -> dict[str, str]:
-    """Rename `Erf.0` to `gelu/Erf.0`, and drop the Identity nodes that would hide patterns. Returns each node's op.
+    """Rename `Erf.0` to `gelu/Erf.0`, drop the Identities that would hide patterns, and return each node's Paddle op.
 
     The exporter names only each op's results after it, and not the model's outputs: `producers` has their ops.
     Every other node belongs to the op that reads it.
@@ -26,8 +26,9 @@ def name_after_ops(model: ir.Model, producers: Mapping[str, str]) -> dict[str, s
         own = [match[1] for match in map(_RESULT.match, names) if match]
         own += [producers[name].partition(".")[2] for name in names if name in producers]
         readers = [owners[reader] for value in node.outputs for reader in value.consumers() if reader in owners]
-        if owner := next(iter(own or readers), None):
-            owners[node] = owner.rstrip("_")  # the mark of an op that works in place
+        candidates = own + readers
+        if candidates and candidates[0]:
+            owners[node] = candidates[0].rstrip("_")  # the mark of an op that works in place
     for node, owner in owners.items():
         node.name = f"{owner}/{node.name}"
     for node in nodes:
@@ -38,7 +39,7 @@ def name_after_ops(model: ir.Model, producers: Mapping[str, str]) -> dict[str, s
 
 
 def restore_scalars(model: ir.Model) -> None:
-    """The exporter declares some outputs as scalars, as Paddle has them, but computes vectors of one element."""
+    """Reshape each output that is declared a scalar, as in Paddle, since the exporter may compute a vector of one."""
     editor = edit.Editor(model)
     for value in list(model.graph.outputs):
         if value.shape is not None and value.shape.rank() == 0 and value.producer() is not None:
@@ -51,7 +52,7 @@ def _as_scalar(place: edit.Cursor, value: ir.Value) -> ir.Value:
 
 
 def with_end_types(model: ir.Model, types: Mapping[str, str]) -> ir.Model:
-    """A copy whose float32 inputs and outputs have the 16-bit types given by name, with casts inside."""
+    """Return a copy whose float32 inputs and outputs have the 16-bit types given by name, with casts inside."""
     model = model.clone()
     editor = edit.Editor(model)
 

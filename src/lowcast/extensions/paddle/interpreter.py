@@ -1,4 +1,8 @@
-"""Find a Python that has Paddle and paddle2onnx, and run the worker's steps in it."""
+"""Find a Python that has Paddle and paddle2onnx, and run the steps of worker.py in it.
+
+paddle2onnx cannot share an environment with lowcast, and Paddle's native code may end its process without a word. So
+each step is a process of its own, which takes its request and leaves its answer as files in a scratch folder.
+"""
 
 import importlib.util
 import json
@@ -32,13 +36,16 @@ class StepError(RunError):
 
 
 class Interpreter:
+    """A Python that has Paddle, and the folder that its steps work in."""
+
     def __init__(self, python: PathLike | None) -> None:
         self.python = _find(python or os.environ.get(VARIABLE))
         self.folder = scratch_folder(self)
-        """The steps share it."""
 
     def call(self, step: str, **arguments: object) -> dict[str, Any]:
-        stage_file, answer_file = self.folder / "stage", self.folder / "answer.json"
+        """Run one of the worker's steps and return its answer, or raise StepError with the stage that it reached."""
+        stage_file = self.folder / "stage"
+        answer_file = self.folder / "answer.json"
         for stale in (stage_file, answer_file):
             stale.unlink(missing_ok=True)
         write_text(self.folder / "request.json", json.dumps({"step": step, **arguments}))
@@ -64,6 +71,7 @@ class Interpreter:
 
 
 def how_to_install() -> str:
+    """Return the sentences that tell a user how to set up an environment for Paddle."""
     python = sys.executable if sys.version_info[:2] <= _NEWEST_PYTHON else "python{}.{}".format(*_NEWEST_PYTHON)
     inside = Path("paddle-env", _IN_VENV)
     return (
@@ -74,7 +82,10 @@ def how_to_install() -> str:
 
 
 def _find(asked: PathLike | None) -> Path:
-    """Absolute, but with links left alone: a virtual environment's Python is a link to one without its packages."""
+    """Return the absolute path of the Python that was asked for, or of this one if it has Paddle.
+
+    Links are left alone, since a virtual environment's Python is a link to one without its packages.
+    """
     if not asked:
         missing = [name for name in ("paddle", "paddle2onnx") if importlib.util.find_spec(name) is None]
         if missing:
@@ -88,18 +99,22 @@ def _find(asked: PathLike | None) -> Path:
 
 
 def _cause(stage: str, raised: str | None, log: str, code: int) -> str:
-    """The exporter only logs its errors, and Paddle wraps its own in stack traces."""
+    """Say why a step failed: from the exporter's log, or else the exception, or else the way the process ended."""
     lines = [line.strip() for line in _COLOUR.sub("", log).splitlines() if line.strip()]
-    logged = [match[1] for match in map(_LOGGED_ERROR.match, lines) if match] if stage == "export" else []
-    if logged or raised is None:
-        said = " ".join(dict.fromkeys(logged or [f"It {how_it_ended(code)}.", *lines[-3:]]))
+    logged = [match[1] for match in map(_LOGGED_ERROR.match, lines) if match]
+    if stage == "export" and logged:  # the exporter only logs its errors, and then raises something unrelated
+        sentences = logged
+    elif raised is not None:
+        sentences = [raised]
     else:
-        said = raised
-    return gist(said)
+        sentences = [f"It {how_it_ended(code)}.", *lines[-3:]]
+    return gist(" ".join(dict.fromkeys(sentences)))
 
 
 def gist(message: str) -> str:
-    """One of Paddle's errors as a sentence."""
+    """Reduce one of Paddle's errors to a sentence, without its stack trace and its source locations."""
     message = re.split(r"Error Message Summary:\s*-*", message)[-1]
     message = " ".join(re.sub(r"\(at /[^)]*\)", "", message).split())
-    return f"{message if len(message) <= 600 else message[:200] + ' ... ' + message[-400:]}".rstrip(".,") + "."
+    if len(message) > 600:
+        message = f"{message[:200]} ... {message[-400:]}"
+    return message.rstrip(".,") + "."

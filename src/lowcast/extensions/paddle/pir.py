@@ -13,40 +13,50 @@ from typing import Any
 
 Entry = dict[str, Any]
 
+_PARAMETER = "p"  # the kind of op that stands for a weight
 _HALF_TYPES = ("0.t_f16", "0.t_bf16")
 _HALF_NAMES = ("float16", "bfloat16")
 
 
 def widened(program: bytes) -> Entry:
-    """With float32 for every 16-bit float, as a tensor's type or as an op's attribute."""
+    """Parse a program, with float32 in place of every 16-bit float, as a tensor's type or an op's attribute."""
 
     def widen(entry: Entry) -> Entry:
         if entry.get("#") in _HALF_TYPES:
             return entry | {"#": "0.t_f32"}
-        return entry | {"D": "float32"} if entry.get("#") == "1.a_dtype" and entry["D"] in _HALF_NAMES else entry
+        if entry.get("#") == "1.a_dtype" and entry["D"] in _HALF_NAMES:
+            return entry | {"D": "float32"}
+        return entry
 
     wide: Entry = json.loads(program, object_hook=widen)
     return wide
 
 
 def mend_for_exporter(program: Entry) -> None:
-    """Paddle runs the program as it was before this, so the check of the export covers these changes too."""
+    """Respell, in place, what paddle2onnx would refuse or misread.
+
+    Paddle runs the program as it was before this, so the check of the export covers these changes too.
+    """
     ops = list(_ops(program["program"]))
-    producers = {value["%"]: (op, value) for op in ops for value in _results(op)}
-    readers = Counter(value["%"] for op in ops for value in op.get("I", ()))
+    # All three are by a value's number.
+    values = {value["%"]: value for op in ops for value in _results(op)}
+    producers = {value["%"]: op for op in ops for value in _results(op)}
+    reader_counts = Counter(value["%"] for op in ops for value in op.get("I", ()))
     for op in ops:
-        if op["#"] == "p":  # a parameter
+        if op["#"] == _PARAMETER:
             continue
         _narrow_doubles(op)
-        operands = [producers.get(value["%"]) for value in op["I"]]
-        if op["#"] == "1.slice" and operands[0]:
-            _keep_last_axis(op, operands[0][1])
-        elif op["#"] == "1.mean" and operands[0] and operands[-1] and readers[operands[-1][1]["%"]] == 1:
-            _spell_out_axes(operands[0][1], *operands[-1])
+        operands = [value["%"] for value in op["I"]]
+        if op["#"] == "1.slice" and operands[0] in values:
+            _keep_last_axis(op, values[operands[0]])
+        elif op["#"] == "1.mean":
+            data, axes = operands[0], operands[-1]
+            if data in values and axes in values and reader_counts[axes] == 1:
+                _spell_out_axes(values[data], producers[axes], values[axes])
 
 
 def op_names(program: Entry) -> set[str]:
-    """Without the mark of those that work in place."""
+    """Return the names of the program's ops, without the underscore that marks one which works in place."""
     return {op["#"][2:].rstrip("_") for op in _ops(program["program"]) if op["#"].startswith("1.")}
 
 
@@ -56,9 +66,12 @@ def _narrow_doubles(op: Entry) -> None:
     It then refuses an interpolation's scale, and silently gets leaky_relu's slope and a padding's value wrong.
     """
     for name, attribute in _attributes(op).items():
-        for each in attribute["D"] if attribute["#"] == "0.a_array" else [attribute]:
-            if each["#"] == "0.a_f64" and name not in ("value", "values"):  # constants have always been doubles
-                each["#"] = "0.a_f32"
+        if name in ("value", "values"):  # constants have always been doubles
+            continue
+        elements = attribute["D"] if attribute["#"] == "0.a_array" else [attribute]
+        for element in elements:
+            if element["#"] == "0.a_f64":
+                element["#"] = "0.a_f32"
 
 
 def _keep_last_axis(op: Entry, data: Entry) -> None:
@@ -84,7 +97,7 @@ def _ops(holder: Entry) -> Iterator[Entry]:
 
 
 def _results(op: Entry) -> list[Entry]:
-    return [op["O"]] if op["#"] == "p" else list(op["O"])
+    return [op["O"]] if op["#"] == _PARAMETER else list(op["O"])
 
 
 def _attributes(op: Entry) -> dict[str, Entry]:
@@ -92,6 +105,6 @@ def _attributes(op: Entry) -> dict[str, Entry]:
 
 
 def _shape(value: Entry) -> list[int]:
-    """Empty for what is not a dense tensor."""
+    """Return the value's own list of sizes, which may be edited. It is empty for all but a dense tensor."""
     shape: list[int] = value["TT"]["D"][1] if value["TT"]["#"] == "0.t_dtensor" else []
     return shape

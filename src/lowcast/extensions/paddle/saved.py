@@ -1,4 +1,8 @@
-"""Recognise a saved Paddle model, and find its files. This needs no Paddle."""
+"""Recognise a saved Paddle model, and find its files. This needs no Paddle.
+
+A model is a program (.json, .pdmodel or the old __model__) with its parameters beside it. A user may name either file,
+their folder, or the prefix that paddle.jit.save was given.
+"""
 
 import os
 import re
@@ -20,9 +24,10 @@ class Saved:
 
     @property
     def parameters(self) -> Path | None:
-        """None if the model has no parameters, or one file for each beside the program."""
-        stem = self.program.stem
-        names = [f"{stem}.pdiparams", *(_OLD_PARAMETERS if stem in ("__model__", "model") else ())]
+        """The file of all the parameters, or None if the model has none or keeps each in a file of its own."""
+        names = [f"{self.program.stem}.pdiparams"]
+        if self.program.stem in ("__model__", "model"):
+            names += _OLD_PARAMETERS
         return next(filter(Path.is_file, map(self.program.with_name, names)), None)
 
     @property
@@ -39,7 +44,7 @@ def names_paddle(source: object) -> bool:
 
 
 def locate(path: Path) -> Saved:
-    """The model that a file, a folder or a prefix stands for."""
+    """Return the model that a file, a folder or a prefix stands for, or raise InputError."""
     programs = _programs(path)
     if len({program.stem for program in programs}) > 1:
         raise InputError(f"{path} holds several Paddle models: {', '.join(p.name for p in programs)}. Name one.")
@@ -58,14 +63,16 @@ def locate(path: Path) -> Saved:
 
 
 def paddle_files(source: object) -> list[Path]:
-    """The files that a path stands for without naming them, and that no output may replace."""
+    """Return the files that a path stands for without naming them, and that no output may replace."""
     programs = _programs(Path(source)) if isinstance(source, str | os.PathLike) else []
     return [file for program in programs for file in Saved(program).files]
 
 
 def refuse_paddle(*sources: object) -> None:
-    """For commands that take ONNX alone: say how to get it."""
-    for source in filter(paddle_files, sources):
+    """Raise InputError, saying how to get ONNX, if a command that takes only ONNX is given a Paddle model."""
+    for source in sources:
+        if not paddle_files(source):
+            continue
         command = shlex.join(["lowcast", "lower", str(source), "-o", "model.onnx", "--precision", "fp16"])
         raise InputError(
             f"{source} is a Paddle model, which only `lower` reads. Run `{command}`: it also writes the float32 "
@@ -74,6 +81,7 @@ def refuse_paddle(*sources: object) -> None:
 
 
 def _programs(path: Path) -> list[Path]:
+    """Return the Paddle programs that a path may stand for."""
     try:
         if path.is_file() and path.suffix != ".pdiparams":
             return [path] if _is_program(path) else []
@@ -91,5 +99,5 @@ def _is_program(path: Path) -> bool:
     if path.suffix == ".json":
         with path.open("rb") as file:
             return re.search(rb'"magic"\s*:\s*"pir"', file.read(_HEAD)) is not None
-    bare = path.name == "model" and Saved(path).parameters is not None
-    return path.suffix == ".pdmodel" or path.name == "__model__" or bare
+    is_bare_model = path.name == "model" and Saved(path).parameters is not None
+    return path.suffix == ".pdmodel" or path.name == "__model__" or is_bare_model

@@ -27,7 +27,10 @@ def begin(stage: str) -> None:
 
 
 def export(program: str, parameters: str | None, listed: list[str]) -> dict[str, Any]:
-    """Write the model in float32, as a PIR program and as ONNX."""
+    """Write the model in float32, as a PIR program and as ONNX, and return what only Paddle can tell about it.
+
+    `listed` holds the user's names for ops, for each of which the answer has the name of its kernel.
+    """
     begin("import")
     import paddle
     import paddle2onnx
@@ -70,7 +73,10 @@ def export(program: str, parameters: str | None, listed: list[str]) -> dict[str,
 
 
 def _exportable() -> set[str]:
-    """paddle2onnx aborts on any other op without naming it, and lists these by a mix of old and new names."""
+    """Return the ops that paddle2onnx can export, since it aborts on any other without naming it.
+
+    It lists them by a mix of old and new names.
+    """
     import paddle
     from paddle2onnx import paddle2onnx_cpp2py_export as native
 
@@ -80,7 +86,7 @@ def _exportable() -> set[str]:
 
 
 def _read_program(path: Path) -> tuple[Any, list[str]]:
-    """The program as PIR, and the names in its parameter file. Unlike paddle.jit.load, this unpickles nothing."""
+    """Return the program as PIR, and the names in its parameter file. Unlike paddle.jit.load, unpickle nothing."""
     import paddle
 
     if path.suffix == ".json":
@@ -101,18 +107,23 @@ def _read_program(path: Path) -> tuple[Any, list[str]]:
 
 
 def _shapes(program: Any) -> dict[str, list[int]]:
-    """Of each parameter."""
+    """Return the shape of each parameter."""
     from paddle.static.pir_io import get_pir_parameters
 
     return {value.name: [*value.shape] for part in get_pir_parameters(program) for value in part if value.persistable}
 
 
 def _widen_parameters(program: Any, stored: list[str], beside: Path, combined: str | None) -> list[str]:
-    """Returns the files that were read."""
+    """Write the program's parameters to one file in float32, and return the files that were read.
+
+    They come from the `combined` file, or else from a file for each that lies `beside` the program.
+    """
     import numpy as np
     import paddle
 
-    core, cpu, shapes = paddle.base.core, paddle.CPUPlace(), _shapes(program)
+    core = paddle.base.core
+    cpu = paddle.CPUPlace()
+    shapes = _shapes(program)
     if not shapes:
         return []
     tensors = {name: core.DenseTensor() for name in stored}

@@ -1,4 +1,7 @@
-"""What a config changes in the float model before it is quantised: attributes, constants and shapes."""
+"""Make the changes that a config asks for in the float model: to attributes, constants and input shapes.
+
+After a change, the model is run once on made-up inputs, so that a config which breaks it is blamed for that.
+"""
 
 import re
 from pathlib import Path
@@ -14,7 +17,7 @@ from lowcast.data.signature import declared_shape, inputs_of
 from lowcast.extensions.batching.follow import StuckError
 from lowcast.extensions.batching.job import rebatched
 from lowcast.extensions.pulsar2.binding import Request, by_tensor
-from lowcast.extensions.pulsar2.schema import Config, OpProcessor
+from lowcast.extensions.pulsar2.schema import Config, ConstProcessor, OpProcessor
 from lowcast.formats.arrays import Array
 from lowcast.graph import edit, walk
 from lowcast.graph.infer import infer_types
@@ -25,23 +28,17 @@ from lowcast.support.errors import InputError, RunError, did_you_mean, one_line
 from lowcast.support.files import read_text
 
 Shapes = dict[str, tuple[int | str, ...]]
-_FLOATS = {ir.AttributeType.FLOAT, ir.AttributeType.FLOATS}
+_MADE_UP_EXTENT = 32
 
 
 def patched(source: ir.Model, request: Request, emulator: Emulator) -> ir.Model:
-    config, model = request.config, source.clone()
-    for entry in config.op_processors:
-        _set_attributes(model, entry)
-    constants = {name_of(value): value for value in walk.constants(model.graph)}
-    for each in config.const_processors:
-        if (old := walk.array_of(constants.get(each.name))) is None:
-            hint = did_you_mean(each.name, constants)
-            raise InputError(f"const_processors names '{each.name}', but the model has no such constant.{hint}")
-        new = np.array(each.data) if each.data else _read_constant(request.locate(each.data_path), old)
-        if new.size != old.size and old.ndim != 1:
-            raise InputError(f"const_processors gives {new.size} values for '{each.name}', which has {old.size}.")
-        new = new.astype(old.dtype).reshape(-1 if old.ndim == 1 else old.shape)
-        edit.set_contents(constants[each.name], ir.Tensor(new))
+    """Return a copy of the model with the config's op_processors, const_processors and input_shapes applied."""
+    config = request.config
+    model = source.clone()
+    for op_entry in config.op_processors:
+        _set_attributes(model, op_entry)
+    for constant_entry in config.const_processors:
+        _set_constant(model, constant_entry, request)
     shapes = _parse_shapes(config.input_shapes, model)
     if (batch := _other_batch(model, shapes)) is not None:
         model = with_batch(model, batch, emulator)
@@ -55,30 +52,39 @@ def patched(source: ir.Model, request: Request, emulator: Emulator) -> ir.Model:
 
 
 def opened(model: ir.Model, config: Config, emulator: Emulator, notes: list[str]) -> ir.Model:
-    """One file serves all the sizes that the config asks for, so it leaves open the axes in which they differ."""
-    compiler, ports = config.compiler, {each.name: each for each in inputs_of(model)}
+    """Open the axes in which the config's sizes differ, since one file serves all of them. This may change `model`."""
+    compiler = config.compiler
     if compiler.static_batch_sizes and compiler.max_dynamic_batch_size:
         raise InputError("static_batch_sizes and max_dynamic_batch_size exclude each other. Keep one.")
-    for name, entry in by_tensor(config.input_processors, ports, "input_processors", "input").items():
-        for extra in (each.shape for each in entry.src_extra_shapes):
-            if len(extra) != len(present := inputs_of(model)[list(ports).index(name)].shape or ()) or min(extra) < 1:
-                raise InputError(f"src_extra_shapes gives '{name}' the shape {list(extra)}, but it is {ports[name]}.")
-            if (error := _failure(model, {name: extra}, emulator)) is not None:
-                raise InputError(f"The model does not run at the size in src_extra_shapes. {error}")
-            sizes = enumerate(zip(present, extra, strict=True))
-            _set_shapes(model, {name: tuple(old if old == new else f"{name}_{at}" for at, (old, new) in sizes)})
-            notes.append(f"For src_extra_shapes, '{name}' has open axes. The model runs at {list(extra)}.")
+    names = [port.name for port in inputs_of(model)]
+    for name, entry in by_tensor(config.input_processors, names, "input_processors", "input").items():
+        for extra in entry.src_extra_shapes:
+            _admit_shape(model, name, extra.shape, emulator)
+            notes.append(f"For src_extra_shapes, '{name}' has open axes. The model runs at {list(extra.shape)}.")
     if max((*compiler.static_batch_sizes, compiler.max_dynamic_batch_size)) > 1:
         notes.append("For the batch sizes asked, the batch axis is open.")
-        return with_batch(model, None, emulator)
+        model = with_batch(model, None, emulator)
     return model
 
 
 def with_batch(model: ir.Model, size: int | None, emulator: Emulator) -> ir.Model:
+    """Return a copy of the model with that batch size, or with an open batch axis for None."""
     try:
         return rebatched(model, size, {}, None, emulator).model
     except StuckError as stuck:
         raise InputError(f"The config changes the batch size, but {stuck} Export the model at that size.") from stuck
+
+
+def _admit_shape(model: ir.Model, name: str, shape: tuple[int, ...], emulator: Emulator) -> None:
+    """Open each axis of an input in which this shape differs from its own, once the model is seen to run at it."""
+    port = next(each for each in inputs_of(model) if each.name == name)
+    present = port.shape or ()
+    if len(shape) != len(present) or min(shape, default=0) < 1:
+        raise InputError(f"src_extra_shapes gives '{name}' the shape {list(shape)}, but it is {port}.")
+    if (error := _failure(model, {name: shape}, emulator)) is not None:
+        raise InputError(f"The model does not run at the size in src_extra_shapes. {error}")
+    sizes = tuple(size if size == shape[axis] else f"{name}_{axis}" for axis, size in enumerate(present))
+    _set_shapes(model, {name: sizes})
 
 
 def _set_attributes(model: ir.Model, entry: OpProcessor) -> None:
@@ -93,13 +99,38 @@ def _set_attributes(model: ir.Model, entry: OpProcessor) -> None:
                 f"op_processors: {node.op_type} has no attribute '{name}'.{did_you_mean(str(name), known)}"
             )
         kind = ir.AttributeType(int(cast(int, known[name].type)))
-        number: Any = float if kind in _FLOATS else str if "STRING" in kind.name else _whole
         try:
-            node.attributes[name] = ir.Attr(
-                name, kind, list(map(number, item)) if kind.name[-1] == "S" else number(item)
-            )
+            node.attributes[name] = ir.Attr(name, kind, _attribute_value(item, kind))
         except (TypeError, ValueError) as error:
             raise InputError(f"op_processors: '{name}' of {node.op_type} takes {kind.name.lower()}.") from error
+
+
+def _attribute_value(item: Any, kind: ir.AttributeType) -> Any:
+    """Convert what the config gives to an attribute's type, or raise TypeError or ValueError."""
+    if kind.name.endswith("S"):  # as in INTS
+        element_kind = ir.AttributeType[kind.name.removesuffix("S")]
+        return [_attribute_value(element, element_kind) for element in item]
+    if kind == ir.AttributeType.FLOAT:
+        return float(item)
+    if kind == ir.AttributeType.STRING:
+        return str(item)
+    if int(item) != item:
+        raise ValueError(item)
+    return int(item)
+
+
+def _set_constant(model: ir.Model, entry: ConstProcessor, request: Request) -> None:
+    """Replace a constant's contents. Only a vector may change its size."""
+    constants = {name_of(value): value for value in walk.constants(model.graph)}
+    old = walk.array_of(constants.get(entry.name))
+    if old is None:
+        hint = did_you_mean(entry.name, constants)
+        raise InputError(f"const_processors names '{entry.name}', but the model has no such constant.{hint}")
+    new = np.array(entry.data) if entry.data else _read_constant(request.locate(entry.data_path), old)
+    if new.size != old.size and old.ndim != 1:
+        raise InputError(f"const_processors gives {new.size} values for '{entry.name}', which has {old.size}.")
+    new = new.astype(old.dtype).reshape(-1 if old.ndim == 1 else old.shape)
+    edit.set_contents(constants[entry.name], ir.Tensor(new))
 
 
 def _read_constant(path: Path, old: Array) -> Array:
@@ -116,7 +147,9 @@ def _read_constant(path: Path, old: Array) -> Array:
 
 
 def _parse_shapes(text: str, model: ir.Model) -> Shapes:
-    ports, shapes = {each.name: each for each in inputs_of(model)}, Shapes()
+    """Read input_shapes, as in "a:1x3x224x224;b:1x80", and check it against the model's inputs."""
+    ports = {each.name: each for each in inputs_of(model)}
+    shapes = Shapes()
     for entry in filter(None, map(str.strip, text.split(";"))):
         name, _, sizes = (part.strip() for part in entry.rpartition(":"))
         if not name or not re.fullmatch(r"[1-9]\d*(x[1-9]\d*)*", sizes.lower()):
@@ -125,39 +158,39 @@ def _parse_shapes(text: str, model: ir.Model) -> Shapes:
             hint = did_you_mean(name, ports) or f" It has {', '.join(ports)}."
             raise InputError(f"input_shapes names '{name}', but the model has no such input.{hint}")
         shapes[name] = tuple(map(int, sizes.lower().split("x")))
-        if len(shapes[name]) != len(ports[name].shape or shapes[name]):
+        declared = ports[name].shape
+        if declared and len(declared) != len(shapes[name]):
             raise InputError(f"input_shapes gives '{name}' {len(shapes[name])} axes, but it is {ports[name]}.")
     return shapes
 
 
 def _other_batch(model: ir.Model, shapes: Shapes) -> int | None:
-    """The new batch, if it replaces one that may be baked in."""
+    """Return the batch size that the shapes agree on, if it replaces a fixed one that may be baked in."""
     old = {each.name: each.shape[0] for each in inputs_of(model) if each.shape and isinstance(each.shape[0], int)}
     sizes = {shape[0] for name, shape in shapes.items() if old.get(name, shape[0]) != shape[0]}
     return int(sizes.pop()) if len(sizes) == 1 else None
 
 
 def _set_shapes(model: ir.Model, shapes: Shapes) -> None:
+    """Set the shapes of the named inputs, and infer the outputs' anew. Where that fails, an output keeps its rank."""
     for value in model.graph.inputs:
-        value.shape = ir.Shape(shapes[name_of(value)]) if value.name in shapes else value.shape
+        if value.name in shapes:
+            value.shape = ir.Shape(shapes[name_of(value)])
     ranks = {value: len(declared_shape(value) or ()) for value in model.graph.outputs if value.producer()}
     for value in ranks:
         value.shape = None
     infer_types(model, "The model, as the config changes it,")
-    for value in (each for each in ranks if each.shape is None):
-        value.shape = ir.Shape([None] * ranks[value])
+    for value, rank in ranks.items():
+        if value.shape is None:
+            value.shape = ir.Shape([None] * rank)
 
 
 def _failure(model: ir.Model, shapes: Shapes, emulator: Emulator) -> RunError | None:
-    _set_shapes(model := model.clone(), shapes)
+    """Run a copy of the model with these input shapes on made-up inputs, and return its error, if any."""
+    model = model.clone()
+    _set_shapes(model, shapes)
     try:
-        emulator.open(model)(made_up_sample(model, 32))
+        emulator.open(model)(made_up_sample(model, _MADE_UP_EXTENT))
     except RunError as error:
         return error
     return None
-
-
-def _whole(number: Any) -> int:
-    if int(number) != number:
-        raise ValueError(number)
-    return int(number)

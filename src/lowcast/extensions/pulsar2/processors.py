@@ -1,9 +1,13 @@
-"""Input and output processors: nodes between what the device is given and what the model takes."""
+"""Input and output processors: the nodes between what the device is given and what the model takes or gives.
+
+Pulsar2 builds preprocessing into the compiled model. Here each input has a `Stage`, which adds the same steps as ONNX
+nodes, and can also undo them in NumPy, so that the result can be measured on the calibration samples.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -11,7 +15,7 @@ import onnx_ir as ir
 from lowcast.data.signature import Input, inputs_of, spell_shape
 from lowcast.extensions.pulsar2.binding import by_tensor
 from lowcast.extensions.pulsar2.schema import Config, InputConfig, InputProcessor, OutputProcessor
-from lowcast.extensions.pulsar2.yuv import PACKED, SEMI_PLANAR, Frame
+from lowcast.extensions.pulsar2.yuv import YUV_FORMATS, Frame
 from lowcast.formats.arrays import Array, is_float
 from lowcast.graph import edit, walk
 from lowcast.graph.edit import Cursor, int64
@@ -23,20 +27,38 @@ from lowcast.support.errors import InputError
 _TYPES = {"U8": "u1", "S8": "i1", "U16": "u2", "S16": "i2", "U32": "u4", "S32": "i4", "FP16": "f2", "FP32": "f4"}
 
 
+class _Normalisation(NamedTuple):
+    mean: Array
+    std: Array
+
+    @property
+    def has_effect(self) -> bool:
+        return bool(self.mean.any() or (self.std != 1).any())
+
+
 def per_channel(numbers: Sequence[float], default: float, channels: int | str, field: str) -> Array:
-    if numbers[1:] and isinstance(channels, int) and len(numbers) != channels and set(numbers) != {default}:
+    """Check a config's mean, whose `default` is 0, or its std, whose `default` is 1, and return it as a vector.
+
+    The vector has one element if all the channels agree.
+    """
+    if len(numbers) > 1 and isinstance(channels, int) and len(numbers) != channels and set(numbers) != {default}:
         raise InputError(
             f"{field} has {len(numbers)} values, but the input has {channels} channels. If its channels are on "
             "another axis, change tensor_layout in input_processors."
         )
     if default and 0 in numbers:
         raise InputError(f"{field} holds 0, which nothing can be divided by.")
-    return np.array(numbers if len(set(numbers)) > 1 else numbers[:1] or [default], np.float32)
+    if len(set(numbers)) > 1:
+        return np.array(numbers, np.float32)
+    return np.array([numbers[0] if numbers else default], np.float32)
 
 
 @dataclass(frozen=True)
 class Stage:
-    """One input's way from the device to the model: dequantise, convert colours, transpose, crop, pad, normalise."""
+    """One input's way from the device to the model: dequantise, convert colours, transpose, crop, pad, normalise.
+
+    As in the config's src_ fields, the "source" is the tensor that the device is given.
+    """
 
     port: Input
     entry: InputProcessor
@@ -48,12 +70,15 @@ class Stage:
 
     @property
     def fixed_batch(self) -> int:
+        """The model's batch size, or 1 if that is open."""
         return self._shape[0] if self._shape and isinstance(self._shape[0], int) else 1
 
     @property
     def colours(self) -> str:
-        automatic = "GRAY" if self._shape[self.channel_axis] == 1 else "BGR"
-        return automatic if self.entry.tensor_format == "AutoColorSpace" else self.entry.tensor_format
+        """The channels that the model expects: "RGB", "BGR" or "GRAY"."""
+        if self.entry.tensor_format != "AutoColorSpace":
+            return self.entry.tensor_format
+        return "GRAY" if self._shape[self.channel_axis] == 1 else "BGR"
 
     @property
     def loses_detail(self) -> bool:
@@ -61,7 +86,9 @@ class Stage:
         return self._is_yuv or any(self.entry.padding)
 
     def image_size(self, shape: Sequence[int | str] | None = None) -> tuple[int, int]:
-        shape, where = self._shape if shape is None else shape, f"'{self.port.name}' is {self.port}"
+        """Return the height and the width of the model's input, or of another shape in its layout."""
+        shape = self._shape if shape is None else shape
+        where = f"'{self.port.name}' is {self.port}"
         if len(shape) != 4 or shape[self.channel_axis] != (1 if self.colours == "GRAY" else 3):
             raise InputError(
                 f"{where}, which is not an image in {self.entry.tensor_layout}. Set calibration_format, or "
@@ -73,36 +100,49 @@ class Stage:
         return height, width
 
     def attach(self, editor: edit.Editor, value: ir.Value) -> None:
-        readers, wanted, add = list(value.uses()), value.dtype, editor.after(value)
-        assert wanted is not None
+        """Give the graph's input the source's type and shape, and put the processor between it and its readers."""
+        readers = list(value.uses())
+        model_type = value.dtype
+        assert model_type is not None
+        add = editor.after(value)
         edit.set_type(value, ir.DataType.from_numpy(self._source_type))
         value.shape = value.shape and ir.Shape(self._source_shape(list(value.shape)))
-        working = ir.DataType.FLOAT if self._computes else wanted
-        result = self._arranged(add, value if value.dtype == working else add.cast(value, working))
-        result = result if result.dtype == wanted else add.cast(result, wanted)
+        working_type = ir.DataType.FLOAT if self._computes else model_type
+        result = value if value.dtype == working_type else add.cast(value, working_type)
+        result = self._add_steps(add, result)
+        if result.dtype != model_type:
+            result = add.cast(result, model_type)
         for node, index in readers:
             node.replace_input_with(index, result)
 
     def source_of(self, array: Array) -> Array:
-        """What the device would be given for the model to get this, as nearly as the source's type allows."""
-        (mean, std), (scale, zero) = self._normalisation, self._grid
-        array = array * std + mean if self._computes else array
-        if (margins := self._margins).any():
-            array = np.pad(array, margins.clip(0), "edge")
-            array = array[tuple(slice(-min(a, 0), min(b, 0) or None) for a, b in margins)]
-        array = array.transpose(np.argsort(self._order)) if self._order else array
-        array = array if self._frame is None else self._frame.from_colours(array)
-        array = array / scale + zero if self._computes else array
+        """Undo the steps: return what the device must be given for the model to get this, as nearly as can be."""
+        if self._computes:
+            array = array * self._normalisation.std + self._normalisation.mean
+        if self._margins.any():
+            array = np.pad(array, self._margins.clip(min=0), "edge")  # what slicing will take off
+            padding = (-self._margins).clip(min=0)
+            array = array[tuple(slice(before, -after or None) for before, after in padding)]
+        if self._order:
+            array = array.transpose(np.argsort(self._order))
+        if self._frame is not None:
+            array = self._frame.from_colours(array)
+        if self._computes:
+            array = array / self._scale + self._zero_point
         if not is_float(self._source_type) and is_float(array.dtype):
-            array = np.rint(array).clip(np.iinfo(self._source_type).min, np.iinfo(self._source_type).max)
+            bounds = np.iinfo(self._source_type)
+            array = np.rint(array).clip(bounds.min, bounds.max)
         return array.astype(self._source_type)
 
     def notes(self) -> Iterator[str]:
-        name, entry, (mean, std) = self.port.name, self.entry, self._normalisation
+        """Say how the input has changed, and which of the entry's fields have no effect on it."""
+        name = self.port.name
+        entry = self.entry
+        normalises = self._normalisation.has_effect
         if self._source_type != self.port.dtype or self._order or self._margins.any():
             shape = spell_shape(tuple(self._source_shape(list(self._shape))))
             yield f"The result takes '{name}' as {self._source_type.name}{shape}."
-        if mean.any() or (std != 1).any():
+        if normalises:
             whence = "" if entry.mean or entry.std else ", from the calibration's; a mean of 0 and a std of 1 undo that"
             yield f"The mean and std of '{name}' are built into the model{whence}."
         if {entry.src_format, entry.tensor_format} == {"RGB", "BGR"}:
@@ -116,20 +156,29 @@ class Stage:
         if self._frame is None and (entry.csc_mode != "NoCSC" or entry.csc_mat):
             yield f"csc_mode and csc_mat have no effect on '{name}', since its src_format is not YUV."
 
-    def _arranged(self, add: Cursor, value: ir.Value) -> ir.Value:
-        (mean, std), (scale, zero), entry = self._normalisation, self._grid, self.entry
-        value = add("Sub", value, np.float32(zero)) if zero else value
-        value = add("Mul", value, np.float32(scale)) if scale != 1 else value
-        value = value if self._frame is None else self._frame.to_colours(add, value)
-        value = add("Transpose", value, perm=self._order) if self._order else value
+    def _add_steps(self, add: Cursor, value: ir.Value) -> ir.Value:
+        entry = self.entry
+        if self._zero_point:
+            value = add("Sub", value, np.float32(self._zero_point))
+        if self._scale != 1:
+            value = add("Mul", value, np.float32(self._scale))
+        if self._frame is not None:
+            value = self._frame.to_colours(add, value)
+        if self._order:
+            value = add("Transpose", value, perm=self._order)
+        # Both slicing and padding hold a size for the start and one for the end of each axis in turn.
         if any(entry.slicing):
             ends = [-size or np.iinfo(np.int64).max for size in entry.slicing[1::2]]
             value = add("Slice", value, int64(*entry.slicing[::2]), int64(*ends))
         if any(entry.padding) and value.dtype is not None:
             fill = np.array(entry.padding_constant_value, value.dtype.numpy())
             value = add("Pad", value, int64(*entry.padding[::2], *entry.padding[1::2]), fill)
-        value = add("Sub", value, mean) if mean.any() else value
-        return add("Div", value, std) if (std != 1).any() else value
+        mean, std = self._normalisation
+        if mean.any():
+            value = add("Sub", value, mean)
+        if (std != 1).any():
+            value = add("Div", value, std)
+        return value
 
     @property
     def _shape(self) -> tuple[int | str, ...]:
@@ -140,17 +189,21 @@ class Stage:
         return np.dtype(_TYPES[self.entry.src_dtype]) if self.entry.src_dtype else self.port.dtype
 
     @property
-    def _grid(self) -> tuple[float, int]:
-        return (self.entry.scale, self.entry.zeropoint) if self.entry.scale else (1, 0)
+    def _scale(self) -> float:
+        return self.entry.scale or 1
+
+    @property
+    def _zero_point(self) -> int:
+        return self.entry.zeropoint if self.entry.scale else 0
 
     @property
     def _computes(self) -> bool:
-        mean, std = self._normalisation
-        return bool(mean.any() or (std != 1).any()) or self._grid != (1, 0) or self._frame is not None
+        """Whether any step does arithmetic, and so needs float32. The others only move data."""
+        return self._normalisation.has_effect or self._scale != 1 or self._zero_point != 0 or self._frame is not None
 
     @property
     def _is_yuv(self) -> bool:
-        return self.entry.src_format in SEMI_PLANAR | PACKED
+        return self.entry.src_format in YUV_FORMATS
 
     @property
     def _order(self) -> list[int]:
@@ -160,18 +213,22 @@ class Stage:
         return [layout.index(axis) for axis in self.entry.tensor_layout] if differ else []
 
     @cached_property
-    def _normalisation(self) -> tuple[Array, Array]:
-        calibration, channels = self.calibration, self._shape[self.channel_axis] if self._shape else 1
-        mean = per_channel(
-            self.entry.mean or (calibration.calibration_mean if calibration else ()), 0, channels, "The mean"
+    def _normalisation(self) -> _Normalisation:
+        """The entry's mean and std, or else the calibration's, shaped to broadcast against the model's input."""
+        means = self.entry.mean
+        stds = self.entry.std
+        if self.calibration is not None:
+            means = means or self.calibration.calibration_mean
+            stds = stds or self.calibration.calibration_std
+        channels = self._shape[self.channel_axis] if self._shape else 1
+        along_channels = (-1, *[1] * (len(self._shape) - 1 - self.channel_axis))
+        normalisation = _Normalisation(
+            per_channel(means, 0, channels, "The mean").reshape(along_channels),
+            per_channel(stds, 1, channels, "The std").reshape(along_channels),
         )
-        std = per_channel(
-            self.entry.std or (calibration.calibration_std if calibration else ()), 1, channels, "The std"
-        )
-        if not is_float(self.port.dtype) and (mean.any() or (std != 1).any()):
+        if normalisation.has_effect and not is_float(self.port.dtype):
             raise InputError(f"'{self.port.name}' is {self.port}, which cannot be normalised. Leave out mean and std.")
-        trailing = [1] * (len(self._shape) - 1 - self.channel_axis)
-        return mean.reshape(-1, *trailing), std.reshape(-1, *trailing)
+        return normalisation
 
     @cached_property
     def _margins(self) -> Array:
@@ -184,29 +241,36 @@ class Stage:
 
     @cached_property
     def _frame(self) -> Frame | None:
-        return Frame(self.entry, self.colours, self.image_size(self._grown(self._shape))) if self._is_yuv else None
+        if not self._is_yuv:
+            return None
+        return Frame(self.entry, self.colours, self.image_size(self._with_margins(self._shape)))
 
-    def _grown(self, shape: Sequence[Any]) -> list[Any]:
-        extras = self._margins.sum(1).tolist()
-        grown = [
-            size + n if isinstance(size, int) else "?" if n else size for size, n in zip(shape, extras, strict=True)
-        ]
-        if any(isinstance(size, int) and size < 1 for size in grown):
-            raise InputError(f"padding leaves nothing of '{self.port.name}', which is {self.port}.")
+    def _with_margins(self, shape: Sequence[Any]) -> list[Any]:
+        """Return the shape before slicing and padding. An open axis that they change loses its name."""
+        grown = []
+        for size, extra in zip(shape, self._margins.sum(1).tolist(), strict=True):
+            if not isinstance(size, int):
+                grown.append("?" if extra else size)
+            elif size + extra < 1:
+                raise InputError(f"padding leaves nothing of '{self.port.name}', which is {self.port}.")
+            else:
+                grown.append(size + extra)
         return grown
 
-    def _source_shape(self, shape: list[Any]) -> list[Any]:
-        grown = self._grown(shape)
-        grown = [grown[axis] for axis in np.argsort(self._order)] if self._order else grown
-        return grown if self._frame is None else [grown[0], *self._frame.shape]
+    def _source_shape(self, model_shape: list[Any]) -> list[Any]:
+        shape = self._with_margins(model_shape)
+        if self._order:
+            shape = [shape[axis] for axis in np.argsort(self._order)]
+        return shape if self._frame is None else [shape[0], *self._frame.shape]
 
 
 def stages_of(model: ir.Model, config: Config) -> dict[str, Stage]:
+    """Return a stage for each of the model's inputs. One that the config does not mention does nothing."""
     ports = {each.name: each for each in inputs_of(model)}
     entries = by_tensor(config.input_processors, ports, "input_processors", "input")
     sets = by_tensor(config.quant.input_configs, ports, "quant.input_configs", "input")
-    for name in (name for name, entry in entries.items() if entry.src_extra_shapes):
-        if entries[name].src_format in SEMI_PLANAR | PACKED:
+    for name, entry in entries.items():
+        if entry.src_extra_shapes and entry.src_format in YUV_FORMATS:
             raise InputError(
                 f"A YUV frame has one size here, so '{name}' cannot take src_extra_shapes. Build each size."
             )
@@ -214,6 +278,7 @@ def stages_of(model: ir.Model, config: Config) -> dict[str, Stage]:
 
 
 def output_entries(model: ir.Model, config: Config) -> dict[str, OutputProcessor]:
+    """Return the checked processor of each output that has one."""
     outputs = {name_of(value): value for value in model.graph.outputs}
     entries = by_tensor(config.output_processors, outputs, "output_processors", "output")
     for name, entry in entries.items():
@@ -223,8 +288,9 @@ def output_entries(model: ir.Model, config: Config) -> dict[str, OutputProcessor
 
 
 def with_processors(model: ir.Model, stages: Mapping[str, Stage], outputs: Mapping[str, OutputProcessor]) -> ir.Model:
-    """A copy. Its outputs stay in float, so that they can be measured."""
-    editor = edit.Editor(model := at_opset(model, 13))
+    """Return a copy with the processors attached, except that its outputs stay in float, to be measured."""
+    model = at_opset(model, 13)
+    editor = edit.Editor(model)
     for value in model.graph.inputs:
         stages[name_of(value)].attach(editor, value)
     for value in list(model.graph.outputs):
@@ -235,12 +301,17 @@ def with_processors(model: ir.Model, stages: Mapping[str, Stage], outputs: Mappi
 
 
 def with_integer_outputs(model: ir.Model, outputs: Mapping[str, OutputProcessor], notes: list[str]) -> ir.Model:
-    editor = edit.Editor(model := model.clone())
+    """Return a copy in which each output that is to be U8 skips its DequantizeLinear."""
+    model = model.clone()
+    editor = edit.Editor(model)
     for value in list(model.graph.outputs):
-        if (entry := outputs.get(name := name_of(value))) is None or entry.output_dtype != "U8":
+        name = name_of(value)
+        entry = outputs.get(name)
+        if entry is None or entry.output_dtype != "U8":
             continue
         last = value.producer()
-        last = walk.inputs_of(last)[0].producer() if last is not None and entry.dst_perm else last
+        if last is not None and entry.dst_perm:  # look behind the processor's Transpose
+            last = walk.inputs_of(last)[0].producer()
         grid = grid_of(last) if is_dequantiser(last) else None
         if last is None or grid is None or grid.dtype != np.uint8 or grid.axis is not None:
             raise InputError(f"output_dtype is U8, but '{name}' is not computed in U8. Change its layer_configs.")

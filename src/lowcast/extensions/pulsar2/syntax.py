@@ -1,34 +1,39 @@
-"""A config file as plain dicts and lists: relaxed JSON, YAML or TOML."""
+"""Parse a config file, in relaxed JSON, YAML or TOML, into plain dicts and lists."""
 
 import json
 import re
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from lowcast.support.errors import InputError, one_line
 from lowcast.support.files import read_text
 
+# Both patterns match strings first, as group 1, so that nothing within a string is taken for syntax.
 _STRING = r'("(?:[^"\\\n]|\\.)*")'
 _COMMENT = re.compile(rf"{_STRING}|//[^\n]*|#[^\n]*|/\*[\s\S]*?(?:\*/|\Z)|[\xa0\u3000]")  # and spaces from web pages
 _LAST_COMMA = re.compile(rf"{_STRING}|,(?=\s*[\]}}])")
 
 
 def read_document(path: Path) -> Any:
-    text, suffix = read_text(path, "config"), path.suffix.lower()
+    """Parse the file in the syntax that its suffix names, or else as JSON."""
+    text = read_text(path, "config")
+    suffix = path.suffix.lower()
     if suffix in (".prototxt", ".pbtxt"):
         raise InputError(f"{path} is in protobuf's text format. Give the same fields as JSON, YAML or TOML.")
-    kind = {".yaml": "YAML", ".yml": "YAML", ".toml": "TOML"}.get(suffix, "JSON")
+    syntax = {".yaml": "YAML", ".yml": "YAML", ".toml": "TOML"}.get(suffix, "JSON")
+    parsers: dict[str, Callable[[str], Any]] = {"JSON": relaxed_json, "TOML": tomllib.loads, "YAML": _yaml}
     try:
-        return _yaml(text) if kind == "YAML" else tomllib.loads(text) if kind == "TOML" else relaxed_json(text)
+        return parsers[syntax](text)
     except ValueError as error:
-        raise InputError(f"The config {path} is not valid {kind}: {one_line(error)}.") from error
+        raise InputError(f"The config {path} is not valid {syntax}: {one_line(error)}.") from error
     except RecursionError as error:
         raise InputError(f"The config {path} is nested far too deeply. A config has at most six levels.") from error
 
 
 def relaxed_json(text: str) -> Any:
-    """JSON with comments and trailing commas. They become spaces, so that errors keep their line and column."""
+    """Parse JSON with comments and trailing commas. Those become spaces, so errors keep their line and column."""
     for pattern in (_COMMENT, _LAST_COMMA):
         text = pattern.sub(lambda match: match[1] or re.sub(r"[^\n]", " ", match[0]), text)
     return json.loads(text, object_pairs_hook=_without_repeats)
