@@ -1,4 +1,8 @@
-"""What a report says, apart from how it is shown."""
+"""What a report says, apart from how it is shown.
+
+Each command's result becomes a `Page` of blocks, such as sentences, tables and charts (see pages/). terminal.py shows a
+page briefly, and html/ shows it in full. The functions at the end spell figures alike on every page.
+"""
 
 import math
 import re
@@ -14,6 +18,8 @@ _UNSEEN = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\
 
 @dataclass(frozen=True)
 class Table:
+    """Rows of text under a title. A table without rows is not shown."""
+
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -25,6 +31,7 @@ class Table:
     marked: Collection[int] = ()
     """The rows that are at fault."""
     folded: bool = False
+    """Whether HTML shows only its title until that is clicked."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,8 @@ class Code:
 
 @dataclass(frozen=True)
 class Notes:
+    """Sentences that HTML sets apart as a list."""
+
     lines: Sequence[str]
     tone: Tone = "plain"
 
@@ -62,6 +71,7 @@ class Point:
     y: float
     """Infinities are drawn beyond the ends of the axis."""
     tip: Sequence[str]
+    """The lines of its tooltip."""
     row: str = ""
     """The key of the row that it links to."""
     base: float | None = None
@@ -100,13 +110,16 @@ class Chart:
 
 @dataclass(frozen=True)
 class Box:
+    """A node or a value in a diagram."""
+
     title: str
     name: str
     remark: str
     sources: Sequence[int]
-    """The earlier boxes that feed it."""
+    """The indices of the earlier boxes that feed it."""
     kind: Literal["node", "fault", "value"]
     row: str = ""
+    """The key of the row that it links to."""
 
 
 @dataclass(frozen=True)
@@ -146,14 +159,20 @@ Block = str | Table | Code | Notes | Facts | Chart | Diagram | Beside | Views | 
 
 
 def visible(text: str) -> str:
-    """Names come from users' files: they must not start a line, turn text around or steer a terminal."""
+    """Escape the characters that could start a line, turn text around or steer a terminal.
+
+    Names come from users' files, so they may hold any of these.
+    """
     return _UNSEEN.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def db(figure: float | None) -> str:
+    """Spell an SQNR, with words for the two infinities."""
     if figure is None:
         return "-"
-    return f"{figure:.1f} dB" if math.isfinite(figure) else "exact" if figure > 0 else "broken"
+    if math.isfinite(figure):
+        return f"{figure:.1f} dB"
+    return "exact" if figure > 0 else "broken"
 
 
 def fixed(figure: float | None, digits: int = 6) -> str:
@@ -161,7 +180,7 @@ def fixed(figure: float | None, digits: int = 6) -> str:
 
 
 def percent(share: float) -> str:
-    """Never 100% or 0% unless it is so."""
+    """Spell a share as a percentage, but never as 100% or 0% unless it is just that."""
     return f"{share:.0%}" if share in (0, 1) else f"{min(max(share, 0.001), 0.999):.1%}"
 
 
@@ -170,4 +189,5 @@ def shares(by_type: Mapping[str, float]) -> str:
 
 
 def count(number: int, noun: str) -> str:
+    """Spell a number with its noun, as in "1 node" or "1,024 nodes"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

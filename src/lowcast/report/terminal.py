@@ -12,7 +12,7 @@ _COLOURS = {"pass": "green", "fail": "red", "error": "red", "unverified": "yello
 
 
 def plain(text: str, style: str = "") -> Text:
-    """One line that counts neither as markup nor as a command to the terminal."""
+    """Return one line that counts neither as markup nor as a command to the terminal."""
     return Text(visible(text), style)
 
 

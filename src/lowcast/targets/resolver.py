@@ -1,4 +1,8 @@
-"""Choose the compute type of one matrix op, and say why."""
+"""Choose the compute type of one matrix op, and say why.
+
+A choice that was asked for, and that the target cannot honour, is an error. An environment variable may be meant for
+another program, so one that cannot be honoured is passed over with a warning.
+"""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -12,6 +16,7 @@ from lowcast.targets.compute import INPUT_TYPES, ComputeType
 
 VARIABLE = "LOWCAST_COMPUTE_TYPE"
 DEFAULT = "the target's default"
+_REFERENCE = "float32"  # every target can compute in it
 
 Setting = str | Mapping[str, str]
 """One compute type for every input, or one for each type of input."""
@@ -30,19 +35,25 @@ def compute_type(setting: Setting) -> Iterator[None]:
 
 
 def by_input_type(setting: Setting | None) -> dict[str, str]:
+    """Check a setting, and return the name of the compute type that it gives each type of input."""
     if not isinstance(setting, str | Mapping | None):
         raise InputError(f"A compute type is a name, such as 'tf32', or a dict of them by input type, not {setting!r}.")
     table = _parsed(setting) if isinstance(setting, str) else dict(setting or {})
-    for key in table.keys() - set(INPUT_TYPES):
-        raise InputError(f"'{key}' is no input type; they are {', '.join(INPUT_TYPES)}.")
+    for key in table:
+        if key not in INPUT_TYPES:
+            raise InputError(f"'{key}' is no input type; they are {', '.join(INPUT_TYPES)}.")
     return table
 
 
 def _parsed(text: str) -> dict[str, str]:
-    """TYPE, or INPUT=TYPE,..."""
-    return (
-        dict(pair.partition("=")[::2] for pair in text.split(",")) if "=" in text else dict.fromkeys(INPUT_TYPES, text)
-    )
+    """Read "TYPE", which serves every input, or "INPUT=TYPE,INPUT=TYPE"."""
+    if "=" not in text:
+        return dict.fromkeys(INPUT_TYPES, text)
+    table = {}
+    for pair in text.split(","):
+        input_type, _, name = pair.partition("=")
+        table[input_type] = name
+    return table
 
 
 @dataclass(frozen=True)
@@ -50,11 +61,13 @@ class ResolvedComputeType:
     name: str
     type: ComputeType
     why: str
+    warnings: tuple[str, ...] = ()
+    """One for each environment variable that was passed over."""
 
 
 @dataclass(frozen=True)
 class ComputeTypeResolver:
-    """By priority: the node's own setting, the guard, the argument, the environment, the default."""
+    """Takes the first that is set of: the node's own type, the guard, the argument, the environment, the default."""
 
     target: Target
     argument: Setting | None = None
@@ -72,44 +85,62 @@ class ComputeTypeResolver:
         return self.target.known_compute_types
 
     def offered(self, input_type: str) -> tuple[str, ...]:
-        """Empty if the target says nothing of this input type."""
+        """Return the target's compute types for this input type, cheapest first, or none if it says nothing of it."""
         return self.target.inputs[input_type].compute_types if input_type in self.target.inputs else ()
 
     def resolve(self, input_type: str, own: str | None = None) -> ResolvedComputeType:
-        for setting, why in ((own, "set on the node"), (_guard.get(), "the guard"), (self.argument, "the argument")):
+        """Choose for an op with this type of input, given the compute type that is set on its node, if any."""
+        settings = {"the node": own, "the guard": _guard.get(), "the argument": self.argument}
+        for source, setting in settings.items():
             if name := by_input_type(setting).get(input_type):
                 if (obstacle := self._obstacle(name, input_type)) is not None:
-                    raise InputError(f"{obstacle} It was asked for by {why.replace('set on ', '')}.")
+                    raise InputError(f"{obstacle} It was asked for by {source}.")
+                why = "set on the node" if source == "the node" else source
                 return ResolvedComputeType(name, self.known[name], why)
-        usable = []
-        for variable, name in self._environment(input_type):
-            if (obstacle := self._obstacle(name, input_type)) is None:
-                usable.append(ResolvedComputeType(name, self.known[name], f"the environment's {variable}"))
-            elif (warning := f"{variable} is ignored. {obstacle}") not in self.warnings:
-                self.warnings.append(warning)
-        if usable:
-            return usable[0]
-        offered = self.offered(input_type)
-        name = "float32" if not offered else offered[-1] if self.most_exact else self.target.inputs[input_type].default
-        return ResolvedComputeType(name, self.known[name], DEFAULT)
+        chosen = self._from_environment(input_type)
+        self.warnings.extend(warning for warning in chosen.warnings if warning not in self.warnings)
+        return chosen
 
-    def _environment(self, input_type: str) -> Iterator[tuple[str, str]]:
-        """The variables that are set, in order. One that serves only other input types gets a warning."""
+    def _from_environment(self, input_type: str) -> ResolvedComputeType:
+        """Follow the first variable that can be honoured, or else the default, with a warning for each that cannot."""
+        asked = self._variables_for(input_type)
+        usable = []
+        warnings = []
+        for variable, name in asked.items():
+            if (obstacle := self._obstacle(name, input_type)) is None:
+                usable.append(variable)
+            else:
+                warnings.append(f"{variable} is ignored. {obstacle}")
+        every_variable = dict.fromkeys(each for support in self.target.inputs.values() for each in support.environment)
+        for variable in every_variable:
+            if variable in os.environ and variable not in asked:
+                warnings.append(f"{variable} is ignored for {input_type} inputs.")
+        name = asked[usable[0]] if usable else self._default(input_type)
+        why = f"the environment's {usable[0]}" if usable else DEFAULT
+        return ResolvedComputeType(name, self.known[name], why, tuple(warnings))
+
+    def _variables_for(self, input_type: str) -> dict[str, str]:
+        """Return the variables that are set for this input type, by priority, each with the type that it asks for."""
+        asked = {}
         if name := _parsed(os.environ.get(VARIABLE, "")).get(input_type):
-            yield VARIABLE, name
-        own = self.target.inputs[input_type].environment if input_type in self.target.inputs else {}
-        yield from ((variable, name) for variable, name in own.items() if variable in os.environ)
-        for support in self.target.inputs.values():
-            for variable in (each for each in support.environment if each in os.environ and each not in own):
-                if (warning := f"{variable} is ignored for {input_type} inputs.") not in self.warnings:
-                    self.warnings.append(warning)
+            asked[VARIABLE] = name
+        if input_type in self.target.inputs:
+            targets_own = self.target.inputs[input_type].environment
+            asked |= {variable: name for variable, name in targets_own.items() if variable in os.environ}
+        return asked
+
+    def _default(self, input_type: str) -> str:
+        offered = self.offered(input_type)
+        if not offered:
+            return _REFERENCE
+        return offered[-1] if self.most_exact else self.target.inputs[input_type].default
 
     def _obstacle(self, name: str, input_type: str) -> str | None:
-        """float32 is always there, as the reference."""
+        """Say why the target cannot compute this type of input in that compute type, or return None if it can."""
         if name not in self.known:
             return self._unknown(name)
         offered = self.offered(input_type) or [each for each, kind in self.known.items() if kind.takes(input_type)]
-        if name in offered or name == "float32":
+        if name in offered or name == _REFERENCE:
             return None
         return (
             f"The target {self.target.name} cannot compute {input_type} inputs in {name}; it has {', '.join(offered)}."

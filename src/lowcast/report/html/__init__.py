@@ -1,4 +1,7 @@
-"""Show a page as one HTML file that needs nothing else, and is allowed to load nothing."""
+"""Show a page as one HTML file that needs nothing else, and is allowed to load nothing.
+
+The style sheet and the script are inlined, and a Content-Security-Policy admits only those two, by their hashes.
+"""
 
 import base64
 import hashlib
@@ -16,9 +19,8 @@ from lowcast.report.page import Beside, Block, Chart, Code, Diagram, Fact, Facts
 
 
 def as_html(page: Page) -> str:
-    style, script = (
-        Markup(resources.files(__name__).joinpath(name).read_text("utf-8")) for name in ("page.css", "page.js")
-    )
+    style = _resource("page.css")
+    script = _resource("page.js")
     policy = (
         f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}; img-src data:; "
         "base-uri 'none'; form-action 'none'"
@@ -37,6 +39,10 @@ def as_html(page: Page) -> str:
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
 
 
+def _resource(name: str) -> Markup:
+    return Markup(resources.files(__name__).joinpath(name).read_text("utf-8"))
+
+
 def _digest(source: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
 
@@ -49,6 +55,7 @@ def _maker() -> str:
 
 
 def _page(page: Page, numbers: Iterator[int]) -> Markup:
+    """Draw a page. Rows that can be linked to take their ids from `numbers`, which nested pages share."""
     blocks = list(_in_full(page.blocks))
     anchors = {key: f"row-{next(numbers)}" for block in blocks if isinstance(block, Table) for key in block.keys}
     header = tag(
@@ -61,17 +68,24 @@ def _page(page: Page, numbers: Iterator[int]) -> Markup:
 
 
 def _in_full(blocks: Iterable[Block]) -> Iterator[Block]:
+    """Expand each block to its full view, and leave out those that have nothing to show."""
     for block in blocks:
         match block:
             case Views():
                 yield from _in_full(block.full())
-            case Beside(main, aside):
-                both = Beside(list(_in_full(main)), list(_in_full(aside)))
-                yield from [both] if both.main and both.aside else [*both.main, *both.aside]
+            case Beside():
+                main = list(_in_full(block.main))
+                aside = list(_in_full(block.aside))
+                if main and aside:
+                    yield Beside(main, aside)
+                else:
+                    yield from main + aside
             case Notes():
-                yield from [replace(block, lines=said)] if (said := list(filter(None, block.lines))) else []
+                if said := [line for line in block.lines if line]:
+                    yield replace(block, lines=said)
             case Chart():
-                yield from [block] if any(series.points for series in block.series) else []
+                if any(series.points for series in block.series):
+                    yield block
             case "" | Table(rows=[]) | Diagram(boxes=[]) | Facts(items=[]):
                 pass
             case _:
@@ -102,6 +116,7 @@ def _block(block: Block, anchors: Mapping[str, str], numbers: Iterator[int]) -> 
 
 
 def _with_commands(text: str) -> Iterator[str]:
+    """Set each lowcast command that the text quotes in backticks as code."""
     parts = re.split(r"`(lowcast [^`]*)`", text)
     return (tag("code", part) if index % 2 else part for index, part in enumerate(parts))
 

@@ -1,4 +1,8 @@
-"""A chart as inline SVG. Places across are percentages, so it fills any width while its text keeps its size."""
+"""Draw a chart as inline SVG.
+
+Horizontal positions are percentages, so a chart fills any width while its text keeps its size. Infinite values go into
+a band above or below the axis.
+"""
 
 import itertools
 import math
@@ -29,24 +33,33 @@ def draw_chart(chart: Chart, anchors: Mapping[str, str]) -> Markup:
         role="img",
         aria_label=chart.title,
     )
-    crowded = any(len(points) < len(series.points) for series, points in shown)
-    caption = chart.caption + " Where points crowd, the highest and the lowest are drawn." * crowded
+    caption = chart.caption
+    if any(len(points) < len(series.points) for series, points in shown):
+        caption += " Where points crowd, the highest and the lowest are drawn."
     key = tag("ul", tag("li", chart.y.title, class_="unit"), legend, class_="legend")
     return figure(chart.title, caption, key, drawing)
 
 
 class _Plot:
+    """A chart's scales, and the parts of its drawing. As in SVG, y grows downwards."""
+
     def __init__(self, chart: Chart, anchors: Mapping[str, str]) -> None:
-        self._chart, self._anchors = chart, anchors
+        self._chart = chart
+        self._anchors = anchors
         points = [point for series in chart.series for point in series.points]
         heights = {*(point.y for point in points), *(point.base for point in points if point.base is not None)}
         self._across = Scale.fitting(chart.x, (point.x for point in points))
         self._up = Scale.fitting(chart.y, [*heights, *(level for _, level in chart.limits)])
         self._bands = [end for end in (math.inf, -math.inf) if end in heights]
-        self._top = 8 + (_BAND + 4) * (math.inf in heights)
-        self.floor = self._top + _HEIGHT + (_BAND + 8) * (-math.inf in heights)
+        self._top = 8
+        if math.inf in heights:
+            self._top += _BAND + 4
+        self.floor = self._top + _HEIGHT
+        if -math.inf in heights:
+            self.floor += _BAND + 8
 
     def thinned(self, points: Sequence[Point]) -> Sequence[Point]:
+        """Of a great many points, keep only the highest and the lowest in each vertical strip."""
         if len(points) <= 2 * _STRIPS:
             return points
         strips = defaultdict[tuple[int, float], list[Point]](list)
@@ -58,7 +71,8 @@ class _Plot:
 
     def axes(self) -> Iterator[Markup]:
         for end in self._bands:
-            y, label = self._y(end), self._chart.y.above if end > 0 else self._chart.y.below
+            y = self._y(end)
+            label = self._chart.y.above if end > 0 else self._chart.y.below
             yield tag("rect", y=y - _BAND / 2 + 2, width="100%", height=_BAND - 4, rx=3, class_="band")
             yield tag("text", label, x=-8, y=y + 4, text_anchor="end")
         for share, label in self._up.ticks():
@@ -78,30 +92,46 @@ class _Plot:
             yield tag("g", tag("line", x2="100%", y1=y, y2=y), text, class_="limit")
 
     def _crowd(self, end: int, y: float) -> float:
+        """Count the points that a label would hide at this height, at the left (0) or the right (1) end."""
         if not 0 < y < self.floor:
             return math.inf
         points = (point for series in self._chart.series for point in series.points)
         return sum(abs(self._across.share(p.x) - end) < 0.25 and abs(self._y(p.y) - y) < 9 for p in points)
 
     def marks(self, series: Series, points: Sequence[Point]) -> Markup:
-        number = sum(len(each.points) for each in self._chart.series)
-        radius = 7 if series.mark == "rings" else 3.5 if number < 60 else 2.6 if number < 400 else 2
-        line = self._line(points) if series.mark == "line" else ""
-        # On a long line, points are only there to be pointed at.
-        look = f"{series.mark} {series.tone}" + " quiet" * (series.mark == "line" and len(points) > 30)
+        look = f"{series.mark} {series.tone}"
+        line = ""
+        if series.mark == "line":
+            line = self._line(points)
+            if len(points) > 30:  # on a long line, points are only there to be pointed at
+                look += " quiet"
+        radius = self._radius(series)
         return tag("g", line, (self._mark(point, radius) for point in points), class_=look)
 
+    def _radius(self, series: Series) -> float:
+        if series.mark == "rings":
+            return 7
+        number = sum(len(each.points) for each in self._chart.series)
+        if number < 60:
+            return 3.5
+        return 2.6 if number < 400 else 2
+
     def _line(self, points: Sequence[Point]) -> Markup:
-        steps, pen = [], "M"
+        """Join the points, with a gap at each infinity. A path takes no percentages, so it is stretched to fit."""
+        steps = []
+        command = "M"
         for point in points:
-            finite = math.isfinite(point.y)
-            steps += [f"{pen}{self._across.share(point.x) * 1000:.1f} {self._y(point.y):.1f}h0"] * finite
-            pen = "L" if finite else "M"
+            if math.isfinite(point.y):
+                steps.append(f"{command}{self._across.share(point.x) * 1000:.1f} {self._y(point.y):.1f}h0")
+                command = "L"
+            else:
+                command = "M"
         stretch = {"viewBox": f"0 0 1000 {self.floor}", "preserveAspectRatio": "none"}
         return tag("svg", tag("path", d="".join(steps)), height=self.floor, **stretch)
 
     def _mark(self, point: Point, radius: float) -> Markup:
-        x, y = f"{self._across.share(point.x):.2%}", self._y(point.y)
+        x = f"{self._across.share(point.x):.2%}"
+        y = self._y(point.y)
         if point.base is not None:
             return tag("line", x1=x, x2=x, y1=self._y(point.base), y2=y)
         beyond = None if math.isfinite(point.y) else "beyond"

@@ -1,4 +1,8 @@
-"""A small graph as inline SVG, drawn in layers from the top down."""
+"""Draw a small graph as inline SVG, in layers from the top down.
+
+This is Sugiyama's method in brief: each box gets a layer, a long edge gets a slot in each layer that it passes, and a
+few sweeps move every slot towards the mean of its neighbours.
+"""
 
 import itertools
 from collections import defaultdict
@@ -10,9 +14,12 @@ from unicodedata import east_asian_width
 from lowcast.report.html.markup import Markup, figure, lines, tag
 from lowcast.report.page import Box, Diagram, visible
 
-_WIDTH, _HEIGHT, _GAP, _RISE = 188, 56, 14, 26  # pixels
+_WIDTH = 188  # pixels, like all sizes here
 _VALUE_WIDTH = 118
-_LETTER = 7.1  # wide, in a name
+_HEIGHT = 56
+_GAP = 14  # between the slots of a layer
+_RISE = 26  # between layers
+_LETTER = 7.1  # the width of one in a name
 _SWEEPS = 4
 
 
@@ -28,7 +35,9 @@ class _Slot:
 
     @property
     def width(self) -> int:
-        return 4 if self.box is None else _VALUE_WIDTH if self.box.kind == "value" else _WIDTH
+        if self.box is None:
+            return 4
+        return _VALUE_WIDTH if self.box.kind == "value" else _WIDTH
 
     @property
     def weight(self) -> int:
@@ -43,7 +52,8 @@ class _Slot:
 def draw_diagram(diagram: Diagram, anchors: Mapping[str, str]) -> Markup:
     slots = _slots(diagram.boxes)
     _arrange(slots)
-    left, right = min(s.x - s.width / 2 for s in slots) - 2, max(s.x + s.width / 2 for s in slots) + 2
+    left = min(slot.x - slot.width / 2 for slot in slots) - 2
+    right = max(slot.x + slot.width / 2 for slot in slots) + 2
     drawing = tag(
         "svg",
         (_edge(source, slot) for slot in slots for source in slot.above),
@@ -58,19 +68,24 @@ def draw_diagram(diagram: Diagram, anchors: Mapping[str, str]) -> Markup:
 
 
 def _slots(boxes: Sequence[Box]) -> list[_Slot]:
-    slots: list[_Slot] = []
+    """Give each box a slot below its sources, and link the slots, through empty ones where an edge skips a layer."""
+    placed: list[_Slot] = []
     for box in boxes:
-        slots.append(_Slot(max((slots[index].layer + 1 for index in box.sources), default=0), box))
+        placed.append(_Slot(max((placed[index].layer + 1 for index in box.sources), default=0), box))
     for index in reversed(range(len(boxes))):  # each sits just above its first reader, which keeps edges short
-        readers = [slot.layer for slot, box in zip(slots, boxes, strict=True) if index in box.sources]
-        slots[index].layer = min(readers, default=slots[index].layer + 1) - 1
-    for slot, box in zip(slots[:], boxes, strict=True):
-        for source in (slots[index] for index in box.sources):
-            slots += (passing := [_Slot(layer) for layer in range(source.layer + 1, slot.layer)])
+        readers = [slot.layer for slot, box in zip(placed, boxes, strict=True) if index in box.sources]
+        if readers:
+            placed[index].layer = min(readers) - 1
+    for_edges = []
+    for slot, box in zip(placed, boxes, strict=True):
+        for index in box.sources:
+            source = placed[index]
+            passing = [_Slot(layer) for layer in range(source.layer + 1, slot.layer)]
+            for_edges += passing
             for upper, lower in itertools.pairwise([source, *passing, slot]):
                 upper.below.append(lower)
                 lower.above.append(upper)
-    return slots
+    return placed + for_edges
 
 
 def _arrange(slots: Sequence[_Slot]) -> None:
@@ -98,7 +113,8 @@ def _edge(source: _Slot, target: _Slot) -> Markup:
     # Edges that meet at a box reach it side by side.
     inlets = sorted(target.above, key=lambda slot: slot.x)
     x = target.x + (inlets.index(source) - (len(inlets) - 1) / 2) * min(28, target.width / len(inlets))
-    start, end = source.y + _HEIGHT, target.y - (6 if target.box else 0)
+    start = source.y + _HEIGHT
+    end = target.y - 6 if target.box else target.y  # room for the arrowhead
     middle = (start + end) / 2
     curve = f"M{source.x:.0f} {start}C{source.x:.0f} {middle} {x:.0f} {middle} {x:.0f} {end}"
     if target.box is None:
@@ -107,24 +123,23 @@ def _edge(source: _Slot, target: _Slot) -> Markup:
 
 
 def _box(box: Box, slot: _Slot, anchors: Mapping[str, str]) -> Markup:
-    texts = {"title": box.title, "name": box.name, "remark": box.remark}
-    anchor, room = anchors.get(box.row), int(slot.width / _LETTER) - 1
+    anchor = anchors.get(box.row)
+    room = int(slot.width / _LETTER) - 1
     return tag(
         "a" if anchor else "g",
-        tag("title", lines(texts.values())),
+        tag("title", lines([box.title, box.name, box.remark])),
         tag("rect", x=slot.x - slot.width / 2, y=slot.y, width=slot.width, height=_HEIGHT, rx=7),
-        (
-            tag("text", _shortened(text, room + 4 * (role == "remark")), x=slot.x, y=slot.y + y, class_=role)
-            for y, (role, text) in zip((18, 33, 48), texts.items(), strict=True)
-        ),
+        tag("text", _shortened(box.title, room), x=slot.x, y=slot.y + 18, class_="title"),
+        tag("text", _shortened(box.name, room), x=slot.x, y=slot.y + 33, class_="name"),
+        tag("text", _shortened(box.remark, room + 4), x=slot.x, y=slot.y + 48, class_="remark"),
         class_=box.kind,
         href=anchor and f"#{anchor}",
     )
 
 
 def _shortened(text: str, room: int) -> str:
-    """Exported names differ at their ends."""
+    """Keep as much of the end of the text as fits into `room` columns, since exported names differ at their ends."""
     text = visible(text)
-    widths = itertools.accumulate(1 + (east_asian_width(letter) in "WF") for letter in reversed(text))
+    widths = itertools.accumulate(2 if east_asian_width(letter) in ("W", "F") else 1 for letter in reversed(text))
     fitting = sum(width <= room for width in widths)
     return text if fitting == len(text) else "…" + text[1 - fitting :]

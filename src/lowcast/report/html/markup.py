@@ -7,6 +7,8 @@ from lowcast.report.page import visible
 
 
 class Markup(str):
+    """A string that is HTML already, and so is not escaped again."""
+
     __slots__ = ()
 
 
@@ -14,17 +16,18 @@ Content = str | Iterable["Content"]
 
 
 def tag(name: str, /, *contents: Content, **attributes: str | float | None) -> Markup:
-    """`class_` stands for class, and `aria_label` for aria-label. An attribute that is None is left out."""
+    """Build an element. `class_` stands for class and `aria_label` for aria-label, and None leaves one out."""
     return Markup(f"{void(name, **attributes)}{join(contents)}</{name}>")
 
 
 def void(name: str, /, **attributes: str | float | None) -> Markup:
-    """An element that has no end tag."""
+    """Build an element that has no end tag."""
     given = {key.rstrip("_").replace("_", "-"): value for key, value in attributes.items() if value is not None}
     return Markup("<" + name + "".join(f' {key}="{_spelled(value)}"' for key, value in given.items()) + ">")
 
 
 def join(content: Content) -> Markup:
+    """Flatten nested content into HTML, escaping every string that is not Markup."""
     if isinstance(content, Markup):
         return content
     return Markup(escape(visible(content)) if isinstance(content, str) else "".join(map(join, content)))

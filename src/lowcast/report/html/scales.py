@@ -12,18 +12,23 @@ _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 @dataclass(frozen=True)
 class Scale:
+    """The range of an axis and the step between its ticks. On a logarithmic axis, all three are exponents."""
+
     axis: Axis
     low: float
     high: float
     step: float
-    """All three are exponents on a logarithmic axis."""
 
     @classmethod
     def fitting(cls, axis: Axis, values: Iterable[float]) -> "Scale":
+        """Return a scale that holds the finite values with some room at each end."""
         known = [value for value in (*values, *axis.covers) if math.isfinite(value)]
-        known = [math.log10(value) for value in known if value > 0] if axis.scale == "log" else known
-        low, high = min(known, default=0.0), max(known, default=0.0)
-        step = _round_step(max((high - low) / _MOST_TICKS[axis.scale], 0.01 if axis.scale == "share" else 1))
+        if axis.scale == "log":
+            known = [math.log10(value) for value in known if value > 0]
+        low = min(known, default=0.0)
+        high = max(known, default=0.0)
+        least_step = 0.01 if axis.scale == "share" else 1
+        step = _round_step(max((high - low) / _MOST_TICKS[axis.scale], least_step))
         if axis.scale == "count":
             return cls(axis, low - 1, high + 1, step)
         if axis.scale == "share":
@@ -32,13 +37,15 @@ class Scale:
         return cls(axis, low - room, high + room, step)
 
     def share(self, value: float) -> float:
-        """From 0 at the low end to 1 at the high end."""
+        """Return the value's position, from 0 at the low end to 1 at the high end."""
         if self.axis.scale == "log":
             value = math.log10(value) if value > 0 else self.low
         return (value - self.low) / (self.high - self.low)
 
     def ticks(self) -> list[tuple[float, str]]:
-        first, last = math.ceil(self.low / self.step - 1e-9), math.floor(self.high / self.step + 1e-9)
+        """Return each tick's position, as `share` gives it, and its label."""
+        first = math.ceil(self.low / self.step - 1e-9)
+        last = math.floor(self.high / self.step + 1e-9)
         values = (index * self.step for index in range(first, last + 1))
         return [((value - self.low) / (self.high - self.low), self._label(value)) for value in values]
 

@@ -1,14 +1,16 @@
-"""A table as HTML. It is complete as it stands; the script adds sorting, searching and paging."""
+"""Draw a table as HTML. It is complete as it stands; the script adds sorting, searching and paging."""
 
 import re
 from collections.abc import Mapping, Sequence
 
-from lowcast.report.html.markup import Markup, tag, void
+from lowcast.report.html.markup import Content, Markup, tag, void
 from lowcast.report.page import Table
 
 _NUMBER = re.compile(r"(-?\d[\d,]*(?:\.\d+)?(?:e[-+]\d+)?)(?: dB|%)?")
 _WORDS = {"exact": "Infinity", "broken": "-Infinity", "other shape": "-Infinity", "-": "", "": ""}
-_PHRASE, _NAME = 32, 48  # characters, beyond which a column may wrap
+"""The cells that a column of numbers may also hold, each with what it sorts as."""
+_PHRASE = 32  # characters, beyond which a column of sentences may wrap
+_NAME = 48  # the same for a column of names
 
 
 def draw_table(table: Table, anchors: Mapping[str, str]) -> Markup:
@@ -34,12 +36,14 @@ def draw_table(table: Table, anchors: Mapping[str, str]) -> Markup:
 
 
 def _cell(text: str, kind: str | None) -> Markup:
-    # Exported names are paths, which read best when they break at a slash.
-    parts = [(part, void("wbr")) for part in re.split("(?<=/)", text)] if kind == "path" and len(text) > _NAME else text
-    return tag("td", parts, class_=kind, data_order=_order(text) if kind == "number" else None)
+    content: Content = text
+    if kind == "path" and len(text) > _NAME:  # exported names read best when they break at a slash
+        content = [(part, void("wbr")) for part in re.split("(?<=/)", text)]
+    return tag("td", content, class_=kind, data_order=_order(text) if kind == "number" else None)
 
 
 def _kind(cells: Sequence[str]) -> str | None:
+    """Return the style sheet's class for a column with these cells."""
     if all(_order(cell) is not None for cell in cells):
         return "number"
     if any(len(cell) > _PHRASE and " " in cell for cell in cells):
@@ -48,5 +52,5 @@ def _kind(cells: Sequence[str]) -> str | None:
 
 
 def _order(text: str) -> str | None:
-    """The number that a cell stands for, as JavaScript reads it. Empty if it has no figure, and None for words."""
+    """Return the number that a cell sorts as, for JavaScript: empty if it has no figure, and None for words."""
     return number[1].replace(",", "") if (number := _NUMBER.fullmatch(text)) else _WORDS.get(text)

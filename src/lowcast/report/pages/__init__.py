@@ -17,6 +17,7 @@ from lowcast.support.errors import InputError
 
 @singledispatch
 def describe(result: object) -> Page:
+    """Return the page for any command's result, or for an error."""
     raise InputError(f"Expected the result of a lowcast command, not {type(result)}.")
 
 

@@ -1,5 +1,6 @@
 """The page of `build`."""
 
+import math
 from collections import defaultdict
 
 from lowcast.api.build import BuildResult
@@ -9,29 +10,34 @@ from lowcast.report.pages.lower import lowering
 
 
 def build_page(result: BuildResult) -> Page:
-    lowered, missed = result.lowered, [check.name for check in result.checks if not check.passed]
+    worst_first = sorted(result.layers, key=lambda layer: -1 if math.isnan(layer.cosine) else layer.cosine)
+    blocks: list[Block] = [
+        lowering(result.lowered),
+        Table(f"Precision analysis, {result.analysis}, worst first", COLUMNS, table_cells(worst_first)),
+        *(f"{check.name} {'passes' if check.passed else 'fails'}. {check.detail}" for check in result.checks),
+        _idle_fields_table(result),
+        *result.notes,
+        f"Wrote {', '.join(map(str, result.files))}.",
+    ]
+    return Page(result.verdict, _headline(result), blocks, f"build {result.lowered._subject}")
+
+
+def _headline(result: BuildResult) -> str:
+    lowered = result.lowered
     if result.cosine is None:
         headline = "Built from the model's own scales. Without calibration data, its accuracy was not measured."
     else:
         samples = count(lowered.samples, "held-back sample" if lowered.held_back else "sample")
-        headline = (
-            f"Built: {db(result.sqnr_db)}, cosine {fixed(result.cosine)} on {samples} (asked: {lowered.tolerance})."
-        )
-    reasons = defaultdict(list)
+        figures = f"{db(result.sqnr_db)}, cosine {fixed(result.cosine)}"
+        headline = f"Built: {figures} on {samples} (asked: {lowered.tolerance})."
+    if failed := [check.name for check in result.checks if not check.passed]:
+        headline += f" It fails {' and '.join(failed)}."
+    return headline
+
+
+def _idle_fields_table(result: BuildResult) -> Table:
+    fields_by_reason = defaultdict(list)
     for name, why in result.no_effect.items():
-        reasons[why].append(name)
-    worst = sorted(result.layers, key=lambda layer: layer.cosine if layer.cosine == layer.cosine else -1)
-    blocks: list[Block] = [
-        lowering(lowered),
-        Table(f"Precision analysis, {result.analysis}, worst first", COLUMNS, table_cells(worst)),
-        *(f"{check.name} {'passes' if check.passed else 'fails'}. {check.detail}" for check in result.checks),
-        Table("No effect here", ("Fields", "Why"), [(", ".join(v), why) for why, v in reasons.items()], len(reasons)),
-        *result.notes,
-        f"Wrote {', '.join(map(str, result.files))}.",
-    ]
-    return Page(
-        result.verdict,
-        headline + (f" It fails {' and '.join(missed)}." if missed else ""),
-        blocks,
-        f"build {lowered._subject}",
-    )
+        fields_by_reason[why].append(name)
+    rows = [(", ".join(names), why) for why, names in fields_by_reason.items()]
+    return Table("No effect here", ("Fields", "Why"), rows, brief=len(rows))

@@ -12,9 +12,11 @@ from lowcast.formats.floats import spell
 from lowcast.report.page import Fact, Table, Tone, db, fixed, percent
 
 FIGURE_COLUMNS = ("SQNR", "Cosine", "Largest error", "NaN", "Inf")
+_FEW_NODES = 8  # which are listed one by one
 
 
 def figure_cells(each: Figures) -> tuple[str, ...]:
+    """Spell one tensor's figures in the order of `FIGURE_COLUMNS`."""
     sqnr = "other shape" if each.wrong_shapes else db(each.sqnr_db)
     return sqnr, fixed(each.cosine), spell(each.largest_error), f"{each.nans:,}", f"{each.infs:,}"
 
@@ -25,16 +27,19 @@ def output_table(outputs: Sequence[Figures], brief: int = 8) -> Table:
 
 
 def closeness(result: LowerResult | CompareResult) -> str:
+    """Say in a phrase, for a headline, how near the worst output is to its reference."""
     if result.sqnr_db == -math.inf:
-        return "an output has NaN, infinity or another shape" if math.isnan(result.cosine or 0) else "pure noise"
-    metric = "" if result.metric is None else f", metric {result.metric:.6g}"
-    return (
-        "identical outputs" if result.sqnr_db == math.inf else f"{db(result.sqnr_db)}, cosine {fixed(result.cosine)}"
-    ) + metric
+        is_broken = result.cosine is not None and math.isnan(result.cosine)
+        return "an output has NaN, infinity or another shape" if is_broken else "pure noise"
+    if result.sqnr_db == math.inf:
+        phrase = "identical outputs"
+    else:
+        phrase = f"{db(result.sqnr_db)}, cosine {fixed(result.cosine)}"
+    return phrase if result.metric is None else f"{phrase}, metric {result.metric:.6g}"
 
 
 def accuracy_facts(result: LowerResult | CompareResult) -> Iterator[Fact]:
-    """The worst output's figures, each in the colour of how it meets its own bound."""
+    """Yield the worst output's figures, each in a colour that shows whether it meets its own bound."""
     if result.sqnr_db is None:
         return
     bounds = result.tolerance
@@ -53,29 +58,34 @@ def _bounded(label: str, text: str, figure: float | None, bound: float | None, u
 
 
 def snapshot_blocks(snapshot: Snapshot | None) -> Iterator[str | Table]:
-    if snapshot is not None:
-        ops, tensors = (
-            ", ".join(f"{n:,} {state}" for state, n in each.items()) for each in (snapshot.ops, snapshot.tensors)
-        )
-        yield f"Ops: {ops}. Tensors: {tensors}."
-        left = ", ".join(f"{len(names)} {op_type}" for op_type, names in snapshot.in_float.items())
-        yield f"Left in float: {left}." if left else "Nothing computes in float."
-        yield Table(
-            "Nodes in float", ("Op", "Nodes"), [(k, ", ".join(v)) for k, v in snapshot.in_float.items()], brief=0
-        )
+    """Tell how much of a model is quantised. A model without Q/DQ nodes has no snapshot, and gets no blocks."""
+    if snapshot is None:
+        return
+    ops = ", ".join(f"{number:,} {state}" for state, number in snapshot.ops.items())
+    tensors = ", ".join(f"{number:,} {kind}" for kind, number in snapshot.tensors.items())
+    yield f"Ops: {ops}. Tensors: {tensors}."
+    left = ", ".join(f"{len(names)} {op_type}" for op_type, names in snapshot.in_float.items())
+    yield f"Left in float: {left}." if left else "Nothing computes in float."
+    rows = [(op_type, ", ".join(names)) for op_type, names in snapshot.in_float.items()]
+    yield Table("Nodes in float", ("Op", "Nodes"), rows, brief=0)
 
 
 def compute_type_tables(rows: list[tuple[str, str, str]]) -> Iterator[Table]:
-    groups = defaultdict(list)
-    for name, *decision in rows:
-        groups[tuple(decision)].append(name)
-    summary = [(and_more(names), *decision) for decision, names in groups.items()]
-    yield Table("Compute types", ("Node", "Computes in", "Why"), rows if len(rows) <= 8 else summary)
-    yield Table("Each node's compute type", ("Node", "Computes in", "Why"), rows if len(rows) > 8 else [], brief=0)
+    """Tabulate rows of node, compute type and reason. Many nodes are summed up first, and listed only in HTML."""
+    columns = ("Node", "Computes in", "Why")
+    if len(rows) <= _FEW_NODES:
+        yield Table("Compute types", columns, rows)
+        return
+    nodes_by_decision = defaultdict(list)
+    for name, compute_type, why in rows:
+        nodes_by_decision[compute_type, why].append(name)
+    summary = [(and_more(names), *decision) for decision, names in nodes_by_decision.items()]
+    yield Table("Compute types", columns, summary)
+    yield Table("Each node's compute type", columns, rows, brief=0)
 
 
 def and_more(names: Sequence[str]) -> str:
-    return names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
+    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
 
 
 def spell_bytes(size: int) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from lowcast.api.probe import ProbeResult
 from lowcast.report.page import Block, Page, Table
-from lowcast.targets.compute import ComputeType
+from lowcast.targets.compute import INTEGER_INPUT, ComputeType
 
 
 def probe_page(result: ProbeResult) -> Page:
@@ -24,7 +24,11 @@ def probe_page(result: ProbeResult) -> Page:
 
 
 def _details(kind: str, unit: ComputeType, unknown: Sequence[str]) -> str:
-    if kind != "int8":
+    if kind != INTEGER_INPUT:
         return "flushes subnormals" if unit.flush_subnormals else "keeps subnormals"
-    known = {"saturation": "saturates at 16 bits" if unit.saturation else "exact sums", "ties": f"ties go {unit.ties}"}
-    return ", ".join(text for key, text in known.items() if f"int8.{key}" not in unknown)
+    details = []
+    if f"{kind}.saturation" not in unknown:
+        details.append("saturates at 16 bits" if unit.saturation else "exact sums")
+    if f"{kind}.ties" not in unknown:
+        details.append(f"ties go {unit.ties}")
+    return ", ".join(details)

@@ -18,9 +18,10 @@ def error_page(error: LowcastError) -> Page:
 def extract_page(result: ExtractResult) -> Page:
     written = ", ".join(str(path) for path in (result.output, result.inputs_folder, result.outputs_folder) if path)
     ports = f"Inputs: {', '.join(result.inputs) or 'none'}. Outputs: {', '.join(result.outputs)}."
-    return Page(
-        "done", f"Cut out {count(len(result.nodes), 'node')}.", [ports, *result.notes, written and f"Wrote {written}."]
-    )
+    blocks = [ports, *result.notes]
+    if written:
+        blocks.append(f"Wrote {written}.")
+    return Page("done", f"Cut out {count(len(result.nodes), 'node')}.", blocks)
 
 
 def run_page(result: RunResult) -> Page:
