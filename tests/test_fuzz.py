@@ -138,8 +138,9 @@ def test_safetensors():
     fuzz("t.safetensors", tensors("t.safetensors"), [other_header])
 
 
-def test_torch():
-    fuzz(shutil.copy(DATA / "saved_by_torch.pt", "t.pt"), tensors("t.pt"), [other_member], 400)
+@pytest.mark.parametrize("name", ["saved_by_torch.pt", "newer_by_torch.pt", "extras_by_torch.pt"])
+def test_torch(name):
+    fuzz(shutil.copy(DATA / name, "t.pt"), tensors("t.pt"), [other_member], 400)
 
 
 @pytest.mark.filterwarnings("ignore:.*created on Python 2")

@@ -119,3 +119,18 @@ def test_expansion_and_members_are_limited(monkeypatch):
             read(Path("zeros.npz"))
     with pytest.raises(lowcast.InputError, match="more than 2 members"):
         contents(zipped("a", "b", "c"))
+
+
+@pytest.mark.parametrize("packing", ["zip", "tar", "gztar"])
+def test_too_many_members_are_refused_before_any_is_unpacked(packing, monkeypatch):
+    Path("d").mkdir()
+    for name in ("a", "b" * 200, "c"):  # a long name takes a header of its own in a tar
+        Path("d", name).write_text("data")
+    path = shutil.make_archive("a", packing, "d")
+    members = 3 if packing == "zip" else 4  # a tar also lists the folder
+    monkeypatch.setattr(archives, "MOST_MEMBERS", members)
+    assert len(contents(path)) == 3
+    monkeypatch.setattr(archives, "MOST_MEMBERS", members - 1)
+    monkeypatch.setattr(shutil, "copyfileobj", lambda *_: pytest.fail("A member was unpacked."))
+    with pytest.raises(lowcast.InputError, match="members, the limit"):
+        contents(path)

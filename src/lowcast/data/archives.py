@@ -1,7 +1,12 @@
-"""Folders and archives as people pack them. No member can land outside the folder that it is unpacked into."""
+"""Folders and archives as people pack them.
+
+An archive is unpacked into a temporary folder, so that the rest of the package sees only folders. Its limits are
+checked from its list of members before anything is written, and no member can land outside that folder.
+"""
 
 import io
 import lzma
+import math
 import re
 import shutil
 import stat
@@ -20,18 +25,26 @@ from lowcast.support.staging import is_full_disk
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
 MOST_MEMBERS = 500_000
-MOST_EXPANSION, ALWAYS_ALLOWED = 200, 2**30
-"""An archive may unpack to so many times its size, or to so many bytes, whichever is more."""
+MOST_EXPANSION = 200
+"""An archive may unpack to so many times its own size."""
+ALWAYS_ALLOWED = 2**30
+"""Any archive may unpack to so many bytes."""
 DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, NotImplementedError, RuntimeError)
 """What the standard library raises on a damaged or encrypted archive, beside OSError and ValueError."""
+
+_MOST_DEPTH = 64
 _CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
+_TAR_SIZE_FIELD = slice(124, 135)
+_TAR_TYPE_FIELD = slice(156, 157)
+_TAR_ANNOTATIONS = (tarfile.XHDTYPE, tarfile.XGLTYPE, tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK)
 
 
 class _Member(NamedTuple):
     name: str
     size: int
-    open: Callable[[], IO[bytes] | None] | None
-    """None for a folder."""
+    is_folder: bool = False
+    open: Callable[[], IO[bytes] | None] | None = None
+    """None for what has no contents of its own: a folder, a symbolic link or a device."""
 
 
 def is_archive(path: Path) -> bool:
@@ -40,7 +53,7 @@ def is_archive(path: Path) -> bool:
 
 @contextmanager
 def unpacked(path: Path) -> Iterator[Path]:
-    """A temporary folder with the files of a zip or tar archive, whatever its suffix. A folder is yielded as it is."""
+    """Give a temporary folder with the files of a zip or tar archive, whatever its suffix. A folder is given as is."""
     if path.is_dir():
         yield path
         return
@@ -63,35 +76,49 @@ def unpacked(path: Path) -> Iterator[Path]:
 
 
 def files_in(folder: Path) -> list[Path]:
-    """Every file below a folder, with 2 before 10, but for hidden ones and what file managers leave behind."""
+    """List every file below a folder, with 2 before 10. Hidden files and those of file managers are left out."""
 
-    def below(here: Path, above: frozenset[Path]) -> Iterator[Path]:
+    def walk(here: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
         for entry in sorted(here.iterdir(), key=lambda entry: (natural_order(entry.name), entry.name)):
             if _is_clutter(entry.name):
                 continue
             if entry.is_dir():
-                if (real := entry.resolve()) not in above:  # a link may lead back up
-                    yield from below(entry, above | {real})
+                if (real := entry.resolve()) not in ancestors:  # a link may lead back up
+                    yield from walk(entry, ancestors | {real})
             elif entry.is_file() or not entry.exists():  # a broken link is left for its reader to report
                 yield entry
 
     try:
-        return list(below(folder, frozenset([folder.resolve()])))
+        return list(walk(folder, frozenset([folder.resolve()])))
     except OSError as error:
         raise InputError(f"Cannot read the folder {error.filename}: {error.strerror}.") from error
 
 
 def natural_order(name: str) -> list[tuple[str, int]]:
+    """A sort key that compares runs of digits as numbers."""
     return [(text, int(digits or -1)) for text, digits in re.findall(r"([^0-9]*)([0-9]*)", name)]
 
 
 def check_expansion(label: object, packed: int, size: int) -> None:
-    """Refuse a compressed file that would unpack to at least `size` bytes, if no honest one does."""
-    if size > (limit := max(ALWAYS_ALLOWED, MOST_EXPANSION * packed)):
+    """Refuse a file of `packed` bytes that would unpack to `size` bytes, if no honest one does."""
+    limit = max(ALWAYS_ALLOWED, MOST_EXPANSION * packed)
+    if size > limit:
         raise InputError(
             f"{label} unpacks to more than {limit:,} bytes, the limit for a file of its size. "
             "If you trust it, give its contents uncompressed."
         )
+
+
+def check_zip(archive: zipfile.ZipFile, label: object, packed: int) -> None:
+    """Refuse a zip file of `packed` bytes that is over a limit. NumPy's and PyTorch's files are zip files too."""
+    members = archive.infolist()
+    _check_limits(label, packed, len(members), sum(member.file_size for member in members))
+
+
+def _check_limits(label: object, packed: int, count: int, size: int) -> None:
+    if count > MOST_MEMBERS:
+        raise InputError(f"{label} has more than {MOST_MEMBERS:,} members, the limit. Give an unpacked folder.")
+    check_expansion(label, packed, size)
 
 
 def _is_clutter(name: str) -> bool:
@@ -99,32 +126,33 @@ def _is_clutter(name: str) -> bool:
 
 
 def _unpack(path: Path, folder: Path) -> None:
-    total = 0
     # A tar that ends with an .npz passes for a zip, so ask about tar first.
     members = _tar_members(path, folder) if tarfile.is_tarfile(path) else _zip_members(path)
+    packed = path.stat().st_size
+    size = 0
     for count, member in enumerate(members, 1):
-        if count > MOST_MEMBERS:
-            raise InputError(f"{path} has more than {MOST_MEMBERS:,} members, the limit. Give an unpacked folder.")
-        check_expansion(path, path.stat().st_size, total := total + member.size)
-        parts = _parts(path, member.name)
-        if member.open is None or any(map(_is_clutter, parts)):
+        size += member.size
+        _check_limits(path, packed, count, size)  # again, for a tar's hard links and sparse files
+        parts = _safe_parts(path, member.name)
+        if member.is_folder or any(map(_is_clutter, parts)):
             continue
         target = folder.joinpath(*parts)
         target.parent.mkdir(parents=True, exist_ok=True)
         if target.exists():
             raise InputError(f"{path} holds {member.name!r} twice. Pack it again with the one that you mean.")
-        if (source := member.open()) is None:
+        source = None if member.open is None else member.open()
+        if source is None:
             raise InputError(f"{path}: {member.name!r} is a link or a device. Pack the file itself, as `tar -h` does.")
         with source, target.open("xb") as file:
             shutil.copyfileobj(source, file)
 
 
-def _parts(path: Path, name: str) -> tuple[str, ...]:
+def _safe_parts(path: Path, name: str) -> tuple[str, ...]:
     parts = PurePosixPath(name.replace("\\", "/")).parts
     if ".." in parts or any(PureWindowsPath(part).anchor for part in parts):
         raise InputError(f"{path}: {name!r} would land outside the archive's folder. Pack it with relative paths.")
-    if len(parts) > 64:
-        raise InputError(f"{path} has folders nested more than 64 deep, the limit.")
+    if len(parts) > _MOST_DEPTH:
+        raise InputError(f"{path} has folders nested more than {_MOST_DEPTH} deep, the limit.")
     return parts
 
 
@@ -132,23 +160,54 @@ def _zip_members(path: Path) -> Iterator[_Member]:
     if not zipfile.is_zipfile(path):
         raise ValueError("it is not a zip or tar archive, or it is cut short")
     with zipfile.ZipFile(path, metadata_encoding="utf-8") as archive:
-        check_expansion(path, path.stat().st_size, sum(info.file_size for info in archive.infolist()))
+        check_zip(archive, path, path.stat().st_size)
         for info in archive.infolist():
-            link, name = stat.S_ISLNK(info.external_attr >> 16), info.filename
-            opener = (lambda: None) if link else partial(archive.open, info)
-            yield _Member(name, info.file_size, None if name.endswith(("/", "\\")) else opener)
+            if info.filename.endswith(("/", "\\")):
+                yield _Member(info.filename, info.file_size, is_folder=True)
+            elif stat.S_ISLNK(info.external_attr >> 16):
+                yield _Member(info.filename, info.file_size)
+            else:
+                yield _Member(info.filename, info.file_size, open=partial(archive.open, info))
 
 
 def _tar_members(path: Path, folder: Path) -> Iterator[_Member]:
+    _check_tar(path)
     with tarfile.open(path) as archive:
         for info in archive:
-            if info.islnk():  # tar stores a file that it has met before as a hard link
-                first = folder.joinpath(*_parts(path, info.linkname))
-                yield _Member(info.name, first.stat().st_size if first.exists() else 0, partial(io.FileIO, first))
+            if info.isfile():
+                yield _Member(info.name, info.size, open=partial(archive.extractfile, info))
+            elif info.islnk():  # tar stores a file that it has met before as a hard link
+                first = folder.joinpath(*_safe_parts(path, info.linkname))
+                yield _Member(info.name, first.stat().st_size if first.exists() else 0, open=partial(io.FileIO, first))
             else:
-                opener = partial(archive.extractfile, info) if info.isfile() else lambda: None
-                yield _Member(info.name, info.size, None if info.isdir() else opener)
+                yield _Member(info.name, info.size, is_folder=info.isdir())
         # tarfile takes a damaged header for the end, and stops short of the checksum of a compressed stream.
         archive.fileobj.seek(archive.offset)
-        if not (rest := archive.fileobj.read(2**24)) or rest[:512].strip(b"\0"):
+        rest = archive.fileobj.read(2**24)
+        if not rest or rest[: tarfile.BLOCKSIZE].strip(b"\0"):
             raise ValueError("it is damaged or cut short")
+
+
+def _check_tar(path: Path) -> None:
+    """A tar has no list of members, so hop from header to header. tarfile itself takes many times as long over each.
+
+    This stops at the first header that it does not understand, and leaves that one to tarfile.
+    """
+    packed = path.stat().st_size
+    count = 0
+    size = 0
+    with tarfile.open(path) as archive:
+        stream = archive.fileobj
+        offset = 0
+        while True:
+            stream.seek(offset)
+            header = stream.read(tarfile.BLOCKSIZE)
+            digits = header[_TAR_SIZE_FIELD].strip(b" \0")
+            if not digits or digits.strip(b"01234567"):
+                return
+            length = int(digits, 8)
+            size += length
+            if header[_TAR_TYPE_FIELD] not in _TAR_ANNOTATIONS:
+                count += 1
+            _check_limits(path, packed, count, size)
+            offset += tarfile.BLOCKSIZE * (1 + math.ceil(length / tarfile.BLOCKSIZE))

@@ -1,4 +1,8 @@
-"""Image files as pixels, the way a viewer shows them, and as a model's input."""
+"""Image files as pixels, the way a viewer shows them, and as a model's input.
+
+An image is decoded, resized, normalised and laid out. What the user does not say follows from the input's shape and
+type where that leaves one choice, and is an error where it does not. A note records each step.
+"""
 
 import math
 import os
@@ -6,11 +10,11 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from lowcast.data.signature import Input
+from lowcast.data.signature import Decoded, Input
 from lowcast.formats.arrays import Array, is_float
 from lowcast.support.errors import InputError, one_line
 from lowcast.support.files import PathLike, check_contents
@@ -22,6 +26,12 @@ IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".g
 COLOURS = ("RGB", "BGR", "GRAY")
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")  # Pillow hands some others to outside programs
 _LONGEST_SIDE = 16384
+_CHANNEL_AXES = {"NCHW": -3, "NHWC": -1}
+
+
+class _Resized(NamedTuple):
+    image: "Image"
+    description: str
 
 
 @dataclass(frozen=True)
@@ -46,7 +56,9 @@ class Images:
     """NCHW or NHWC."""
 
     def __post_init__(self) -> None:
-        sides, mean, std = _numbers(self.resize, "resize"), _numbers(self.mean, "mean"), _numbers(self.std, "std")
+        sides = _numbers(self.resize, "resize")
+        mean = _numbers(self.mean, "mean")
+        std = _numbers(self.std, "std")
         if len(sides) > 2 or any(side % 1 or not 0 < side <= _LONGEST_SIDE for side in sides):
             raise InputError(f"Give --resize as SIDE or HEIGHT WIDTH, whole numbers from 1 to {_LONGEST_SIDE:,}.")
         if any(each <= 0 for each in std) or len(mean) not in (0, 1, 3) or len(std) not in (0, 1, 3):
@@ -54,7 +66,7 @@ class Images:
         for flag, word, known in (
             ("pixel-range", self.pixel_range, ("1", "255")),
             ("colours", self.colours, COLOURS),
-            ("layout", self.layout, ("NCHW", "NHWC")),
+            ("layout", self.layout, _CHANNEL_AXES),
         ):
             if word is not None and str(word).upper() not in known:
                 raise InputError(f"Give --{flag} as one of {', '.join(known)}, not {word!r}.")
@@ -63,25 +75,31 @@ class Images:
         return os.fspath(self.path)
 
 
-def read_image(path: Path, wanted: Input, options: Images, notes: list[str]) -> Array:
-    """One image as the input takes it, with a note of all that was done to it."""
-    layout, sizes = _axes(wanted, options)
+def read_image(path: Path, wanted: Input, options: Images) -> Decoded:
+    """Read one image as the input takes it."""
+    shape = _fixed_sizes(wanted)
+    layout = _layout(wanted, shape, options)
+    sizes = dict(zip(layout[-len(shape) :], shape, strict=True))
     colours = (options.colours or ("GRAY" if sizes["C"] == 1 else "RGB")).upper()
-    if sizes["C"] not in (None, 1 if colours == "GRAY" else 3):
+    channels = 1 if colours == "GRAY" else 3
+    if sizes["C"] not in (None, channels):
         raise InputError(f"The input '{wanted.name}' is {wanted}, which {colours} images in {layout} do not fit.")
-    image, sized = _sized(_decode(path, colours), options, sizes["H"], sizes["W"])
-    pixels, scaled = _scaled(_pixels(image, colours), wanted, options)
-    notes.append(f"Images for '{wanted.name}' were read as {colours} in {layout}, {sized}, {scaled}.")
-    pixels = pixels.transpose(2, 0, 1) if layout == "NCHW" else pixels
-    if wanted.shape is not None and len(wanted.shape) == 3:
-        return pixels
-    if (batch := sizes.get("N") or 1) > 1:
-        notes.append(f"Each image was repeated to fill the model's batch of {batch}.")
-    return np.broadcast_to(pixels, (batch, *pixels.shape))
+
+    resized = _to_size(_decode(path, colours), options, sizes["H"], sizes["W"])
+    pixels, scaling = _normalised(_pixels(resized.image, colours), wanted, options)
+    notes = [f"Images for '{wanted.name}' were read as {colours} in {layout}, {resized.description}, {scaling}."]
+    if layout == "NCHW":
+        pixels = pixels.transpose(2, 0, 1)
+    if "N" in sizes:
+        batch = sizes["N"] or 1
+        pixels = np.broadcast_to(pixels, (batch, *pixels.shape))
+        if batch > 1:
+            notes.append(f"Each image was repeated to fill the model's batch of {batch}.")
+    return Decoded(pixels, tuple(notes))
 
 
 def read_pixels(path: Path, size: tuple[int, int] | None, colours: str) -> Array:
-    """uint8, height x width x channels. `size` is (height, width); the image is stretched to it, bilinearly."""
+    """Read an image as uint8 in HWC. If `size` gives a height and a width, stretch it to those, bilinearly."""
     if colours not in COLOURS:
         raise InputError(f"Unknown colours '{colours}'. Use one of {', '.join(COLOURS)}.")
     image = _decode(path, colours)
@@ -98,50 +116,66 @@ def _numbers(given: object, flag: str) -> list[float]:
     return numbers
 
 
-def _axes(wanted: Input, options: Images) -> tuple[str, dict[str, int | None]]:
-    """The layout, and the size of each of its axes that the model fixes."""
-    shape = [size if isinstance(size, int) else None for size in (("?",) * 4 if wanted.shape is None else wanted.shape)]
-    if len(shape) not in (3, 4) or not (is_float(wanted.dtype) or wanted.dtype == np.uint8):
+def _fixed_sizes(wanted: Input) -> list[int | None]:
+    """Return the size of each axis, or None where it is open. An input of unknown rank is taken to have four."""
+    declared = ("?",) * 4 if wanted.shape is None else wanted.shape
+    if len(declared) not in (3, 4) or not (is_float(wanted.dtype) or wanted.dtype == np.uint8):
         raise InputError(f"The input '{wanted.name}' is {wanted}, which takes no image. Give arrays instead.")
-    possible = [layout for layout, axis in (("NCHW", -3), ("NHWC", -1)) if shape[axis] in (1, 3)]
-    possible = possible or [layout for layout, axis in (("NCHW", -3), ("NHWC", -1)) if shape[axis] is None]
-    if options.layout is None and len(possible) != 1:
+    return [size if isinstance(size, int) else None for size in declared]
+
+
+def _layout(wanted: Input, shape: list[int | None], options: Images) -> str:
+    if options.layout is not None:
+        return options.layout.upper()
+    possible = [layout for layout, axis in _CHANNEL_AXES.items() if shape[axis] in (1, 3)]
+    if not possible:
+        possible = [layout for layout, axis in _CHANNEL_AXES.items() if shape[axis] is None]
+    if len(possible) != 1:
         raise InputError(
             f"The input '{wanted.name}' is {wanted}, which does not show an axis of 1 or 3 channels alone. "
             "Give --layout NCHW or --layout NHWC."
         )
-    layout = (options.layout or possible[0]).upper()
-    return layout, dict(zip(layout[-len(shape) :], shape, strict=True))
+    return possible[0]
 
 
-def _sized(image: "Image", options: Images, height: int | None, width: int | None) -> tuple["Image", str]:
+def _to_size(image: "Image", options: Images, height: int | None, width: int | None) -> _Resized:
+    """`height` and `width` are those that the model fixes."""
     sides = [int(side) for side in _numbers(options.resize, "resize")]
     if len(sides) == 1:
-        side, shorter, height, width = sides[0], min(image.size), height or sides[0], width or sides[0]
-        full_width, full_height = (side * length // shorter for length in image.size)
-        if max(height, width) > side or max(full_width, full_height) > 16 * _LONGEST_SIDE:
-            raise InputError(f"With --resize {side}, an image does not fit {height} x {width}. Give HEIGHT WIDTH.")
-        left, top = round((full_width - width) / 2), round((full_height - height) / 2)
-        image = _resized(image, full_height, full_width).crop((left, top, left + width, top + height))
-        return image, f"scaled to a shorter side of {side} and cut to the middle {height} x {width}"
-    if sides and any(fixed not in (None, side) for fixed, side in zip((height, width), sides, strict=True)):
-        raise InputError(
-            f"--resize {sides[0]} {sides[1]} is not the model's height and width, {height or 'any'} x "
-            f"{width or 'any'}. Leave it out, or give one number to scale and then cut out the middle."
-        )
-    height, width = sides or (height, width)
+        return _scaled_and_cropped(image, sides[0], height or sides[0], width or sides[0])
+    if len(sides) == 2:
+        if height not in (None, sides[0]) or width not in (None, sides[1]):
+            raise InputError(
+                f"--resize {sides[0]} {sides[1]} is not the model's height and width, {height or 'any'} x "
+                f"{width or 'any'}. Leave it out, or give one number to scale and then cut out the middle."
+            )
+        height, width = sides
     if height and width:
-        return _resized(image, height, width), f"stretched to {height} x {width}"
-    if not height and not width:
-        return image, "at their own sizes"
-    scale = height / image.height if height else (width or 0) / image.width
-    fixed = f"height of {height}" if height else f"width of {width}"
-    size = height or max(1, round(image.height * scale)), width or max(1, round(image.width * scale))
-    return _resized(image, *size), f"scaled to a {fixed}"
+        return _Resized(_resized(image, height, width), f"stretched to {height} x {width}")
+    if height:
+        width = max(1, round(image.width * (height / image.height)))
+        return _Resized(_resized(image, height, width), f"scaled to a height of {height}")
+    if width:
+        height = max(1, round(image.height * (width / image.width)))
+        return _Resized(_resized(image, height, width), f"scaled to a width of {width}")
+    return _Resized(image, "at their own sizes")
 
 
-def _scaled(pixels: Array, wanted: Input, options: Images) -> tuple[Array, str]:
-    mean, std = _numbers(options.mean, "mean"), _numbers(options.std, "std")
+def _scaled_and_cropped(image: "Image", side: int, height: int, width: int) -> _Resized:
+    """Scale the shorter side to `side`, and cut `height` x `width` out of the middle."""
+    full_width, full_height = (side * length // min(image.size) for length in image.size)
+    if max(height, width) > side or max(full_width, full_height) > 16 * _LONGEST_SIDE:
+        raise InputError(f"With --resize {side}, an image does not fit {height} x {width}. Give HEIGHT WIDTH.")
+    left = round((full_width - width) / 2)
+    top = round((full_height - height) / 2)
+    image = _resized(image, full_height, full_width).crop((left, top, left + width, top + height))
+    return _Resized(image, f"scaled to a shorter side of {side} and cut to the middle {height} x {width}")
+
+
+def _normalised(pixels: Array, wanted: Input, options: Images) -> tuple[Array, str]:
+    """Return (pixel - mean) / std, and a description of that for the note."""
+    mean = _numbers(options.mean, "mean")
+    std = _numbers(options.std, "std")
     if wanted.dtype == np.uint8:
         if mean or std or options.pixel_range not in (None, 255):
             raise InputError(f"The input '{wanted.name}' takes uint8 pixels as they are. Leave out --mean and --std.")
@@ -149,10 +183,14 @@ def _scaled(pixels: Array, wanted: Input, options: Images) -> tuple[Array, str]:
     if max(len(mean), len(std)) > pixels.shape[2]:
         raise InputError("Grey images have one channel. Give --mean and --std as one number each.")
     white = int(options.pixel_range or _pixel_range(mean, std, wanted))
-    mean, std = mean or [0], std or [1]
+    mean = mean or [0]
+    std = std or [1]
     values = (pixels / np.float32(255 / white) - np.asarray(mean, np.float32)) / np.asarray(std, np.float32)
-    less, over = (" ".join(f"{number:g}" for number in numbers) for numbers in (mean, std))
-    return values, f"with pixels from 0 to {white}, less {less}, over {over}"
+    return values, f"with pixels from 0 to {white}, less {_spell(mean)}, over {_spell(std)}"
+
+
+def _spell(numbers: list[float]) -> str:
+    return " ".join(f"{number:g}" for number in numbers)
 
 
 def _pixel_range(mean: list[float], std: list[float], wanted: Input) -> int:
@@ -200,7 +238,7 @@ def _decode(path: Path, colours: str) -> "Image":
 
 
 def _opaque(image: "Image") -> "Image":
-    """Eight bits a channel, and white where it was transparent."""
+    """Bring the image to eight bits a channel, and make it white where it was transparent."""
     from PIL import Image
 
     if image.mode in ("I", "F") or image.mode.startswith("I;16"):  # Pillow would clip these at 255

@@ -20,14 +20,19 @@ _LITERALS = {
     "BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINUNICODE", "BINBYTES", "SHORT_BINBYTES",
 }
 # fmt: on
-_MAKERS: dict[str, Callable[[], Any]] = {"NONE": lambda: None, "NEWTRUE": lambda: True, "NEWFALSE": bool}
-_MAKERS |= {"EMPTY_DICT": dict, "EMPTY_LIST": list, "EMPTY_TUPLE": tuple}
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
+_EMPTY_CONTAINERS = {"EMPTY_DICT": dict, "EMPTY_LIST": list, "EMPTY_TUPLE": tuple}
+_TUPLE_LENGTHS = {"TUPLE": None, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
+ARRAY_MAKER = "multiarray._reconstruct"
+"""The end of the name of NumPy's function that makes an array. Its start differs between versions."""
 DAMAGE = (IndexError, KeyError, TypeError, AttributeError, OverflowError)
 """What parsing raises on a damaged pickle, beside ValueError."""
 
 
 @dataclass(frozen=True)
 class Name:
+    """The dotted name of a class or a function that unpickling would have imported."""
+
     text: str
 
 
@@ -45,14 +50,19 @@ def parse(
     construct: Callable[[Name, tuple[Any, ...]], Any] = Call,
     stored: Callable[[Any], Any] | None = None,
 ) -> Any:
-    """`construct` stands in for each call, and `stored` fetches what the pickle keeps outside itself."""
+    """Run pickle's stack machine on plain data alone, and return the value that the pickle describes.
+
+    `construct` stands in for each call, and `stored` fetches what the pickle keeps outside itself.
+    """
     stack: list[Any] = []
     marks: list[int] = []
     memo: dict[Any, Any] = {}
 
     def take(count: int | None = None) -> list[Any]:
+        """Pop that many items, or all since the last mark."""
         start = marks.pop() if count is None else len(stack) - count
-        taken, stack[start:] = stack[start:], []
+        taken = stack[start:]
+        del stack[start:]
         return taken
 
     for opcode, argument, _ in pickletools.genops(instructions):
@@ -63,14 +73,16 @@ def parse(
                 marks.append(len(stack))
             case name if name in _LITERALS:
                 stack.append(argument)
-            case name if name in _MAKERS:
-                stack.append(_MAKERS[name]())
+            case name if name in _CONSTANTS:
+                stack.append(_CONSTANTS[name])
+            case name if name in _EMPTY_CONTAINERS:
+                stack.append(_EMPTY_CONTAINERS[name]())
             case "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
                 memo[len(memo) if argument is None else argument] = stack[-1]
             case "BINGET" | "LONG_BINGET":
                 stack.append(memo[argument])
-            case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
-                stack.append(tuple(take(int(opcode.name[5:]) if opcode.name[5:] else None)))
+            case name if name in _TUPLE_LENGTHS:
+                stack.append(tuple(take(_TUPLE_LENGTHS[name])))
             case "APPEND" | "APPENDS":
                 items = take(1 if opcode.name == "APPEND" else None)
                 stack[-1].extend(items)
@@ -97,22 +109,25 @@ def parse(
 
 
 def read_numpy_objects(path: Path) -> Tensors:
-    """What `numpy.save` writes for a dict of arrays."""
+    """Read what `numpy.save` writes for a dict of arrays."""
     try:
         with path.open("rb") as file:
-            first = np.lib.format.read_magic(file) == (1, 0)
-            header = (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(file)
-            if not header[2].hasobject:
+            if np.lib.format.read_magic(file) == (1, 0):
+                *_, dtype = np.lib.format.read_array_header_1_0(file)
+            else:
+                *_, dtype = np.lib.format.read_array_header_2_0(file)
+            if not dtype.hasobject:
                 raise ValueError("it holds one plain array")
-            (table,) = parse(file.read()).state[4]
-        return {str(name): _array(item) for name, item in table.items()}
+            *_, (table,) = parse(file.read()).state  # an array's state ends with its elements
+        return {str(name): as_array(item) for name, item in table.items()}
     except (OSError, ValueError, SyntaxError, tokenize.TokenError, *DAMAGE) as error:
         cause = one_line(error) if isinstance(error, OSError | ValueError) else "it is damaged, or holds other objects"
         raise InputError(f"Cannot read {path} as a dict of arrays: {cause}.") from error
 
 
-def _array(item: Any) -> Array:
-    if not isinstance(item, Call) or not item.maker.text.endswith("multiarray._reconstruct"):
+def as_array(item: Any) -> Array:
+    """Build the NumPy array that a parsed call describes, or raise ValueError."""
+    if not isinstance(item, Call) or not item.maker.text.endswith(ARRAY_MAKER):
         raise ValueError("an entry is not a NumPy array")
     _, shape, kind, by_columns, raw = item.state
     if not isinstance(kind.arguments[0], str) or (dtype := np.dtype(kind.arguments[0])).kind not in "biuf":

@@ -14,7 +14,7 @@ from lowcast.support.files import read_json
 
 
 def is_polygraphy(path: Path) -> bool:
-    """As opposed to a config or a list of labels. A file that was cut short still counts."""
+    """Tell Polygraphy's files from a config or a list of labels. A file that was cut short still counts."""
     if path.suffix.lower() != ".json" or not path.is_file():
         return False
     try:
@@ -27,6 +27,7 @@ def is_polygraphy(path: Path) -> bool:
 
 
 def read_iterations(path: Path) -> list[Tensors]:
+    """Read the inputs of each iteration, or the outputs of each if the file holds one runner's results."""
     document = read_json(path, "Polygraphy file")
     try:
         if isinstance(document, dict) and isinstance(document.get("lst"), list):

@@ -26,7 +26,7 @@ _PYPTO = {
 
 
 def read_safetensors(path: Path) -> Tensors:
-    """By hand, since the library's NumPy reader has no bfloat16."""
+    """The header is parsed here, since the library's NumPy reader has no bfloat16."""
     raw = np.memmap(path, np.uint8, "r")
     start = 8 + int.from_bytes(raw[:8].tobytes(), "little")
     if start > len(raw):
@@ -42,6 +42,7 @@ def read_safetensors(path: Path) -> Tensors:
 
 
 def read_pypto(path: Path) -> Tensors:
+    """Read a .data file, whose type and shape are rows of the .csv file beside it."""
     description = path.with_suffix(".csv")
     rows = csv.reader(read_text(description, "description of a PyPTO tensor").splitlines())
     try:
@@ -55,6 +56,7 @@ def read_pypto(path: Path) -> Tensors:
 
 
 def _shaped(raw: Array, types: dict[Any, Any], code: object, shape: list[int]) -> Array:
+    """View bytes as an array of that shape, and of the type that `code` stands for in `types`."""
     if not all(type(size) is int and size >= 0 for size in shape):
         raise ValueError(f"it has the shape {shape}")
     if code not in types:

@@ -1,18 +1,21 @@
-"""Read named arrays from files. Nothing here unpickles."""
+"""Read named arrays from a file in any known format, chosen by its suffix. Nothing here unpickles.
+
+Each format's reader raises ValueError with a clause such as "it is cut short", which `_explained` makes a message of.
+"""
 
 import re
 import tokenize
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from lowcast.data.archives import DAMAGE, check_expansion, files_in
-from lowcast.data.archives import natural_order as natural_order
+from lowcast.data.archives import DAMAGE, check_zip, files_in
 from lowcast.data.polygraphy import is_polygraphy, read_iterations
 from lowcast.data.raw_files import read_pypto, read_safetensors
 from lowcast.data.torch_files import read_torch
@@ -34,7 +37,7 @@ def _read_numpy(path: Path) -> Tensors:
         if not magic.startswith(b"PK"):
             raise ValueError("it holds Python objects" if magic.startswith(b"\x80") else "it is not in NumPy's format")
         with zipfile.ZipFile(file) as archive:
-            check_expansion(path, path.stat().st_size, sum(info.file_size for info in archive.infolist()))
+            check_zip(archive, path, path.stat().st_size)
             names = [name for name in archive.namelist() if not name.startswith("__MACOSX/")]
             return {name.removesuffix(".npy"): _member(archive, name) for name in names if name.endswith(".npy")}
 
@@ -59,6 +62,10 @@ def _read_tensor_proto(path: Path) -> Tensors:
         raise ValueError("it is not an ONNX tensor, or it is cut short") from error
 
 
+def _read_polygraphy(path: Path) -> Tensors:
+    return numbered(pair for iteration in read_iterations(path) for pair in iteration.items())
+
+
 READERS: dict[str, Callable[[Path], Tensors]] = {
     ".npz": _read_numpy,
     ".npy": _read_numpy,
@@ -67,7 +74,7 @@ READERS: dict[str, Callable[[Path], Tensors]] = {
     ".pth": read_torch,
     ".pb": _read_tensor_proto,
     ".data": read_pypto,
-    ".json": lambda path: numbered(pair for each in read_iterations(path) for pair in each.items()),
+    ".json": _read_polygraphy,
 }
 """By suffix. A file that holds one array without a name gives it the name ''."""
 
@@ -76,25 +83,33 @@ def read_tensors(path: Path) -> Tensors:
     reader = READERS.get(path.suffix.lower())
     if reader is None:
         raise InputError(f"Cannot read {path}: expected a file ending in {', '.join(READERS)}, or a folder of them.")
-    return _read(path, lambda path: [reader(path)])[0]
+    with _explained(path):
+        return reader(path)
 
 
 def read_runs(path: Path) -> list[Tensors]:
-    """A file's tensors, run by run: Polygraphy saves several in one file, and so does torch.save of a list of dicts."""
+    """Read a file's tensors run by run. Polygraphy saves several runs in one file, as does torch.save of a list."""
     if path.suffix.lower() == ".json":
-        return _read(path, read_iterations)
-    tensors, runs = read_tensors(path), dict[str, Tensors]()
-    if READERS[path.suffix.lower()] is not read_torch or not all(re.match(r"\d+\.\D", name) for name in tensors):
+        with _explained(path):
+            return read_iterations(path)
+    tensors = read_tensors(path)
+    is_list_of_dicts = READERS[path.suffix.lower()] is read_torch and all(
+        re.match(r"\d+\.\D", name) for name in tensors
+    )
+    if not is_list_of_dicts:
         return [tensors]
-    for name, array in tensors.items():
-        runs.setdefault(name.partition(".")[0], {})[name.partition(".")[2]] = array
+    runs: dict[str, Tensors] = {}
+    for dotted, array in tensors.items():
+        index, _, name = dotted.partition(".")
+        runs.setdefault(index, {})[name] = array
     return list(runs.values())
 
 
-def _read(path: Path, reader: Callable[[Path], list[Tensors]]) -> list[Tensors]:
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
     check_contents(path)
     try:
-        return reader(path)
+        yield
     except _FAILURES as error:
         if re.search("object arrays|python objects", str(error), re.IGNORECASE):
             advice = "it holds Python objects, and reading them could run code. Save plain arrays with numpy.savez"
@@ -104,8 +119,9 @@ def _read(path: Path, reader: Callable[[Path], list[Tensors]]) -> list[Tensors]:
 
 
 def numbered(tensors: Iterable[tuple[str, Array]]) -> Tensors:
-    """A name that comes again gets #2, #3 and so on."""
-    found, counts = {}, Counter[str]()
+    """Collect tensors by name. A name that comes again gets #2, #3 and so on."""
+    found = {}
+    counts = Counter[str]()
     for name, array in tensors:
         counts[name] += 1
         found[name if counts[name] == 1 else f"{name}#{counts[name]}"] = array
@@ -113,14 +129,14 @@ def numbered(tensors: Iterable[tuple[str, Array]]) -> Tensors:
 
 
 def holds_arrays(file: Path) -> bool:
-    """Whether a file in a folder is meant to be read, as opposed to a config or a model's weights."""
+    """Tell whether a file in a folder is meant to be read, as opposed to a config or a model's weights."""
     if file.suffix.lower() == ".json":
         return is_polygraphy(file)
     return file.suffix.lower() in READERS and not file.name.lower().endswith((".onnx.data", ".plan.npz"))
 
 
 def tensor_files(path: Path) -> list[Path]:
-    """The file itself, or the readable files directly in a folder, with 2 before 10."""
+    """Return the file itself, or the readable files directly in a folder, with 2 before 10."""
     if not path.exists():
         raise InputError(f"{path} does not exist. Give an .npz or .npy file, or a folder of them.")
     if not path.is_dir():

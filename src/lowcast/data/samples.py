@@ -3,13 +3,15 @@
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
+from lowcast.data.layouts import Labelled as Labelled
 from lowcast.data.layouts import samples_at
+from lowcast.data.readers import UNNAMED
 from lowcast.data.signature import Input, fit, inputs_of
 from lowcast.data.spool import Spool
 from lowcast.formats.arrays import Array, Tensors
@@ -20,31 +22,37 @@ from lowcast.support.files import PathLike
 Sample = Mapping[str, ArrayLike] | Array
 DataSource = PathLike | Sample | Iterable[Sample | PathLike]
 _MOST_MADE_UP = 2**27  # elements of one input
-
-
-class Labelled(NamedTuple):
-    """A sample from a reader that knows what to call it."""
-
-    label: str
-    tensors: Tensors
+_MOST_AXES = 64  # NumPy's limit
+_SUSPICIOUS_BATCH = 8  # rows, from which a lone sample is likely to be a stack of them
 
 
 class Samples:
+    """The user's samples, fitted to a model's inputs and kept in a temporary file."""
+
     def __init__(self, source: DataSource | Iterable[Labelled], model: ir.Model) -> None:
         inputs = inputs_of(model)
         self.labels: list[str] = []
         """What messages call each sample."""
         self._spool = Spool()
-        unused, notes = set[str](), list[str]()
-        for label, sample in progress.track(_each(source, inputs, notes), "Reading samples"):
-            unused |= sample.keys() - {wanted.name for wanted in inputs} - {"", "arr_0"}
-            for row, fitted in enumerate(fit(sample, inputs, label)):
-                self.labels.append(f"{label}[{row}]" if row else label)
+        names_seen: set[str] = set()
+        notes: dict[str, None] = {}  # an ordered set, since most samples repeat the first one's notes
+        for sample in progress.track(_read(source, inputs), "Reading samples"):
+            names_seen |= sample.tensors.keys()
+            notes |= dict.fromkeys(sample.notes)
+            for row, fitted in enumerate(fit(sample.tensors, inputs, sample.label)):
+                self.labels.append(f"{sample.label}[{row}]" if row else sample.label)
                 self._spool.append(fitted)
         if not self.labels:
             raise InputError("The data holds no samples. Give at least one.")
-        notes += [f"Ignored in the samples, as not inputs: {some_of(sorted(unused), 8)}."] if unused else []
-        self.notes = list(dict.fromkeys([*notes, *(_one_batch(self[0], inputs) if len(self) == 1 else ())]))
+
+        self.notes = list(notes)
+        if unused := names_seen - {wanted.name for wanted in inputs} - set(UNNAMED):
+            self.notes.append(f"Ignored in the samples, as not inputs: {some_of(sorted(unused), 8)}.")
+        if len(self) == 1 and (length := _open_batch_size(self[0], inputs)) >= _SUSPICIOUS_BATCH:
+            self.notes.append(
+                f"The data fits the model as it is, so it is one sample with a first axis of {length}. "
+                f"If it is {length} samples, add an axis after that one: array[:, None]."
+            )
 
     def __len__(self) -> int:
         return len(self._spool)
@@ -57,14 +65,14 @@ class Samples:
 
 
 def made_up_sample(model: ir.Model, extent: int) -> Tensors:
-    """Plausible inputs for a model: an open first axis gets size 1, and other open axes `extent`."""
+    """Make up plausible inputs for a model. An open first axis gets size 1, and other open axes get `extent`."""
     random = np.random.default_rng(0)
     sample = {}
     for wanted in inputs_of(model):
-        shape = [
-            size if isinstance(size, int) else extent if axis else 1 for axis, size in enumerate(wanted.shape or ())
-        ]
-        if math.prod(shape) > _MOST_MADE_UP or len(shape) > 64:
+        shape = [size if isinstance(size, int) else extent for size in wanted.shape or ()]
+        if wanted.shape and isinstance(wanted.shape[0], str):
+            shape[0] = 1
+        if math.prod(shape) > _MOST_MADE_UP or len(shape) > _MOST_AXES:
             raise InputError(
                 f"The input '{wanted.name}' ({wanted}) is too large to make up. Give a sample with --data."
             )
@@ -73,30 +81,29 @@ def made_up_sample(model: ir.Model, extent: int) -> Tensors:
     return sample
 
 
-def _one_batch(sample: Tensors, inputs: list[Input]) -> Iterator[str]:
-    """Along an open first axis, samples that were stacked cannot be told from a batch or a sequence."""
-    lengths = {
-        len(sample[each.name]) for each in inputs if each.shape and each.shape[1:] and isinstance(each.shape[0], str)
+def _open_batch_size(sample: Tensors, inputs: list[Input]) -> int:
+    """Return the size that all open first axes share, or 0. Along those, stacked samples look like one batch."""
+    sizes = {
+        len(sample[wanted.name])
+        for wanted in inputs
+        if wanted.shape and len(wanted.shape) > 1 and isinstance(wanted.shape[0], str)
     }
-    if len(lengths) == 1 and (length := lengths.pop()) >= 8:
-        yield (
-            f"The data fits the model as it is, so it is one sample with a first axis of {length}. "
-            f"If it is {length} samples, add an axis after that one: array[:, None]."
-        )
+    return sizes.pop() if len(sizes) == 1 else 0
 
 
-def _each(source: object, inputs: list[Input], notes: list[str]) -> Iterator[tuple[str, Tensors]]:
-    single = isinstance(source, str | os.PathLike | Mapping | np.ndarray)
-    if not single and not isinstance(source, Iterable):
+def _read(source: object, inputs: list[Input]) -> Iterator[Labelled]:
+    if isinstance(source, str | os.PathLike | Mapping | np.ndarray):
+        source = [source]
+    if not isinstance(source, Iterable):
         raise InputError(f"Expected a path, a dict of arrays or an iterable of them as data, not {type(source)}.")
-    items: Any = [source] if single else source
-    for index, item in enumerate(items):
+    for index, item in enumerate(source):
         if isinstance(item, str | os.PathLike):
-            yield from samples_at(item, inputs, notes)
+            yield from samples_at(item, inputs)
         elif isinstance(item, Labelled):
             yield item
         else:
-            yield f"sample {index}", _as_tensors(item, f"sample {index}")
+            label = f"sample {index}"
+            yield Labelled(label, _as_tensors(item, label))
 
 
 def _as_tensors(item: Any, label: str) -> Tensors:

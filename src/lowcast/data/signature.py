@@ -1,12 +1,17 @@
-"""What a model takes, and whether a sample fits it."""
+"""What a model takes, and how a sample is made to fit it.
+
+A sample may differ from the model's inputs only in ways that have one reading: another type of the same family, a
+missing batch axis, or several samples stacked along a first axis. Anything else is refused.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
+from lowcast.data.readers import UNNAMED
 from lowcast.formats.arrays import Array, Tensors, is_float
 from lowcast.graph.walk import name_of
 from lowcast.support.errors import InputError, did_you_mean
@@ -30,6 +35,13 @@ class Input:
         )
 
 
+class Decoded(NamedTuple):
+    """An array that was read from a file for one input, with notes on what had to be assumed."""
+
+    array: Array
+    notes: tuple[str, ...] = ()
+
+
 def spell_shape(shape: tuple[int | str, ...]) -> str:
     return f"[{', '.join(map(str, shape))}]"
 
@@ -37,7 +49,13 @@ def spell_shape(shape: tuple[int | str, ...]) -> str:
 def declared_shape(value: ir.Value) -> tuple[int | str, ...] | None:
     if value.shape is None:
         return None
-    return tuple((size if size >= 0 else "?") if isinstance(size, int) else size.value or "?" for size in value.shape)
+    return tuple(map(_size_or_name, value.shape))
+
+
+def _size_or_name(dimension: int | ir.SymbolicDim) -> int | str:
+    if isinstance(dimension, int):
+        return dimension if dimension >= 0 else "?"
+    return dimension.value or "?"
 
 
 def inputs_of(model: ir.Model) -> list[Input]:
@@ -50,19 +68,10 @@ def inputs_of(model: ir.Model) -> list[Input]:
 
 
 def fit(sample: Tensors, inputs: list[Input], label: str) -> Iterator[Tensors]:
-    """The sample as the model takes it; several, if they were stacked along a first axis."""
-    if len(inputs) == len(sample) == 1 and next(iter(sample)) in ("", "arr_0"):  # NumPy's name for an unnamed array
+    """Yield the sample as the model takes it, or several samples if they were stacked along a first axis."""
+    if len(inputs) == len(sample) == 1 and next(iter(sample)) in UNNAMED:
         sample = {inputs[0].name: next(iter(sample.values()))}
-    for wanted in inputs:
-        if wanted.name in sample:
-            continue
-        if "" in sample:
-            names = ", ".join(each.name for each in inputs)
-            raise InputError(f"{label} is one array, but the model takes {names}. Use an .npz or a dict of them all.")
-        held = ", ".join(sample) or "nothing"
-        spare = sample.keys() - {each.name for each in inputs}
-        hint = did_you_mean(wanted.name, spare).replace("Did you mean", "Is it") or " Save it under that name."
-        raise InputError(f"{label} has no input '{wanted.name}' ({wanted}); it holds {held}.{hint}")
+    _check_names(sample, inputs, label)
     arrays = {wanted.name: _convert(sample[wanted.name], wanted, label) for wanted in inputs}
     misfits = [wanted for wanted in inputs if not wanted.takes(arrays[wanted.name].shape)]
     if not misfits:
@@ -72,44 +81,80 @@ def fit(sample: Tensors, inputs: list[Input], label: str) -> Iterator[Tensors]:
     elif all(wanted.takes((1, *arrays[wanted.name].shape)) for wanted in misfits):  # saved without the batch axis
         yield arrays | {wanted.name: arrays[wanted.name][None] for wanted in misfits}
     else:
-        misfit, shape = misfits[0], arrays[misfits[0].name].shape
+        misfit = misfits[0]
+        shape = arrays[misfit.name].shape
         raise InputError(
             f"{label}: input '{misfit.name}' has shape {spell_shape(shape)}, but the model expects {misfit}."
             + _layout_hint(shape, misfit)
         )
 
 
+def _check_names(sample: Tensors, inputs: list[Input], label: str) -> None:
+    names = [wanted.name for wanted in inputs]
+    missing = next((wanted for wanted in inputs if wanted.name not in sample), None)
+    if missing is None:
+        return
+    if "" in sample:
+        raise InputError(
+            f"{label} is one array, but the model takes {', '.join(names)}. Use an .npz or a dict of them all."
+        )
+    suggestion = did_you_mean(missing.name, sample.keys() - names).replace("Did you mean", "Is it")
+    raise InputError(
+        f"{label} has no input '{missing.name}' ({missing}); it holds {', '.join(sample) or 'nothing'}."
+        + (suggestion or " Save it under that name.")
+    )
+
+
 def _unstack(arrays: Tensors, inputs: list[Input]) -> Iterator[Tensors] | None:
-    """Each array may have a new first axis, or be batches that were joined along their own. One scalar serves all."""
-    shared = {wanted.name: arrays[wanted.name] for wanted in inputs if wanted.shape == arrays[wanted.name].shape == ()}
+    """Split stacked samples, or return None if the arrays are no stacks of one length. One scalar serves them all."""
+    scalars = {}
     stacks = {}
-    for wanted in (wanted for wanted in inputs if wanted.name not in shared):
+    for wanted in inputs:
         array = arrays[wanted.name]
-        batch = wanted.shape[0] if wanted.shape and isinstance(wanted.shape[0], int) else 1
-        if array.ndim and wanted.takes(array.shape[1:]):
-            stacks[wanted.name] = array
-        elif array.ndim and batch and not len(array) % batch and wanted.takes((batch, *array.shape[1:])):
-            stacks[wanted.name] = array.reshape(len(array) // batch, batch, *array.shape[1:])
+        if wanted.shape == array.shape == ():
+            scalars[wanted.name] = array
+        elif (stack := _as_stack(array, wanted)) is not None:
+            stacks[wanted.name] = stack
         else:
             return None
     counts = set(map(len, stacks.values()))
     if len(counts) != 1 or not any(stack.size for stack in stacks.values()):
         return None
-    return (shared | {name: np.asarray(stack[row]) for name, stack in stacks.items()} for row in range(counts.pop()))
+    return (scalars | {name: np.asarray(stack[row]) for name, stack in stacks.items()} for row in range(counts.pop()))
+
+
+def _as_stack(array: Array, wanted: Input) -> Array | None:
+    """Give the array a first axis that counts samples. It may have one, or be batches joined along their own."""
+    if array.ndim == 0:
+        return None
+    if wanted.takes(array.shape[1:]):
+        return array
+    batch = wanted.shape[0] if wanted.shape and isinstance(wanted.shape[0], int) else 1
+    if batch and len(array) % batch == 0 and wanted.takes((batch, *array.shape[1:])):
+        return array.reshape(len(array) // batch, batch, *array.shape[1:])
+    return None
 
 
 def _layout_hint(shape: tuple[int, ...], wanted: Input) -> str:
-    if len(shape) in (3, 4):
-        batch, (a, b, c) = shape[:-3] or (1,), shape[-3:]
-        for moved, theirs, ours in (((c, a, b), "last", "first"), ((b, c, a), "first", "last")):
-            if wanted.takes((*batch, *moved)) or wanted.takes((1, *moved)):
-                return f" It seems to have its channels {theirs}, where the model has them {ours}. Transpose it."
+    """Return a sentence, with a leading space, if the array is an image that would fit with its channels moved."""
+    if len(shape) not in (3, 4):
+        return ""
+    *batch, first, middle, last = shape
+
+    def fits(*image: int) -> bool:
+        return wanted.takes((*batch, *image)) or wanted.takes((1, *image))
+
+    if fits(last, first, middle):
+        return " It seems to have its channels last, where the model has them first. Transpose it."
+    if fits(middle, last, first):
+        return " It seems to have its channels first, where the model has them last. Transpose it."
     return ""
 
 
 def _convert(array: Array, wanted: Input, label: str) -> Array:
     where = f"{label}: input '{wanted.name}'"
-    if (families := {_family(array.dtype), _family(wanted.dtype)}) != {"integer", "b"} and len(families) > 1:
+    families = {_family(array.dtype), _family(wanted.dtype)}
+    if len(families) > 1 and families != {"integer", "boolean"}:
         raise InputError(f"{where} is {array.dtype.name}, but the model expects {wanted}. Convert it with astype.")
     if is_float(array.dtype):
         if np.isnan(array).any():
@@ -126,4 +171,8 @@ def _convert(array: Array, wanted: Input, label: str) -> Array:
 def _family(dtype: np.dtype[Any]) -> str:
     if is_float(dtype):
         return "float"
-    return "integer" if "int" in dtype.name else "text" if dtype.kind in "OSU" else dtype.kind
+    if "int" in dtype.name:
+        return "integer"
+    if dtype.kind in "OSU":
+        return "text"
+    return "boolean" if dtype.kind == "b" else dtype.kind

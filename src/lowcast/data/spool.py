@@ -26,6 +26,8 @@ def _discard(file: IO[bytes]) -> None:
 
 
 class Spool:
+    """Samples can be added and read back by index, but never changed."""
+
     def __init__(self) -> None:
         try:
             self._file = tempfile.TemporaryFile()  # noqa: SIM115 (closed when the spool is collected)

@@ -18,7 +18,7 @@ def write_npz(path: Path, tensors: Tensors) -> None:
 
 
 def storable(array: Array) -> Array:
-    """The same values in a type that NumPy's own format has."""
+    """Return the same values in a type that NumPy's own format has."""
     array = np.asarray(array)
     if array.dtype.isbuiltin == 2:  # one of ml_dtypes'
         return array.astype(np.float32 if is_float(array.dtype) else np.int8)

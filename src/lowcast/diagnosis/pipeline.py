@@ -11,7 +11,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from lowcast.data.readers import natural_order
+from lowcast.data.archives import natural_order
 from lowcast.diagnosis.finding import Fault, spell_nodes
 from lowcast.diagnosis.graph import GraphCheck, segment, tolerance_between
 from lowcast.evaluate.evaluator import Evaluator

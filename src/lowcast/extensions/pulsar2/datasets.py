@@ -152,4 +152,4 @@ def _read_array(path: Path, port: Input) -> Array:
         return np.array(read_tensors(path)[""])
     if port.shape and len(port.shape) > 1 and all(isinstance(size, int) for size in port.shape):
         port = replace(port, shape=("rows", *port.shape[1:]))  # a file may hold a whole fixed batch, or one row of it
-    return read_raw(path, port, [])
+    return read_raw(path, port).array
