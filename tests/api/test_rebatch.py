@@ -183,3 +183,114 @@ def test_named_dimensions_are_fixed(cli):
     ]:
         code, printed = cli("rebatch", path, "-o", "out.onnx", *words)
         assert code == 2 and remedy in printed
+
+
+def time_first_gru(batch=1, steps=7):
+    text = f"""(float[{steps},{batch},6] x, float[1,{batch},5] state) => (float[{steps},{batch},5] y) {{
+        all = GRU<hidden_size=5>(x, w, r, , , state)  y = Squeeze(all, one) }}"""
+    return graph(text, w=normal(1, 15, 6), r=normal(1, 15, 5), one=[1])
+
+
+@pytest.mark.parametrize(("batch", "steps"), [(1, 7), (1, 1), (1, "t"), (4, 7), ("n", 7), ("n", "t")])
+def test_a_time_first_gru_has_its_batch_found(batch, steps):
+    result = lowcast.rebatch(time_first_gru(batch, steps), batch=3)
+    assert result.input_shapes == {"x": f"[{steps}, 3, 6]", "state": "[1, 3, 5]"}, result.cause
+    assert result.output_shapes == {"y": f"[{steps}, 3, 5]"}
+
+
+def test_axes_that_are_equally_likely_are_listed(cli):
+    path, _ = on_disk(graph("(float[7,1,6] x) => (float[7,1,2] y) { y = MatMul(x, w) }", w=normal(6, 2)))
+    code, printed = cli("rebatch", path, "-o", "out.onnx", "--batch", 3)
+    assert code == 2 and "--batch-axis x=0 or --batch-axis x=1." in " ".join(printed.split())
+    assert lowcast.rebatch(path, batch=3, batch_axes={"x": 1}).output_shapes == {"y": "[7, 3, 2]"}
+
+
+def test_a_conv_settles_which_axis_is_the_batch():
+    model = graph("(float[4,1,6] x) => (float[4,1,4] y) { y = Conv(x, w) }", w=normal(1, 1, 3))
+    assert lowcast.rebatch(model, batch=3).input_shapes == {"x": "[3, 1, 6]"}
+
+
+def test_an_unlikely_axis_that_works_is_offered_and_not_taken():
+    result = lowcast.rebatch(graph("(float[1,6] x) => (float[1,6] y) { y = CumSum(x, zero) }", zero=0), batch=3)
+    assert result.node == "y_CumSum" and "give --batch-axis x=1" in result.cause
+
+
+def test_an_open_batch_may_have_another_name_in_each_input():
+    model = graph("(float[a,4] x, float[b,4] z) => (float[a,8] y) { y = Concat<axis=1>(x, z) }")
+    assert lowcast.rebatch(model, batch=3).input_shapes == {"x": "[3, 4]", "z": "[3, 4]"}
+
+
+def test_a_loop_over_images_that_was_unrolled_at_batch_1_serves_every_row():
+    text = """(float[n,12,5] x) => (float[n,3,5] y) {
+        count = Shape<end=1>(x)  shape = Concat<axis=0>(count, tail)  blank = ConstantOfShape(shape)
+        image = Gather(x, zero)  score = Gather<axis=1>(image, four)  top, at = TopK(score, three)
+        kept = Gather(image, at)  row = Unsqueeze(kept, axis)  y = ScatterND(blank, first, row) }"""
+    model = graph(text, tail=[3, 5], zero=0, four=4, three=[3], axis=[0], first=[[0]])
+    assert_rows_kept(model, lowcast.rebatch(model, batch="dynamic").model, lambda: {"x": normal(1, 12, 5)}, 4)
+
+
+@pytest.mark.parametrize(
+    ("old", "rest", "cause"),
+    [
+        ("n", "high = Greater(t, half)  y = Compress<axis=0>(t, high)", "drops the batch axis"),
+        (4, "y = Neg(t)", "drops the others"),
+    ],
+)
+def test_the_node_that_drops_rows_is_named_and_not_one_after_it(old, rest, cause):
+    text = f"(float[{old},12] x) => (float[k] y) {{ image = Gather(x, zero)  t = Tanh(image)  {rest} }}"
+    result = lowcast.rebatch(graph(text, zero=0, half=0.5), batch="dynamic")
+    assert result.node == "image_Gather" and cause in result.cause
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "r = Flatten<axis=0>(s)",
+        "r = Tile(s, twice)",
+        "m = ReduceMax<keepdims=0>(s)  e = Expand(m, twice)  r = Mul(e, m)",
+        "v = ReduceMax<axes=[0], keepdims=0>(s)  u = MatMul(s, v)  w = MatMul(u, s)  d = MatMul(w, v)  r = Mul(s, d)",
+        "at = ArgMax(s)  r = GatherElements(s, at)",
+        "v = ReduceMax<axes=[0], keepdims=0>(s)  top, at = TopK(v, one)  r = Gather<axis=1>(s, at)",
+        "a, b = Split<axis=1>(s)  r = Sub(a, b)",
+        "n = Size(s)  f = Cast<to=1>(n)  r = Div(s, f)",
+        "r = Slice(s, one, three)",
+    ],
+)
+def test_ops_carry_a_batch_that_was_squeezed_away(body):
+    text = f"(float[1,3,4] x) => (float[1,p,q] y) {{ s = Squeeze(x, zero)  {body}  y = Unsqueeze(r, zero) }}"
+    model = graph(text, zero=[0], one=[1], three=[3], twice=[2, 2])
+    result = lowcast.rebatch(model, batch="dynamic")
+    assert result.verdict == "pass", result.cause
+    assert_rows_kept(model, result.model, drawing(model), 4)
+
+
+def test_heads_of_one_token_are_not_taken_for_the_batch():
+    text = """(float[1,1,8] x) => (float[1,1,8] y) { h = Reshape(x, split)  k = Transpose<perm=[0,2,1]>(h)
+        a = MatMul(h, k)  m = MatMul(a, h)  y = Reshape(m, join) }"""
+    model = graph(text, split=[2, 1, 4], join=[1, 1, 8])
+    assert_rows_kept(model, lowcast.rebatch(model, batch="dynamic").model, drawing(model), 4)
+
+
+def choice_by_size(batch, axis):
+    text = f"""(float[{batch},t] x) => (float[{batch},t] y) {{ s = Shape(x)  d = Gather(s, axis)  c = Equal(d, one)
+        y = If(c) <then_branch = a () => (p) {{ p = Neg(x) }}, else_branch = b () => (q) {{ q = Tanh(x) }}> }}"""
+    return graph(text, axis=axis, one=1)
+
+
+@pytest.mark.parametrize("batch", [None, 2])
+@pytest.mark.parametrize("has_data", [False, True])
+@pytest.mark.parametrize(("length", "branch"), [(1, "Neg"), (6, "Tanh")])
+def test_fixing_a_dimension_folds_the_ifs_that_test_it(batch, has_data, length, branch):
+    data = [{"x": normal(1, 4)}] if has_data else None
+    result = lowcast.rebatch(choice_by_size("n", axis=1), batch=batch, dims={"t": length}, data=data)
+    assert op_types(result.model) == [branch, "Identity"]
+
+
+def test_every_row_takes_the_branch_that_the_source_takes_at_its_batch():
+    model = choice_by_size(1, axis=0)
+    assert_rows_kept(model, lowcast.rebatch(model, batch="dynamic").model, drawing(model), 3)
+
+
+def test_an_input_that_only_broadcasts_is_shared():
+    model = graph("(float[1,3,4,5] x, float[3,1,1] mean) => (float[1,3,4,5] y) { y = Sub(x, mean) }")
+    assert lowcast.rebatch(model, batch=2).input_shapes == {"x": "[2, 3, 4, 5]", "mean": "[3, 1, 1]"}

@@ -1,7 +1,7 @@
 """`rebatch`: change a model's batch size, or fix its named dimensions, and check the result row by row."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -9,23 +9,22 @@ import onnx
 import onnx_ir as ir
 
 from lowcast.api.shared import check_outputs, emulator_for
-from lowcast.data.samples import DataSource, Samples, made_up_sample
+from lowcast.data.samples import DataSource, Samples
 from lowcast.data.signature import declared_shape, inputs_of, spell_shape
-from lowcast.evaluate.score import Score, agreements_of
 from lowcast.evaluate.tolerance import Tolerance, coarsest_ladder
 from lowcast.evaluate.verdict import Measurement, Verdict, verdict_of
 from lowcast.extensions.batching.follow import StuckError
-from lowcast.extensions.batching.job import Rebatched, rebatched
-from lowcast.extensions.batching.resize import fix_dimensions
+from lowcast.extensions.batching.job import Resized, rebatched, with_fixed_sizes
+from lowcast.extensions.batching.ports import GivenAxes
+from lowcast.extensions.batching.resize import with_dimensions
 from lowcast.graph.load import ModelSource, load
 from lowcast.graph.save import data_path, save
 from lowcast.graph.skeleton import to_proto
 from lowcast.graph.walk import name_of
-from lowcast.runtime.emulator import Emulator
+from lowcast.passes.branches import Folded, fold_constant_ifs, notes_on_folding
 from lowcast.support.errors import InputError, RunError, did_you_mean
 from lowcast.support.files import PathLike, paths_among
 
-_MADE_UP_EXTENT = 32
 _FLOAT32 = Tolerance(min_sqnr=70)
 
 
@@ -39,10 +38,10 @@ class RebatchResult:
     rewritten: tuple[str, ...]
     """The nodes that had the batch baked in."""
     batches: tuple[int, ...]
-    """The batch sizes at which it was held against the source."""
+    """The batch sizes at which the result was compared with the source."""
     sqnr_db: float | None
     node: str | None
-    """The one that stands in the way."""
+    """The node that stands in the way, if one does."""
     cause: str | None
     notes: tuple[str, ...]
     output: Path | None
@@ -64,57 +63,78 @@ def rebatch(
     batch_axes: Mapping[str, int | None] | None = None,
     data: DataSource | None = None,
 ) -> RebatchResult:
-    """`dims` fixes named dimensions. `batch_axes` says where an input has its batch, or None if it has none."""
-    dims, source = dims or {}, load(model)
+    """Give a model another batch size, or an open one, and fix the named dimensions in `dims`.
+
+    `batch_axes` says where an input has its batch, or None if all rows share it. By default the graph decides.
+    """
+    dims = dims or {}
+    source = load(model)
     _check_sizes(source.model, batch, dims, batch_axes)
     path = None if output is None else Path(output)
-    check_outputs([path, data_path(path) if path and path.name else None], [*source.files, *paths_among(data)])
-    emulator, fixed = emulator_for("generic", None).literal, source.model.clone()
-    fix_dimensions(fixed, dims)
+    if path is not None:
+        check_outputs([path, data_path(path) if path.name else None], [*source.files, *paths_among(data)])
     samples = None if data is None else Samples(data, source.model)
     notes = [*source.notes, *(samples.notes if samples else ["There was no data, so the inputs were made up."])]
     try:
-        if batch is None:
-            done = _only_fixed(source.model, fixed, emulator)
-        else:
-            done = rebatched(source.model if samples else fixed, _number(batch), batch_axes or {}, samples, emulator)
-            fix_dimensions(done.model, dims)
+        stages = _resize(source.model, batch, dims, batch_axes or {}, samples)
     except StuckError as stuck:
-        verdict = verdict_of([Measurement.counting("nodes that cannot be batched", [stuck.node])])
-        return RebatchResult(verdict, {}, {}, (), (), None, name_of(stuck.node), str(stuck), tuple(notes), None, None)
-    ladder = coarsest_ladder(fixed)
+        return _refused(stuck, notes)
+
+    ladder = coarsest_ladder(source.model)
     tolerance = Tolerance.usual_for(ladder) if ladder else _FLOAT32
-    missed = [size for size in done.score.samples if not tolerance.met_by(done.score.only([size]))]
-    verdict = verdict_of([Measurement.counting("batch sizes outside the tolerance", missed)])
+    runs = [stage.score.only([run]) for stage in stages for run in stage.score.samples]
+    missed = [run for run in runs if not tolerance.met_by(run)]
+    verdict = verdict_of([Measurement.counting("runs outside the tolerance", missed)])
     passed = verdict == "pass"
+    first, last = stages[0], stages[-1]
     if passed and path is not None:
-        save(done.model, path)
+        save(last.model, path)
+    folded = Folded(last.model, tuple(name for stage in stages for name in stage.folded))
     return RebatchResult(
         verdict=verdict,
-        input_shapes=_shapes(done.model.graph.inputs),
-        output_shapes=_shapes(done.model.graph.outputs),
-        rewritten=done.rewritten,
-        batches=() if batch is None else tuple(sorted(done.score.samples)),
-        sqnr_db=done.score.sqnr_db,
+        input_shapes=_shapes(last.model.graph.inputs),
+        output_shapes=_shapes(last.model.graph.outputs),
+        rewritten=first.rewritten,
+        batches=() if batch is None else tuple(sorted(first.score.samples)),
+        sqnr_db=min(stage.score.sqnr_db for stage in stages),
         node=None,
         cause=None if passed else f"Each node keeps rows apart, yet the outputs miss {tolerance} or are not finite.",
-        notes=(*notes, *done.notes),
+        notes=(*notes, *notes_on_folding(folded), *first.notes),
         output=path if passed else None,
-        _model=done.model if passed else None,
+        _model=last.model if passed else None,
     )
 
 
-def _number(batch: int | str) -> int | None:
-    return batch if isinstance(batch, int) else None
+def _resize(
+    source: ir.Model, batch: int | str | None, dims: Mapping[str, int], axes: GivenAxes, samples: Samples | None
+) -> list[Resized]:
+    """Change the batch, and then fix the dimensions. Each stage is measured against the model before it."""
+    emulator = emulator_for("generic", None).literal
+    if batch is None:
+        return [with_fixed_sizes(source, dims, samples, emulator)]
+    if samples is None:  # made-up inputs can have the wanted sizes from the start, and real ones need not
+        source = with_dimensions(source, dims)
+    stage = rebatched(source, batch if isinstance(batch, int) else None, axes, samples, emulator)
+    fixed = with_dimensions(stage.model, dims)
+    if fold_constant_ifs(fixed).ifs:
+        return [stage, with_fixed_sizes(stage.model, dims, samples, emulator)]
+    return [replace(stage, model=fixed)]
 
 
-def _only_fixed(source: ir.Model, fixed: ir.Model, emulator: Emulator) -> Rebatched:
-    sample = made_up_sample(fixed, _MADE_UP_EXTENT)
-    try:
-        expected = emulator.open(source)(sample)
-    except RunError as error:
-        raise InputError(f"The model does not run on made-up inputs of those sizes. {error}") from error
-    return Rebatched(fixed, (), Score({0: agreements_of(expected, emulator.open(fixed)(sample))}))
+def _refused(stuck: StuckError, notes: Iterable[str]) -> RebatchResult:
+    return RebatchResult(
+        verdict=verdict_of([Measurement.counting("nodes that cannot be batched", [stuck.node])]),
+        input_shapes={},
+        output_shapes={},
+        rewritten=(),
+        batches=(),
+        sqnr_db=None,
+        node=name_of(stuck.node),
+        cause=str(stuck),
+        notes=tuple(notes),
+        output=None,
+        _model=None,
+    )
 
 
 def _shapes(values: Iterable[ir.Value]) -> dict[str, str]:

@@ -1,6 +1,5 @@
-"""The batch axis of each input, and samples that differ only in their rows."""
+"""Where a model's inputs have their batch, and which other places their declared shapes allow."""
 
-import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,100 +7,114 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from lowcast.data.samples import Samples
 from lowcast.data.signature import Input, inputs_of
-from lowcast.formats.arrays import Array, Tensors, is_float, is_numeric
+from lowcast.formats.arrays import Tensors
 from lowcast.support.errors import InputError, did_you_mean
 
-_ROWS = 3
-_EXTENTS = (32, 24)  # of open axes in made-up inputs
+GivenAxes = Mapping[str, int | None]
+"""What the user says of some inputs: the batch axis, or None for an input that all rows share."""
 
 
 @dataclass(frozen=True)
 class Ports:
+    """The batch axis of every input."""
+
     axes: Mapping[str, int]
     """By input. One that is missing is shared by all rows."""
-    size: int
-    """The batch that the source runs at."""
-    symbol: str | None
-    """The source's name for the batch, if it leaves it open."""
+    declared: int | str
+    """The batch as the source declares it: a size, or the name of an open axis."""
+
+    @property
+    def is_open(self) -> bool:
+        return isinstance(self.declared, str)
+
+    @property
+    def size(self) -> int:
+        """The batch size at which the source is run."""
+        return self.declared if isinstance(self.declared, int) else 1
 
     def batch_of(self, samples: Sequence[Tensors]) -> Tensors:
+        """Join samples into one batch, with the first one's shared inputs."""
         joined = {name: np.concatenate([each[name] for each in samples], axis) for name, axis in self.axes.items()}
         return samples[0] | joined
 
-    def rows(self, sample: Tensors, start: int, count: int) -> Tensors:
-        """They wrap around, if the sample has too few."""
-        wanted = range(start, start + count)
-        return sample | {name: sample[name].take(wanted, axis, mode="wrap") for name, axis in self.axes.items()}
+    def first_rows(self, sample: Tensors, count: int) -> Tensors:
+        """Take `count` rows of a sample, starting over if it has too few."""
+        return sample | {name: sample[name].take(range(count), axis, mode="wrap") for name, axis in self.axes.items()}
+
+    def with_axes(self, changes: GivenAxes) -> "Ports":
+        axes = {**self.axes, **changes}
+        return Ports({name: axis for name, axis in axes.items() if axis is not None}, self.declared)
 
 
-def find_ports(model: ir.Model, given: Mapping[str, int | None]) -> Ports:
-    """The batch is the first size that most inputs start with. `given` overrules that, input by input."""
+@dataclass(frozen=True)
+class Candidate:
+    """One dimension of the inputs that may be the batch."""
+
+    declared: int | str
+    choices: Mapping[str, Sequence[int | None]]
+    """For each input, the axes on which it may have that dimension, the likeliest first. None stands for no axis."""
+
+    @property
+    def ports(self) -> Ports:
+        """Each input's likeliest axis."""
+        return Ports({}, self.declared).with_axes({name: axes[0] for name, axes in self.choices.items()})
+
+
+def candidates_for(model: ir.Model, given: GivenAxes) -> list[Candidate]:
+    """List what could be the batch. An axis that the user gave settles it.
+
+    The usual candidate comes first: the size that most inputs start with. Then come the later axes of that size, and
+    the other sizes of the input that has the most axes.
+    """
     inputs = {each.name: each for each in inputs_of(model)}
+    _check_given(inputs, given)
+    for name, axis in given.items():
+        if axis is not None:
+            return [_candidate(inputs, given, name, axis)]
+
+    shapes = {name: each.shape for name, each in inputs.items() if each.shape and name not in given}
+    if not shapes:
+        raise InputError("No input of the model has an axis that could be the batch. Export it with one.")
+    commonest = Counter(shape[0] for shape in shapes.values()).most_common(1)[0][0]
+    leader = next(name for name, shape in shapes.items() if shape[0] == commonest)
+    richest = max(shapes, key=lambda name: len(shapes[name]))
+    places = [(leader, axis) for axis, size in enumerate(shapes[leader]) if size == commonest]
+    places += [(richest, axis) for axis, size in enumerate(shapes[richest]) if size not in (commonest, 0)]
+    return [_candidate(inputs, given, name, axis) for name, axis in places]
+
+
+def leading_axes(model: ir.Model) -> GivenAxes:
+    """The usual candidate, as given axes, for a caller whose batch comes first by definition."""
+    choices = candidates_for(model, {})[0].choices
+    return {name: 0 for name, axes in choices.items() if axes[0] == 0}
+
+
+def _candidate(inputs: Mapping[str, Input], given: GivenAxes, name: str, axis: int) -> Candidate:
+    """The candidate in which the named input has its batch on that axis."""
+    declared = (inputs[name].shape or ())[axis]
+    settled = {**given, name: axis}
+    choices = {
+        other: [settled[other]] if other in settled else _possible_axes(each.shape or (), declared)
+        for other, each in inputs.items()
+    }
+    return Candidate(declared, choices)
+
+
+def _possible_axes(shape: Sequence[int | str], batch: int | str) -> list[int | None]:
+    matching = [axis for axis, size in enumerate(shape) if size == batch]
+    if len(matching) > 1 and matching[0] > 0:  # such as [3, 1, 1], whose sizes of 1 may be there only to broadcast
+        return [*matching, None]
+    if matching:
+        return [*matching]
+    if isinstance(batch, str):  # an exporter may give the same open size another name in each input
+        return [None, *(axis for axis, size in enumerate(shape) if isinstance(size, str))]
+    return [None]
+
+
+def _check_given(inputs: Mapping[str, Input], given: GivenAxes) -> None:
     for name, axis in given.items():
         if name not in inputs:
             raise InputError(f"The model has no input '{name}'.{did_you_mean(name, inputs)}")
         if axis is not None and axis not in range(len(inputs[name].shape or ())):
             raise InputError(f"'{name}' is {inputs[name]}, so it has no axis {axis}. Count axes from 0.")
-    leading = [shape[axis] for name, axis in given.items() if axis is not None and (shape := inputs[name].shape)]
-    leading = leading or [each.shape[0] for each in inputs.values() if each.shape and each.name not in given]
-    if not leading:
-        raise InputError("No input of the model has an axis that could be the batch. Export it with one.")
-    batch = Counter(leading).most_common(1)[0][0]
-    guessed = {name: _axis_of(batch, each) for name, each in inputs.items()}
-    axes = {name: axis for name, axis in (guessed | dict(given)).items() if axis is not None}
-    return Ports(axes, batch, None) if isinstance(batch, int) else Ports(axes, 1, batch)
-
-
-def _axis_of(batch: int | str, port: Input) -> int | None:
-    axes = [axis for axis, size in enumerate(port.shape or ()) if size == batch]
-    return axes[0] if axes and (axes[0] == 0 or len(axes) == 1) else None
-
-
-def trial_samples(model: ir.Model, ports: Ports, samples: Samples | None) -> tuple[list[Tensors], list[Tensors]]:
-    """Two sets, each of one shape: one to follow through the graph and, if the data allows, another to check on."""
-    if samples is None:
-        first, second = ([_made_up(model, ports, extent, seed) for seed in range(_ROWS)] for extent in _EXTENTS)
-        return first, second
-    real = [ports.rows(sample, 0, ports.size) for sample in itertools.islice(samples, 2 * _ROWS)]
-    return _of_one_shape(real[:_ROWS], ports), _of_one_shape(real[-_ROWS:], ports)
-
-
-def made_distinct(parts: Sequence[Array]) -> list[Array]:
-    """Each row nearer to zero than the last, which keeps indices in range; and random, where rows were equal."""
-    first, random = parts[0], np.random.default_rng(0)
-    if not is_numeric(first) or not first.size:
-        return list(parts)
-    if any(np.array_equal(a, b) for a, b in itertools.combinations(parts, 2)):
-        top = 1 if is_float(first.dtype) else min(max(int(first.max()), 1), 2**31)
-        draws = random.uniform(0, top + 1, (len(parts), *first.shape))
-        draws.reshape(len(parts), -1)[[0, -1], 0] = top, 0
-        parts = list(draws if is_float(first.dtype) else np.floor(draws))
-    if first.dtype == bool:
-        return [np.asarray(part, bool) & (row < len(parts) - 1) for row, part in enumerate(parts)]
-    return [np.asarray(part / (1 + row / 2) if row else part).astype(first.dtype) for row, part in enumerate(parts)]
-
-
-def _made_up(model: ir.Model, ports: Ports, extent: int, seed: int) -> Tensors:
-    """Positive floats, and the integers 0 and 1, which do for tokens, masks and indices alike."""
-    sample = {}
-    for number, port in enumerate(inputs_of(model)):
-        axis = ports.axes.get(port.name)
-        random = np.random.default_rng([number, extent, 0 if axis is None else seed])
-        sizes = enumerate(port.shape or ())
-        shape = [ports.size if at == axis else size if isinstance(size, int) else extent for at, size in sizes]
-        contents = random.uniform(0.05, 1, shape)
-        if not is_float(port.dtype):  # one number for each row is likely a length
-            contents = np.where((contents > 0.3) | (contents.size <= ports.size), 1, 0)
-        sample[port.name] = contents.astype(port.dtype)
-    return sample
-
-
-def _of_one_shape(samples: list[Tensors], ports: Ports) -> list[Tensors]:
-    """Cut to the shortest of each open axis, and all with the first one's shared inputs."""
-    cuts = {name: tuple(map(slice, np.min([each[name].shape for each in samples], 0))) for name in ports.axes}
-    samples = [samples[0] | {name: each[name][cut] for name, cut in cuts.items()} for each in samples]
-    while len(samples) < _ROWS:
-        samples.append(samples[-1] | {name: np.roll(samples[-1][name], 1) for name in ports.axes})
-    return samples

@@ -5,41 +5,51 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from lowcast.extensions.batching.follow import Trail
+from lowcast.extensions.batching.layout import Layout
 from lowcast.extensions.batching.ports import Ports
-from lowcast.extensions.batching.repairs import Batch
+from lowcast.extensions.batching.site import Batch
 from lowcast.graph import edit, walk
 from lowcast.graph.infer import infer_types
 from lowcast.graph.walk import name_of
 
+_Dim = int | str | ir.SymbolicDim | None
+
 
 def resized(source: ir.Model, ports: Ports, trail: Trail, size: int | str) -> ir.Model:
-    """`size` is a number, or the name of an open axis."""
+    """Return a copy with the trail's repairs, declared for a batch of that size or for an open axis of that name."""
     model = source.clone()
-    editor, graph = edit.Editor(model), model.graph
+    graph = model.graph
+    editor = edit.Editor(model)
     batch = Batch(ports.size, size if isinstance(size, int) else _size_at_run_time(editor, ports))
     for node in list(graph):
         if (repair := trail.repairs.get(name_of(node))) is not None:
-            repair(editor.before(node), node, batch)
+            repair(editor, node, batch)
     edit.prune(graph)
+
     for value in walk.values(graph):
         if not value.is_initializer() and value not in graph.inputs and value not in graph.outputs:
             value.shape = None
     for value in graph.inputs:
         if value.name in ports.axes and value.shape is not None:
-            value.shape = _with(value.shape, ports.axes[name_of(value)], size)
+            dims: list[_Dim] = list(value.shape)
+            dims[ports.axes[name_of(value)]] = size
+            value.shape = ir.Shape(dims)
     for value in graph.outputs:
-        if value.shape is not None and value not in graph.inputs and (layout := trail.layouts[name_of(value)]):
-            dims = list(value.shape)
-            dims[layout.axis : layout.axis] = [1] * layout.added
-            value.shape = _with(ir.Shape(dims), layout.axis, _grown(dims[layout.axis], ports, size))
+        layout = trail.layouts[name_of(value)]
+        if layout is not None and value.shape is not None and value not in graph.inputs:
+            value.shape = _output_shape(value.shape, layout, ports, size)
     infer_types(model, "The rebatched model")
     return model
 
 
-def fix_dimensions(model: ir.Model, sizes: Mapping[str, int]) -> None:
+def with_dimensions(source: ir.Model, sizes: Mapping[str, int]) -> ir.Model:
+    """Return a copy whose inputs and outputs declare these sizes in place of the named dimensions."""
+    model = source.clone()
     for value in (*model.graph.inputs, *model.graph.outputs):
         if value.shape is not None:
-            value.shape = ir.Shape([sizes.get(getattr(dim, "value", None) or "", dim) for dim in value.shape])
+            dims = [dim if isinstance(dim, int) else sizes.get(dim.value or "", dim) for dim in value.shape]
+            value.shape = ir.Shape(dims)
+    return model
 
 
 def _size_at_run_time(editor: edit.Editor, ports: Ports) -> ir.Value:
@@ -48,11 +58,17 @@ def _size_at_run_time(editor: edit.Editor, ports: Ports) -> ir.Value:
     return add("Gather", add("Shape", source, type=ir.DataType.INT64), edit.int64(ports.axes[name_of(source)]))
 
 
-def _with(shape: ir.Shape, axis: int, size: int | str | None) -> ir.Shape:
-    return ir.Shape([size if index == axis else dim for index, dim in enumerate(shape)])
-
-
-def _grown(dim: int | ir.SymbolicDim, ports: Ports, size: int | str) -> int | str | None:
-    if dim == ports.size or (ports.symbol is not None and getattr(dim, "value", None) == ports.symbol):
-        return size
-    return dim // ports.size * size if isinstance(dim, int) and isinstance(size, int) else None
+def _output_shape(shape: ir.Shape, layout: Layout, ports: Ports, size: int | str) -> ir.Shape:
+    dims: list[_Dim] = list(shape)
+    if layout.added:
+        dims = [ports.size if dim == ports.declared else dim for dim in dims]
+        dims.insert(layout.axis, size)
+        return ir.Shape(dims)
+    old = shape[layout.axis]
+    if old in (ports.size, ports.declared):
+        dims[layout.axis] = size
+    elif isinstance(old, int) and isinstance(size, int):  # the batch shares the axis
+        dims[layout.axis] = old // ports.size * size
+    else:
+        dims[layout.axis] = None
+    return ir.Shape(dims)
