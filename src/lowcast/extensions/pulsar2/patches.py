@@ -16,6 +16,7 @@ from lowcast.data.samples import made_up_sample
 from lowcast.data.signature import declared_shape, inputs_of
 from lowcast.extensions.batching.follow import StuckError
 from lowcast.extensions.batching.job import rebatched
+from lowcast.extensions.batching.ports import leading_axes
 from lowcast.extensions.pulsar2.binding import Request, by_tensor
 from lowcast.extensions.pulsar2.schema import Config, ConstProcessor, OpProcessor
 from lowcast.formats.arrays import Array
@@ -70,7 +71,7 @@ def opened(model: ir.Model, config: Config, emulator: Emulator, notes: list[str]
 def with_batch(model: ir.Model, size: int | None, emulator: Emulator) -> ir.Model:
     """Return a copy of the model with that batch size, or with an open batch axis for None."""
     try:
-        return rebatched(model, size, {}, None, emulator).model
+        return rebatched(model, size, leading_axes(model), None, emulator).model
     except StuckError as stuck:
         raise InputError(f"The config changes the batch size, but {stuck} Export the model at that size.") from stuck
 
