@@ -20,7 +20,7 @@ from lowcast.evaluate.verdict import Measurement, Verdict, reasons_unverified, v
 from lowcast.extensions.pulsar2 import analysis
 from lowcast.extensions.pulsar2.analysis import Check, LayerPrecision
 from lowcast.extensions.pulsar2.binding import Request, read_request
-from lowcast.extensions.pulsar2.datasets import calibration_samples, folder_samples
+from lowcast.extensions.pulsar2.datasets import folder_samples, read_calibration
 from lowcast.extensions.pulsar2.patches import opened, patched
 from lowcast.extensions.pulsar2.processors import (
     Stage,
@@ -98,12 +98,14 @@ def build(
     progress.announce("Applying the config to the float model")
     sized = patched(source.model, request, emulator.literal)
     stages, outputs = stages_of(sized, settings), output_entries(sized, settings)
-    model = opened(sized, settings, emulator.literal, notes)
+    model, shape_notes = opened(sized, settings, emulator.literal)
+    notes += shape_notes
     reference = with_processors(model, stages, outputs)
     notes += [note for stage in stages.values() for note in stage.notes()]
     pinned, evaluator = pins_of(model, settings, emulator.target, notes), None
     if settings.quant.input_configs:
-        samples = Samples(calibration_samples(request, stages, notes), model)
+        samples, data_notes = read_calibration(request, stages, model)
+        notes += data_notes
         with as_given(source.label):
             evaluator = Evaluator.against(emulator.literal.open(model), source.label, SingleCall(samples))
     trials = _trials(request, sized, evaluator, notes)
@@ -115,7 +117,8 @@ def build(
     progress.announce("Attaching the processors")
     whole = with_processors(draft.model.value, stages, outputs)
     score = None if evaluator is None else _score(reference, whole, stages, outputs, draft, evaluator, emulator)
-    shipped = with_integer_outputs(whole, outputs, notes)
+    shipped, output_notes = with_integer_outputs(whole, outputs)
+    notes += output_notes
     if (complaint := checker_complaint(shipped)) is not None and checker_complaint(model) is None:
         raise RunError(f"The result fails ONNX's checker, so it was not written: {complaint}")
     quant, checks = settings.quant, list[Check]()

@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 
 from lowcast.data.archives import files_in, unpacked
 from lowcast.data.headerless import read_raw
 from lowcast.data.images import IMAGE_SUFFIXES, read_pixels
 from lowcast.data.pickles import read_numpy_objects
 from lowcast.data.readers import read_tensors
-from lowcast.data.samples import Labelled
+from lowcast.data.samples import Labelled, Samples
 from lowcast.data.signature import Input
 from lowcast.extensions.pulsar2.binding import Request, by_tensor
 from lowcast.extensions.pulsar2.processors import Stage, per_channel
@@ -29,8 +30,13 @@ from lowcast.support.errors import InputError, some_of
 _SUFFIXES = {"Image": IMAGE_SUFFIXES, "Numpy": (".npy",), "NumpyObject": (".npy",), "Binary": (".bin", ".raw")}
 
 
-def calibration_samples(request: Request, stages: Mapping[str, Stage], notes: list[str]) -> Iterator[Labelled]:
-    """Unpack the datasets and yield their samples, up to the least calibration_size."""
+class Calibration(NamedTuple):
+    samples: Samples
+    notes: list[str]
+
+
+def read_calibration(request: Request, stages: Mapping[str, Stage], model: ir.Model) -> Calibration:
+    """Unpack the datasets and read them as samples for the model, up to the least calibration_size."""
     entries = by_tensor(request.config.quant.input_configs, stages, "quant.input_configs", "input")
     for name in stages:
         if name not in entries:
@@ -40,10 +46,12 @@ def calibration_samples(request: Request, stages: Mapping[str, Stage], notes: li
         folders = {name: stack.enter_context(unpacked(path)) for name, path in paths.items()}
         datasets = [_Dataset(each, stages[name], folders[each.calibration_dataset]) for name, each in entries.items()]
         rows, unmatched = _matched_rows(datasets)
-        if unmatched:
-            notes.append(f"{unmatched} calibration file names are not in every input's dataset, and were left out.")
         limits = [entry.calibration_size for entry in entries.values() if entry.calibration_size > 0]
-        yield from _batched(datasets, rows[: min(limits, default=len(rows))])
+        samples = Samples(_batched(datasets, rows[: min(limits, default=len(rows))]), model)
+    notes = []
+    if unmatched:
+        notes.append(f"{unmatched} calibration file names are not in every input's dataset, and were left out.")
+    return Calibration(samples, notes)
 
 
 def folder_samples(folder: Path, ports: list[Input]) -> Iterator[Labelled]:

@@ -18,6 +18,7 @@ from lowcast.extensions.batching.follow import StuckError
 from lowcast.extensions.batching.job import rebatched
 from lowcast.extensions.batching.ports import leading_axes
 from lowcast.extensions.pulsar2.binding import Request, by_tensor
+from lowcast.extensions.pulsar2.processors import NotedModel
 from lowcast.extensions.pulsar2.schema import Config, ConstProcessor, OpProcessor
 from lowcast.formats.arrays import Array
 from lowcast.graph import edit, walk
@@ -52,11 +53,12 @@ def patched(source: ir.Model, request: Request, emulator: Emulator) -> ir.Model:
     return model
 
 
-def opened(model: ir.Model, config: Config, emulator: Emulator, notes: list[str]) -> ir.Model:
+def opened(model: ir.Model, config: Config, emulator: Emulator) -> NotedModel:
     """Open the axes in which the config's sizes differ, since one file serves all of them. This may change `model`."""
     compiler = config.compiler
     if compiler.static_batch_sizes and compiler.max_dynamic_batch_size:
         raise InputError("static_batch_sizes and max_dynamic_batch_size exclude each other. Keep one.")
+    notes = []
     names = [port.name for port in inputs_of(model)]
     for name, entry in by_tensor(config.input_processors, names, "input_processors", "input").items():
         for extra in entry.src_extra_shapes:
@@ -65,7 +67,7 @@ def opened(model: ir.Model, config: Config, emulator: Emulator, notes: list[str]
     if max((*compiler.static_batch_sizes, compiler.max_dynamic_batch_size)) > 1:
         notes.append("For the batch sizes asked, the batch axis is open.")
         model = with_batch(model, None, emulator)
-    return model
+    return NotedModel(model, notes)
 
 
 def with_batch(model: ir.Model, size: int | None, emulator: Emulator) -> ir.Model:

@@ -27,6 +27,13 @@ from lowcast.support.errors import InputError
 _TYPES = {"U8": "u1", "S8": "i1", "U16": "u2", "S16": "i2", "U32": "u4", "S32": "i4", "FP16": "f2", "FP32": "f4"}
 
 
+class NotedModel(NamedTuple):
+    """A changed model, and what its user should know about the change."""
+
+    model: ir.Model
+    notes: list[str]
+
+
 class _Normalisation(NamedTuple):
     mean: Array
     std: Array
@@ -300,10 +307,11 @@ def with_processors(model: ir.Model, stages: Mapping[str, Stage], outputs: Mappi
     return model
 
 
-def with_integer_outputs(model: ir.Model, outputs: Mapping[str, OutputProcessor], notes: list[str]) -> ir.Model:
+def with_integer_outputs(model: ir.Model, outputs: Mapping[str, OutputProcessor]) -> NotedModel:
     """Return a copy in which each output that is to be U8 skips its DequantizeLinear."""
     model = model.clone()
     editor = edit.Editor(model)
+    notes = []
     for value in list(model.graph.outputs):
         name = name_of(value)
         entry = outputs.get(name)
@@ -318,7 +326,7 @@ def with_integer_outputs(model: ir.Model, outputs: Mapping[str, OutputProcessor]
         editor.follow_output(value, "float", partial(_stored, last, entry.dst_perm))
         notes.append(f"'{name}' is uint8, with scale {grid.scale.item():.9g} and zero point {grid.zero.item()}.")
     edit.prune(model.graph)
-    return model
+    return NotedModel(model, notes)
 
 
 def _stored(dequantiser: ir.Node, order: Sequence[int], add: Cursor) -> ir.Value:
