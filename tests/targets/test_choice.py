@@ -31,9 +31,9 @@ def test_every_combination_of_paddles_variables(kind, monkeypatch):
         with monkeypatch.context() as patch:
             for suffix in present:
                 patch.setenv(f"XPU_PADDLE_FC_{suffix}", "0")  # being set is all that counts
-            resolver = ComputeTypeResolver(XPU)
-            assert resolver.resolve(kind).name == next(name for key, name in order.items() if key in [*present, ""])
-            assert len(resolver.warnings) == len(set(present) - set(order))
+            resolved = ComputeTypeResolver(XPU).resolve(kind)
+            assert resolved.name == next(name for key, name in order.items() if key in [*present, ""])
+            assert len(resolved.warnings) == len(set(present) - set(order))
 
 
 @pytest.mark.parametrize("kind", PADDLE)
@@ -54,7 +54,21 @@ def test_every_combination_of_settings(kind, monkeypatch):
         elif variable in supported:
             assert (chosen.name, chosen.why) == (variable, "the environment's LOWCAST_COMPUTE_TYPE")
         else:
-            assert (chosen.name, len(resolver.warnings)) == (PADDLE[kind].rpartition("=")[2], int(bool(variable)))
+            assert (chosen.name, len(chosen.warnings)) == (PADDLE[kind].rpartition("=")[2], int(bool(variable)))
+
+
+def test_a_useless_variable_is_one_note_of_each_command(monkeypatch):
+    monkeypatch.setenv("XPU_PADDLE_FC_FLOAT16", "1")
+    model = mlp()
+    data = samples(2, h0=(2, 16))
+    results = [
+        lowcast.inspect(model, target="kunlun-xpu"),
+        lowcast.run(model, data, target="kunlun-xpu"),
+        lowcast.compare(model, model, data=data, target="kunlun-xpu"),
+        lowcast.lower(model, data=data, precision="fp16", target="kunlun-xpu", keep_ops=["MatMul"]),
+    ]
+    for result in results:
+        assert result.notes.count("XPU_PADDLE_FC_FLOAT16 is ignored for float32 inputs.") == 1
 
 
 def test_a_useless_variable_is_a_warning_on_arrays(monkeypatch):

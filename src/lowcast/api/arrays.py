@@ -94,7 +94,7 @@ def _input_type(first: Array, second: Array) -> str:
 
 def _resolve_and_warn(resolver: ComputeTypeResolver, kind: str) -> ResolvedComputeType:
     chosen = resolver.resolve(kind)
-    for warning in resolver.warnings:
+    for warning in chosen.warnings:
         warnings.warn(warning, stacklevel=4)
     return chosen
 

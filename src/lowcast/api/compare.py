@@ -148,7 +148,7 @@ def compare(
         outputs=output_figures(score),
         tensors=found.tensors,
         origin=found.origin,
-        notes=(*notes, *found.notes, *arithmetic_notes(emulator)),
+        notes=(*notes, *found.notes, *arithmetic_notes(emulator, tested.model if runtime is emulator else None)),
         _subject=f"{tested.label} against {trusted.label}",
         _survey=found,
     )

@@ -96,7 +96,7 @@ def inspect(
     samples = None if data is None else Samples(data, source)
     macs = count_macs(source, emulator.literal, samples[0] if samples else None)
     counted = bool(macs) or not any(map(is_heavy, nodes))
-    notes = [*unknown_op_notes(source), *(samples.notes if samples else ()), *arithmetic_notes(emulator)]
+    notes = [*unknown_op_notes(source), *(samples.notes if samples else ()), *arithmetic_notes(emulator, source)]
     if not counted:
         notes.append("Multiply-adds were not counted, as the model did not run. Give a sample with --data.")
     elif (

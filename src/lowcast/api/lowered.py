@@ -78,7 +78,7 @@ def check_and_describe(draft: Draft, source: Loaded, request: Request, evaluator
         *_overflow_notes(source.model, model),
         *_broken_rule_notes(model, request.target),
         *reasons_unverified(measurements),
-        *arithmetic_notes(emulator),
+        *arithmetic_notes(emulator, model),
     ]
     macs = draft.macs or count_macs(model, emulator.literal, first_call(evaluator.workload) if evaluator else None)
     return LowerResult(

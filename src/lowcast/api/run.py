@@ -71,6 +71,6 @@ def run(
     with together():
         for file, results in zip(files, outputs, strict=False):
             write_npz(file, results)
-    notes = [*source.notes, *samples.notes, *arithmetic_notes(emulator)]
+    notes = [*source.notes, *samples.notes, *arithmetic_notes(emulator, source.model if runtime is emulator else None)]
     notes += [*(f"The output '{name}' holds NaN or infinity." for name in sorted(unsound))]
     return RunResult(verdict_of([]), runtime.name, len(samples), tuple(files), tuple(notes), outputs)

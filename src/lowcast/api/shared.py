@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import onnx_ir as ir
@@ -10,6 +11,7 @@ from lowcast.evaluate.evaluator import Metric
 from lowcast.evaluate.tolerance import Tolerance
 from lowcast.graph import walk
 from lowcast.graph.load import Loaded
+from lowcast.runtime.arithmetic.rewrite import compute_types_of
 from lowcast.runtime.emulator import Emulator
 from lowcast.support.errors import InputError
 from lowcast.support.files import PathLike, check_writable
@@ -34,10 +36,18 @@ def emulator_for(target: PathLike, compute_type: Setting | None) -> Emulator:
     return Emulator(hardware, ComputeTypeResolver(hardware, compute_type))
 
 
-def arithmetic_notes(emulator: Emulator) -> list[str]:
-    unknown = ", ".join(emulator.target.unknown)
-    guessed = [f"The target does not know {unknown}, so the usual is assumed there."] if unknown else []
-    return [*guessed, *(emulator.resolver.warnings if emulator.resolver else ())]
+def arithmetic_notes(emulator: Emulator, emulated: ir.Model | None) -> list[str]:
+    """Say what the target leaves unknown, and which environment variables were passed over for the emulated model."""
+    notes = []
+    if unknown := ", ".join(emulator.target.unknown):
+        notes.append(f"The target does not know {unknown}, so the usual is assumed there.")
+    if emulated is not None and emulator.resolver is not None:
+        # A lowered model's nodes have their choices written on them, so the resolver is asked without those.
+        input_types = (each.input_type for each in compute_types_of(emulated, emulator.resolver).values())
+        for input_type in dict.fromkeys(input_types):
+            with suppress(InputError):  # a setting that every such node overrides
+                notes += emulator.resolver.resolve(input_type).warnings
+    return list(dict.fromkeys(notes))
 
 
 def check_emulated(backend: str, *settings: object) -> None:

@@ -78,7 +78,7 @@ class Emulator:
     def later(self, model: ir.Model | Lazy[ir.Model]) -> Lazy[Runner]:
         """`open`, for tasks."""
         if self.resolver is not None and isinstance(model, ir.Model):
-            compute_types_of(model, self.resolver)  # for its errors and warnings, which belong here
+            compute_types_of(model, self.resolver)  # for its errors, which belong here
         return Lazy(Emulator.open, self.portable, model)
 
     def open_fused(self, model: ir.Model, *, frugal: bool) -> Runner:
@@ -101,10 +101,10 @@ def _configure(options: Any) -> None:
 
 def _settled(resolver: ComputeTypeResolver) -> ComputeTypeResolver:
     """One that is told, by its argument, all that this one would choose."""
-    quiet, chosen = replace(resolver, warnings=[]), by_input_type(resolver.argument)
+    chosen = by_input_type(resolver.argument)
     for kind in INPUT_TYPES:
         with suppress(InputError):  # which matters only if the model has such inputs
-            chosen[kind] = quiet.resolve(kind).name
+            chosen[kind] = resolver.resolve(kind).name
     return ComputeTypeResolver(resolver.target, chosen, resolver.most_exact)
 
 

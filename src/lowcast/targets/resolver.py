@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from lowcast.support.errors import InputError, did_you_mean
 from lowcast.targets import Target
@@ -73,7 +73,6 @@ class ComputeTypeResolver:
     argument: Setting | None = None
     most_exact: bool = False
     """Whether the target's most exact type stands in for its default."""
-    warnings: list[str] = field(default_factory=list, compare=False)
 
     def __post_init__(self) -> None:
         for name in by_input_type(self.argument).values():
@@ -97,9 +96,7 @@ class ComputeTypeResolver:
                     raise InputError(f"{obstacle} It was asked for by {source}.")
                 why = "set on the node" if source == "the node" else source
                 return ResolvedComputeType(name, self.known[name], why)
-        chosen = self._from_environment(input_type)
-        self.warnings.extend(warning for warning in chosen.warnings if warning not in self.warnings)
-        return chosen
+        return self._from_environment(input_type)
 
     def _from_environment(self, input_type: str) -> ResolvedComputeType:
         """Follow the first variable that can be honoured, or else the default, with a warning for each that cannot."""
