@@ -8,6 +8,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from lowcast.api.command import command
 from lowcast.api.lowered import LowerResult, check_and_describe
 from lowcast.api.serialise import write_json
 from lowcast.api.shared import check_outputs, tolerance_of
@@ -81,6 +82,7 @@ class BuildResult:
         return to_proto(self._model)
 
 
+@command
 def build(
     config: PathLike | Mapping[str, Any],
     overrides: Mapping[str, Any] | None = None,

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from lowcast.api.command import command
 from lowcast.api.shared import arithmetic_notes, check_emulated, check_signatures, emulator_for, tolerance_of
 from lowcast.data.checkpoints import holds_tensors, read_checkpoints
 from lowcast.data.samples import DataSource, Samples, made_up_sample
@@ -56,6 +57,7 @@ class CompareResult:
     _survey: Survey = field(default=Survey(), repr=False, compare=False)
 
 
+@command
 def compare(
     reference: ModelSource | Mapping[str, Any],
     candidate: ModelSource | Mapping[str, Any],

@@ -4,6 +4,7 @@ import shutil
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from lowcast.api.command import command
 from lowcast.api.serialise import write_json
 from lowcast.api.shared import check_signatures
 from lowcast.data.samples import DataSource, Samples
@@ -52,6 +53,7 @@ class DiagnoseResult:
     _subject: str = field(default="", repr=False, compare=False)
 
 
+@command
 def diagnose(
     model: ModelSource,
     data: DataSource,

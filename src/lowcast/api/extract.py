@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from lowcast.api.command import command
 from lowcast.api.shared import check_outputs, sample_files
 from lowcast.data.samples import DataSource, Samples, made_up_sample
 from lowcast.data.spool import Spool
@@ -80,6 +81,7 @@ class _Selection:
         return [*self.inputs, *self.outputs]
 
 
+@command
 def extract(
     model: ModelSource,
     output: PathLike | None = None,

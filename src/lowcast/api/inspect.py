@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from lowcast.api.command import command
 from lowcast.api.shared import arithmetic_notes, emulator_for
 from lowcast.data.samples import DataSource, Samples
 from lowcast.data.signature import declared_shape
@@ -79,6 +80,7 @@ class InspectResult:
     notes: tuple[str, ...]
 
 
+@command
 def inspect(
     model: ModelSource,
     *,

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
 
+from lowcast.api.command import command
 from lowcast.api.lowered import LowerResult, check_and_describe
 from lowcast.api.shared import check_outputs, emulator_for, tolerance_of
 from lowcast.data.samples import DataSource, Samples
@@ -35,6 +36,7 @@ from lowcast.support.files import PathLike, paths_among, same_file, together
 from lowcast.targets.resolver import Setting
 
 
+@command
 def lower(
     model: ModelSource | PaddleLayer,
     output: PathLike | None = None,

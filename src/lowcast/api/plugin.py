@@ -9,6 +9,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from lowcast.api.command import command
 from lowcast.api.serialise import write_json
 from lowcast.api.shared import check_outputs, emulator_for
 from lowcast.data.samples import DataSource, Samples, made_up_sample
@@ -79,6 +80,7 @@ class PluginResult:
     tensorrt_library: Path | None = None
 
 
+@command
 def plugin(
     model: ModelSource,
     output: PathLike,

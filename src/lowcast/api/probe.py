@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lowcast.api.command import command
 from lowcast.api.shared import check_outputs
 from lowcast.evaluate.verdict import Verdict, verdict_of
 from lowcast.runtime.backends.remote import DEFAULT_TIMEOUT
@@ -36,6 +37,7 @@ class ProbeResult:
     toml: str = field(repr=False)
 
 
+@command
 def probe(
     backend: str, output: PathLike | None = None, *, target: PathLike = "generic", timeout: float = DEFAULT_TIMEOUT
 ) -> ProbeResult:

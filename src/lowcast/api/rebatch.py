@@ -8,6 +8,7 @@ from typing import Literal
 import onnx
 import onnx_ir as ir
 
+from lowcast.api.command import command
 from lowcast.api.shared import check_outputs, emulator_for
 from lowcast.data.samples import DataSource, Samples
 from lowcast.data.signature import declared_shape, inputs_of, spell_shape
@@ -54,6 +55,7 @@ class RebatchResult:
         return to_proto(self._model)
 
 
+@command
 def rebatch(
     model: ModelSource,
     output: PathLike | None = None,
