@@ -13,13 +13,26 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx.parser
 
 import lowcast
 from benchmarks import faulty_backend, judge
 from benchmarks.common import FIVE, SEVEN, feeds, main, ort_quantised, without_vnni
 
 Fault = dict[str, Any]
-KINDS = ("tail", "channel", "rounding", "swap", "some samples", "fused", "two at once", "crash")
+KINDS = (
+    "tail",
+    "channel",
+    "rounding",
+    "swap",
+    "some samples",
+    "fused",
+    "two at once",
+    "crash",
+    "nan",
+    "deep in int8",
+    "in a loop",
+)
 _EACH, _SAMPLES = 7, 6
 _ARITHMETIC = {"Add", "Conv", "Div", "Erf", "Gemm", "MatMul", "Mul", "Relu", "Sigmoid", "Softmax", "Sub"}
 
@@ -42,7 +55,10 @@ class Planter:
         self._right = judge.run(self._model, data)
         types, live = judge.element_types(self._model), {each.name for each in self._model.graph.input}
         self._nodes = []
+        self._in_loops = []
         for node in self._model.graph.node:
+            for body in (each.g for each in node.attribute if node.op_type in ("Loop", "Scan") and each.name == "body"):
+                self._in_loops += [inner for inner in body.node if inner.op_type in _ARITHMETIC]
             if node.op_type != "Shape" and live.intersection(node.input):
                 live.update(node.output)
                 if types.get(node.input[0]) == onnx.TensorProto.FLOAT:
@@ -58,6 +74,11 @@ class Planter:
         raise RuntimeError(f"No {kind} fault changes the outputs of {self.path}.")
 
     def _propose(self, kind: str, rng: random.Random) -> Fault | None:
+        if kind == "in a loop":
+            return {"node": rng.choice(self._in_loops).name, "kind": rng.choice(["tail", "channel", "float16", "nan"])}
+        if kind == "deep in int8":  # with at least two thirds of the quantised layers after it
+            layers = [node for node in self._nodes if node.op_type in ("Conv", "MatMul")]
+            return {"node": rng.choice(layers[: len(layers) // 3]).name, "kind": "tail"}
         quantisers = kind == "rounding" and any(node.op_type == "QuantizeLinear" for node in self._nodes)
         ops = {"QuantizeLinear"} if quantisers else {"Sub", "Div"} if kind == "swap" else _ARITHMETIC
         node = rng.choice([node for node in self._nodes if node.op_type in ops])
@@ -83,20 +104,49 @@ class Planter:
     def _shows(self, fault: Fault) -> bool:
         try:
             live = faulty_backend.session(self._copy(), [fault])
-            return judge.agreement(self._right, [live.run(None, feed) for feed in self.data])[0] < 90
+            results = [live.run(None, feed) for feed in self.data]
+            if fault["kind"] == "nan":
+                return any(np.isnan(array).any() for outputs in results for array in outputs)
+            return judge.agreement(self._right, results)[0] < 90
         except Exception:  # such as a channel of a vector
             return False
+
+
+def recurrent(kind: str, scratch: Path) -> Planter:
+    """A gated recurrent network whose 24 steps are a Loop or a Scan, since no model of the zoo has either."""
+    cell = """a = MatMul(row, w)  b = MatMul(h, u)  s = Add(a, b)  gate = Sigmoid(s)  c = MatMul(row, v)  new = Relu(c)
+        change = Sub(new, h)  step = Mul(gate, change)  next = Add(h, step)  out = MatMul(next, o)"""
+    state, results = "float[2,32] h", "float[2,32] next, float[2,32] out"
+    if kind == "Loop":
+        ports = f"(int64 i, bool go, {state}) => (bool more, {results})"
+        node = f"Loop(steps, , start) <body = cell {ports} {{ more = Identity(go)  row = Gather(x, i)  {cell} }}>"
+    else:
+        node = (
+            f"Scan(start, x) <num_scan_inputs = 1, body = cell ({state}, float[2,32] row) => ({results}) {{ {cell} }}>"
+        )
+    text = f"g (float[24,2,32] x) => (float[24,2,32] y) {{ last, all = {node}  y = Softmax(all) }}"
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 17]> {text}')
+    rng = np.random.default_rng(0)
+    constants = {name: rng.normal(0, 0.2, (32, 32)).astype(np.float32) for name in "wuvo"}
+    constants |= {"start": np.zeros((2, 32), np.float32), "steps": np.array(24)}
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in constants.items())
+    for node in (node for graph in judge.graphs(model.graph) for node in graph.node):
+        node.name = f"{node.output[0]}_{node.op_type}"
+    onnx.save(model, path := scratch / f"{kind}.onnx")
+    return Planter(path, [{"x": rng.normal(size=(24, 2, 32)).astype(np.float32)} for _ in range(_SAMPLES)])
 
 
 def planted(zoo: Path, models: Sequence[str], scratch: Path) -> Iterator[list[object]]:
     planters = {n: Planter(zoo / n / "model.onnx", feeds(zoo / n / "test")[:_SAMPLES]) for n in models if n in FIVE}
     quantised = ort_quantised(zoo / "vits_encoder", scratch / "int8.onnx")
     integer = Planter(quantised, feeds(zoo / "vits_encoder" / "test")[:_SAMPLES])
+    loops = [recurrent(kind, scratch) for kind in ("Loop", "Scan")]
     spec = scratch / "faults.json"
     backend = f"cmd:{shlex.join([sys.executable, faulty_backend.__file__, str(spec)])} {{model}} {{inputs}} {{outputs}}"
     for kind in KINDS:
         pool = [each for name, each in planters.items() if (name, kind) != ("resnet50", "swap")]
-        pool = [integer, *pool] if kind == "rounding" else pool
+        pool = {"rounding": [integer, *pool], "deep in int8": [integer], "in a loop": loops}.get(kind, pool)
+        passed = 0
         exact, launches, sizes = 0, [], []
         for seed in range(_EACH):
             planter = pool[seed % len(pool)]
@@ -105,10 +155,11 @@ def planted(zoo: Path, models: Sequence[str], scratch: Path) -> Iterator[list[ob
             result = lowcast.diagnose(planter.path, planter.data, backend=backend)
             guilty = {fault[key] for fault in faults for key in ("node", "fused_with") if key in fault}
             exact += set(result.nodes) == guilty
+            passed += result.verdict == "pass"
             launches.append(result.launches)
             sizes += [len(fault.before) for fault in result.faults]
             print(kind, planter.path, faults, result.nodes, result.launches, file=sys.stderr, flush=True)
-        yield [kind, f"{exact} of {_EACH}", statistics.median(launches), max(launches), max(sizes, default="-")]
+        yield [kind, passed, f"{exact} of {_EACH}", statistics.median(launches), max(launches), max(sizes, default="-")]
 
 
 def saturation(zoo: Path, models: Sequence[str], scratch: Path) -> Iterator[list[object]]:
@@ -148,7 +199,7 @@ def saturation(zoo: Path, models: Sequence[str], scratch: Path) -> Iterator[list
 
 TABLES = {
     "alarms": (alarms, ("Model", "ONNX Runtime", "Time", "OpenVINO", "Time")),
-    "planted": (planted, ("Fault", "Exact nodes", "Median launches", "Most launches", "Largest reproducer")),
+    "planted": (planted, ("Fault", "Passed", "Exact nodes", "Median launches", "Most launches", "Largest reproducer")),
     "saturation": (saturation, ("Tool", "Commands", "Time", "Nodes left", "Names")),
 }
 

@@ -31,6 +31,9 @@ DAMAGE = {
     flat = Constant<value=int64[1] {-1}>()  count = Reshape(rest, flat)  ones = Expand(one, count)
     column = Concat<axis=0>(flat, ones)  mask = Reshape(hit, column)  gain = Constant<value=float {1.02}>()
     scaled = Mul(right, gain)  wrong = Where(mask, scaled, right)""",
+    "nan": _AXIS.replace("AXIS", "-1")
+    + """ hit = Equal(index, zero)  nought = Sub(right, right)  nan = Div(nought, nought)
+    wrong = Where(hit, nan, right)""",
     "float16": "narrow = Cast<to=10>(right)  wrong = Cast<to=1>(narrow)",
     "clamp": "limit = Constant<value=float {LIMIT}>()  over = Greater(right, limit)  low = Neg(right) "
     "wrong = Where(over, low, right)",

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -66,3 +68,17 @@ def test_what_a_relu_cuts_off_is_no_error():
     data = samples(x=(32, 8))
     quantised = lowcast.lower(model, precision="int8", target="npu", data=data).model
     assert min(each.sqnr_db for each in lowcast.compare(model, quantised, data=data).tensors) > 25
+
+
+@pytest.mark.parametrize(("name", "target"), [("fp16", "generic"), ("fp16", "nvidia"), ("int8", "x86-avx2")])
+def test_a_lowered_model_agrees_with_itself_exactly(name, target):
+    stored = Path(__file__).parents[1] / "released" / "v1"
+    model = stored / f"{name}.onnx"
+    result = lowcast.compare(model, model, data=stored / "sample.npz", target=target)
+    assert (result.verdict, result.sqnr_db) == ("pass", np.inf)
+    assert {each.sqnr_db for each in result.tensors} == {np.inf}
+
+
+def test_a_compute_type_that_is_asked_for_is_still_measured():
+    model = plainly_converted(mlp(width=64))
+    assert lowcast.compare(model, model, data=samples(1, h0=(8, 64)), compute_type="float16-narrow").sqnr_db < 70

@@ -16,7 +16,7 @@ from tests.models import graph, mlp, normal, op_types, run_reproducer, samples
 @pytest.mark.parametrize("kind", ["tail", "channel", "float16"])
 def test_a_wrong_kernel_is_named_and_its_reproducer_shrunk(faulty, kind):
     backend = faulty({"node": "m7_MatMul", "kind": kind})
-    result = lowcast.diagnose(mlp(12, 64), samples(h0=(32, 64)), "out", backend=backend)
+    result = lowcast.diagnose(mlp(12, 64), samples(2, h0=(32, 64)), "out", backend=backend)
     assert (result.stage, result.nodes) == ("kernel", ("m7_MatMul",))
     assert result.launches <= 6
     assert op_types(onnx.load("out/repro/model.onnx")) == ["MatMul"]
@@ -40,7 +40,7 @@ def test_a_few_wrong_elements_on_a_late_sample(faulty):
 
 def test_a_fault_that_exposing_hides(faulty):
     backend = faulty({"node": "h9_Tanh", "kind": "tail", "fused_with": "m8_MatMul"})
-    result = lowcast.diagnose(mlp(40), samples(h0=(4, 16)), backend=backend)
+    result = lowcast.diagnose(mlp(40), samples(2, h0=(4, 16)), backend=backend)
     assert result.nodes == ("m8_MatMul", "h9_Tanh")
     assert result.launches <= 12
 
@@ -49,15 +49,15 @@ def test_two_at_once_of_which_one_is_fused(faulty):
     backend = faulty(
         {"node": "m2_MatMul", "kind": "tail"}, {"node": "h6_Tanh", "kind": "tail", "fused_with": "m5_MatMul"}
     )
-    result = lowcast.diagnose(mlp(8), samples(h0=(4, 16)), "out", backend=backend)
-    assert [fault.nodes for fault in result.faults] == [("m2_MatMul",), ("m5_MatMul", "h6_Tanh")]
+    result = lowcast.diagnose(mlp(8), samples(2, h0=(4, 16)), "out", backend=backend)
+    assert {fault.nodes for fault in result.faults} == {("m2_MatMul",), ("m5_MatMul", "h6_Tanh")}
     assert [run_reproducer(folder)[0] for folder in result.reproducers] == [1, 1]
 
 
 def test_a_quantiser_that_truncates_is_more_than_ties(faulty):
     text = "(float[n] x) => (float[n] y) { t = Tanh(x)  q = QuantizeLinear(t, s, z)  y = DequantizeLinear(q, s, z) }"
     backend = faulty({"node": "q_QuantizeLinear", "kind": "truncate"})
-    result = lowcast.diagnose(graph(text, s=0.01, z=np.int8(0)), samples(x=(256,)), "out", backend=backend)
+    result = lowcast.diagnose(graph(text, s=0.01, z=np.int8(0)), samples(1, x=(256,)), "out", backend=backend)
     assert (result.nodes, result.cause) == (("q_QuantizeLinear",), "coarse rounding")
     assert run_reproducer("out/repro")[0] == 1
 
@@ -90,7 +90,7 @@ def test_a_backend_that_runs_nothing_blames_no_node():
 
 
 def test_an_interrupted_diagnosis_does_not_launch_again(faulty, monkeypatch):
-    model, data, backend = mlp(), samples(h0=(4, 16)), faulty({"node": "m1_MatMul", "kind": "tail"})
+    model, data, backend = mlp(), samples(2, h0=(4, 16)), faulty({"node": "m1_MatMul", "kind": "tail"})
     whole = lowcast.diagnose(model, data, backend=backend).launches
     call = Command._call
 

@@ -11,7 +11,7 @@ import pytest
 import lowcast
 from benchmarks import judge
 from benchmarks.common import without_vnni
-from lowcast.diagnosis.trials import Case
+from lowcast.diagnosis.case import Case
 from lowcast.graph.load import load
 from lowcast.runtime.backends.hosted import HostedOrt
 from tests import cases

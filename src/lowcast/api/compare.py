@@ -1,10 +1,14 @@
 """`compare`: measure a candidate model against its reference, and say where the damage starts."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
+
+import onnx_ir as ir
 
 from lowcast.api.command import command
 from lowcast.api.shared import arithmetic_notes, check_emulated, check_signatures, emulator_for, tolerance_of
@@ -17,17 +21,21 @@ from lowcast.evaluate.evaluator import Evaluator, Metric
 from lowcast.evaluate.figures import Figures, output_figures
 from lowcast.evaluate.tolerance import FLOAT32_TOLERANCE, Tolerance, tolerance_of_arrays, usual_tolerance
 from lowcast.evaluate.verdict import Measurement, Verdict, reasons_unverified, verdict_of
+from lowcast.graph import walk
 from lowcast.graph.load import ModelSource, load
-from lowcast.passes.compute_types import set_compute_types
+from lowcast.graph.walk import name_of
+from lowcast.passes.compute_types import COMPUTE_TYPE_KEY, set_compute_types
 from lowcast.passes.draws import random_nodes, with_fixed_draws
-from lowcast.runtime.arithmetic.rewrite import compute_types_of
+from lowcast.runtime.arithmetic.rewrite import compute_types_of, input_type
 from lowcast.runtime.backends.remote import DEFAULT_TIMEOUT
 from lowcast.runtime.choose import choose_backend
+from lowcast.runtime.emulator import Emulator
 from lowcast.runtime.tasks import open_executor
 from lowcast.runtime.workload import SingleCall
 from lowcast.support.errors import InputError
 from lowcast.support.files import PathLike
-from lowcast.targets.resolver import Setting
+from lowcast.targets import Target
+from lowcast.targets.resolver import ComputeTypeResolver, Setting
 
 _TRACED_SAMPLES = 3
 _MADE_UP_EXTENT = 32
@@ -40,17 +48,17 @@ class CompareResult:
     backend: str
     tolerance: Tolerance
     sqnr_db: float
-    """The worst output's, pooled over samples."""
+    """The SQNR of the worst output, pooled over samples."""
     cosine: float
     metric: float | None
     samples: int
     outputs: tuple[Figures, ...]
     tensors: tuple[TensorFigures, ...]
-    """In the emulator, on the few samples with the largest error."""
+    """Inner tensors, measured in the emulator on the few samples with the largest error."""
     origin: Origin | None
     notes: tuple[str, ...]
     checkpoints: tuple[CheckpointFigures, ...] = ()
-    """Only where two sets of checkpoints were compared."""
+    """This and the next two are set only where two sets of checkpoints were compared."""
     last_good: str | None = None
     first_bad: str | None = None
     _subject: str = field(default="", repr=False, compare=False)
@@ -81,64 +89,62 @@ def compare(
     """
     asked = tolerance_of(min_sqnr, min_cosine, metric, min_metric)
     if holds_tensors(reference) or holds_tensors(candidate):
-        if (
-            data is not None
-            or metric
-            or scheduler is not None
-            or compute_type
-            or node_compute_types
-            or (backend, target) != ("emulator", "generic")
-        ):
+        runs_something = data is not None or scheduler is not None or metric or compute_type or node_compute_types
+        if runs_something or backend != "emulator" or target != "generic":
             raise InputError(
                 "Checkpoints are not run, so --data, --metric, --backend, --target and --scheduler do not apply."
             )
         return _compare_checkpoints(reference, candidate, asked)
+
     assert not isinstance(reference, Mapping) and not isinstance(candidate, Mapping)
     check_emulated(backend, compute_type, node_compute_types)
-    runtime = choose_backend(backend, emulator := emulator_for(target, compute_type), timeout)
-    trusted, tested = load(reference, "the reference"), load(candidate, "the candidate")
+    emulator = emulator_for(target, compute_type)
+    runtime = choose_backend(backend, emulator, timeout)
+    is_emulated = runtime is emulator
+    trusted = load(reference, "the reference")
+    tested = load(candidate, "the candidate")
     notes = check_signatures(trusted, tested)
     set_compute_types(tested.model, node_compute_types or {})
-    tolerance = asked or usual_tolerance(
-        tested.model, trusted.model, emulator.resolver if runtime is emulator else None
-    )
+    tolerance = asked or usual_tolerance(tested.model, trusted.model, emulator.resolver if is_emulated else None)
     samples = Samples(made_up_sample(trusted.model, _MADE_UP_EXTENT) if data is None else data, trusted.model)
+    reference_emulator = emulator.literal
+    if is_emulated:
+        _settle_compute_types(trusted.model, emulator.target)
+        reference_emulator = emulator
+
     with open_executor(scheduler) as executor:
         try:
-            evaluator = Evaluator.against(
-                emulator.literal.later(trusted.model), trusted.label, SingleCall(samples), metric, executor
-            )
+            run_reference = reference_emulator.later(trusted.model)
+            evaluator = Evaluator.against(run_reference, trusted.label, SingleCall(samples), metric, executor)
         except InputError as error:
-            if data is None:
-                raise InputError(
-                    f"{trusted.label} does not run on made-up inputs. Give samples with --data."
-                ) from error
-            raise
-        opened = emulator.later if runtime is emulator else runtime.open
-        score = evaluator.score(opened(with_fixed_draws(tested.model)), activity=f"Running {tested.label}")
-    if scheduler is not None and runtime is not emulator:
-        notes.append(f"Only the reference ran on the cluster; {runtime.name} ran on this machine.")
+            if data is not None:
+                raise
+            raise InputError(f"{trusted.label} does not run on made-up inputs. Give samples with --data.") from error
+        model = with_fixed_draws(tested.model)
+        run_candidate = emulator.later(model) if is_emulated else runtime.open(model)
+        score = evaluator.score(run_candidate, activity=f"Running {tested.label}")
     measurements = tolerance.measure(score)
     if data is None:
         measurements.append(Measurement.missing(_MADE_UP))
+    verdict = verdict_of(measurements)
+
+    if scheduler is not None and not is_emulated:
+        notes.append(f"Only the reference ran on the cluster; {runtime.name} ran on this machine.")
     notes += [*executor.notes, *samples.notes, *reasons_unverified(measurements)]
     if random_nodes(trusted.model):
         notes.append("Random ops were given the same fixed draws on both sides.")
-
-    if runtime is emulator and emulator.resolver is not None:
-        used = Counter(chosen.name for _, chosen in compute_types_of(tested.model, emulator.resolver).values())
-        if used.keys() - {"float32"} or compute_type:
-            counts = ", ".join(f"{number} in {name}" for name, number in used.items()) or "there are none"
-            notes.append(f"The candidate's MatMul, Gemm and Conv ops: {counts}.")
-    verdict = verdict_of(measurements)
-    to_blame = verdict == "fail"
-    if to_blame and runtime != emulator and tolerance.met_by(evaluator.score(emulator.open(tested.model))):
+    if is_emulated:
+        notes += _notes_on_compute_types(tested.model, emulator, even_if_exact=bool(compute_type))
+    graph_is_at_fault = verdict == "fail"
+    if graph_is_at_fault and not is_emulated and tolerance.met_by(evaluator.score(emulator.open(tested.model))):
+        graph_is_at_fault = False
         notes.append(
             f"In the emulator the candidate is within tolerance, so {runtime.name} is at fault, not the graph."
         )
-        to_blame = False
+
     worst = [samples[index] for index in score.worst_samples()[:_TRACED_SAMPLES]]
-    found = survey(trusted.model, tested.model, emulator, worst, tolerance if to_blame else None)
+    broken = tolerance if graph_is_at_fault else None
+    found = survey(trusted.model, tested.model, emulator, worst, broken, reference_emulator)
     return CompareResult(
         verdict=verdict,
         backend=runtime.name,
@@ -156,27 +162,61 @@ def compare(
     )
 
 
+def _settle_compute_types(reference: ir.Model, target: Target) -> None:
+    """Give each of the reference's matrix ops a compute type, so that the candidate's settings do not reach it.
+
+    An op in low precision computes as the target does by default, and one with a compute type of its own keeps that.
+    So a lowered model agrees with itself exactly. Any other op in float32 stays exact, and a compute type that the
+    user asks for applies to the candidate alone, since measuring it is the point of asking.
+    """
+    resolver = ComputeTypeResolver(target)
+    settled = {}
+    for node in walk.nodes(reference.graph):
+        inputs = input_type(node, target)
+        if inputs is None:
+            continue
+        has_default = inputs != "float32" and inputs in target.inputs
+        settled[name_of(node)] = target.inputs[inputs].default if has_default else "float32"
+        if (own := node.metadata_props.get(COMPUTE_TYPE_KEY)) is not None:
+            with suppress(InputError):  # the reference may have been made for another target
+                settled[name_of(node)] = resolver.resolve(inputs, own).name
+    set_compute_types(reference, settled)
+
+
+def _notes_on_compute_types(model: ir.Model, emulator: Emulator, *, even_if_exact: bool) -> list[str]:
+    assert emulator.resolver is not None
+    used = Counter(chosen.name for _, chosen in compute_types_of(model, emulator.resolver).values())
+    if used.keys() <= {"float32"} and not even_if_exact:
+        return []
+    counts = ", ".join(f"{number} in {name}" for name, number in used.items()) or "there are none"
+    return [f"The candidate's MatMul, Gemm and Conv ops: {counts}."]
+
+
 def _compare_checkpoints(reference: Any, candidate: Any, asked: Tolerance) -> CompareResult:
     if not holds_tensors(reference) or not holds_tensors(candidate):
         raise InputError(
             "Give two models, or two sets of checkpoints that exist. To hold a model against checkpoints, use "
             "`lowcast diagnose MODEL --golden CHECKPOINTS`."
         )
-    trusted, tested = read_checkpoints(reference), read_checkpoints(candidate)
+    trusted = read_checkpoints(reference)
+    tested = read_checkpoints(candidate)
     tolerance = asked or tolerance_of_arrays([*trusted.values(), *tested.values()]) or FLOAT32_TOLERANCE
-    if not (found := compare_checkpoints(trusted, tested, tolerance)):
+    found = compare_checkpoints(trusted, tested, tolerance)
+    if not found:
         raise InputError("No checkpoint of one side matches one of the other, by name, value or shape.")
-    bad = next((index for index, each in enumerate(found) if not each.passed), len(found))
-    lone = [name for name in trusted if name not in {each.name for each in found}]
-    measurements = [Measurement.counting("checkpoints that differ", [each for each in found if not each.passed])]
-    if list(trusted)[-1] in lone:  # a run that died early agrees as far as it went
+    good = list(itertools.takewhile(lambda each: each.passed, found))
+    bad = [each for each in found if not each.passed]
+    paired = {each.name for each in found}
+    measurements = [Measurement.counting("checkpoints that differ", bad)]
+    if list(trusted)[-1] not in paired:  # a run that died early agrees as far as it went
         measurements.append(Measurement.missing("The last checkpoint has no match."))
-    notes = [f"Not compared, as nothing matches them: {', '.join(lone)}."] if lone else []
-    notes += [
-        f"'{each.name}' agrees only once it is transposed."
-        for each in found
-        if each.layout == "transposed" and each.passed
-    ]
+
+    notes = []
+    if lone := [name for name in trusted if name not in paired]:
+        notes.append(f"Not compared, as nothing matches them: {', '.join(lone)}.")
+    for each in found:
+        if each.layout == "transposed" and each.passed:
+            notes.append(f"'{each.name}' agrees only once it is transposed.")
     cosines = [each.cosine for each in found]
     return CompareResult(
         verdict=verdict_of(measurements),
@@ -191,6 +231,6 @@ def _compare_checkpoints(reference: Any, candidate: Any, asked: Tolerance) -> Co
         origin=None,
         notes=tuple(notes),
         checkpoints=tuple(found),
-        last_good=found[bad - 1].name if bad else None,
-        first_bad=found[bad].name if bad < len(found) else None,
+        last_good=good[-1].name if good else None,
+        first_bad=bad[0].name if bad else None,
     )

@@ -1,20 +1,33 @@
-"""Say how a node's result went wrong, given that its inputs were right."""
+"""Say how a node of a graph went wrong, given that its inputs were right.
+
+The causes are tried from the most to the least specific: a value outside the range of its type, values cut off at the
+ends of a grid, and then errors of a size that rounding explains. What is left is simply a different result.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from lowcast.evaluate.agreement import Agreement
-from lowcast.formats.arrays import Array, is_float
+from lowcast.formats.arrays import Array, Tensors, is_float
 from lowcast.formats.floats import FloatFormat, peak, spell
 from lowcast.graph import walk
-from lowcast.graph.ops import only_moves, op
+from lowcast.graph.ops import INTEGER_MATRIX, only_moves, op
 
-_MOST = 0.5  # of the noise
-_SUMMING_OPS = {"Add", "Sub", "Sum", "ReduceSum", "ReduceMean", "CumSum", "Mean"}
-_SLACK = 16.0  # times the unit roundoff, that plain rounding can reach within one op
+_ADDITIONS = frozenset({"Add", "Sub", "Sum", "ReduceSum", "ReduceMean", "CumSum", "Mean"})
+SUMS = _ADDITIONS | {"MatMul", "Gemm", "Conv", "LayerNormalization", "InstanceNormalization"}
+"""The ops in which terms can cancel."""
+_ROUNDINGS = 16.0  # times the unit roundoff, that plain rounding can reach within one op
+
+
+class Explanation(NamedTuple):
+    cause: str
+    """A word or two, such as "overflow"."""
+    text: str
+    """The figures behind it, for people."""
 
 
 @dataclass(frozen=True)
@@ -25,16 +38,93 @@ class Evidence:
     number_format: FloatFormat | None
     """The narrowest float type that the node reads or writes."""
     quantised: bool
-    """Whether it reads or writes values that were rounded to a grid."""
-    inputs: Sequence[tuple[str, Array]]
-    """The reference's, by name."""
+    """Whether values were rounded to a grid on the way."""
+    inputs: Tensors
+    """The node's true inputs."""
+
+    @classmethod
+    def at(cls, nodes: Sequence[ir.Node], expected: Array, got: Array, inputs: Tensors) -> "Evidence":
+        """For the result of the first of the nodes. The others, if any, lie between it and its true inputs."""
+        around = [*walk.inputs_of(nodes[0]), *walk.outputs_of(nodes[0])]
+        formats = [FloatFormat.of(v.dtype.numpy()) for v in around if v.dtype and v.dtype.is_floating_point()]
+        narrowest = min(formats, key=lambda each: (each.dtype.itemsize, each.largest), default=None)
+        quantised = any(map(_is_dequantised, around)) or any(map(_multiplies_integers, nodes))
+        return cls(nodes[0].op_type, expected, got, narrowest, quantised, inputs)
 
 
-def evidence_at(node: ir.Node, expected: Array, got: Array, inputs: Sequence[tuple[str, Array]]) -> Evidence:
-    around = [*walk.inputs_of(node), *walk.outputs_of(node)]
-    formats = [FloatFormat.of(v.dtype.numpy()) for v in around if v.dtype and v.dtype.is_floating_point()]
-    narrowest = min(formats, key=lambda each: (each.dtype.itemsize, each.largest), default=None)
-    return Evidence(node.op_type, expected, got, narrowest, any(map(_is_dequantised, around)), inputs)
+def explain(evidence: Evidence) -> Explanation:
+    """The explanation's text is a clause, to follow the node's name."""
+    expected = np.asarray(evidence.expected, np.float64)
+    got = np.asarray(evidence.got, np.float64)
+    if expected.shape != got.shape:
+        shapes = f"{list(got.shape)} instead of {list(expected.shape)}"
+        return Explanation("different result", f"its result has shape {shapes}")
+    finite = np.isfinite(expected)
+    with np.errstate(all="ignore"):
+        found = _out_of_range(evidence, expected, got)
+        if found is None and np.isfinite(got[finite]).all() and (got != expected)[finite].any():
+            found = _clipped(evidence, expected[finite], got[finite])
+            found = found or _rounded(evidence, expected[finite], got[finite])
+    own = Agreement.between(expected, got)
+    what = "NaN or infinity" if own.broken else f"a result that is off by up to {spell(own.largest_error)}"
+    return found or Explanation("different result", f"from the right inputs it gives {what}")
+
+
+def _out_of_range(evidence: Evidence, expected: Array, got: Array) -> Explanation | None:
+    limits = evidence.number_format
+    if limits is None:
+        return None
+    peaks = {f"its input '{name}'": peak(array) for name, array in evidence.inputs.items() if is_float(array.dtype)}
+    peaks["its result"] = peak(expected)
+    for what, size in peaks.items():
+        if size > limits.largest:
+            largest = spell(limits.largest)
+            return Explanation("overflow", f"{what} should reach {spell(size)}, over {limits.name}'s {largest}")
+    for what, size in peaks.items():
+        if 0 < size < limits.smallest_normal:
+            smallest = spell(limits.smallest_normal)
+            return Explanation("underflow", f"{what} is only {spell(size)}, under {limits.name}'s {smallest}")
+    lost = (got == 0) & (expected != 0) & (np.abs(expected) < limits.smallest_normal)
+    is_otherwise_right = Agreement.between(expected, got).relative_noise < (2 * limits.roundoff) ** 2
+    if lost.any() and is_otherwise_right and not evidence.quantised:
+        text = f"{lost.sum():,} of its results are too small for {limits.name}, and become zero"
+        return Explanation("underflow", text)
+    return None
+
+
+def _clipped(evidence: Evidence, expected: Array, got: Array) -> Explanation | None:
+    """Clipping is the cause if most of the noise lies in elements that are stuck at the result's two ends."""
+    noise = (got - expected) ** 2
+    low, high = got.min(), got.max()
+    margin = 4 * np.median(np.sqrt(noise))
+    stuck = ((got == high) & (expected > high + margin)) | ((got == low) & (expected < low - margin))
+    has_ends = evidence.quantised or (stuck.sum() > 1 and low < high)
+    if not has_ends or noise[stuck].sum() <= noise.sum() / 2:
+        return None
+    span = f"{spell(expected.min())} to {spell(expected.max())}"
+    return Explanation("clipping", f"values from {span} are cut to between {spell(low)} and {spell(high)}")
+
+
+def _rounded(evidence: Evidence, expected: Array, got: Array) -> Explanation | None:
+    leaves = f"leaves {Agreement.between(expected, got).sqnr_db:.1f} dB"
+    if evidence.quantised:
+        return Explanation("coarse rounding", f"its quantisation steps are too coarse for its values, which {leaves}")
+    limits = evidence.number_format
+    if limits is None:
+        return None
+    error = np.sqrt(((got - expected) ** 2).mean())
+    signal = np.sqrt((expected**2).mean())
+    if error <= _ROUNDINGS * limits.roundoff * signal:
+        return Explanation("coarse rounding", f"rounding to {limits.name} {leaves}, and what follows magnifies that")
+
+    terms = max((peak(array) for array in evidence.inputs.values() if is_float(array.dtype)), default=0.0)
+    gain = 1 if evidence.op_type in _ADDITIONS else max(terms, _ROUNDINGS)
+    if error > _ROUNDINGS * limits.roundoff * terms * gain:  # more than rounding the inputs explains
+        return None
+    if evidence.op_type in SUMS:
+        return Explanation("cancellation", f"terms near {spell(terms)} cancel to about {spell(signal)}, which {leaves}")
+    text = f"{limits.name} is too coarse for its inputs near {spell(terms)}, which {leaves}"
+    return Explanation("coarse rounding", text)
 
 
 def _is_dequantised(value: ir.Value) -> bool:
@@ -44,63 +134,6 @@ def _is_dequantised(value: ir.Value) -> bool:
     return node is not None and op(node) == "DequantizeLinear"
 
 
-def explain(evidence: Evidence) -> tuple[str, str]:
-    """The cause as one of a few words, and a clause that gives the figures."""
-    expected, got = (np.asarray(each, np.float64) for each in (evidence.expected, evidence.got))
-    if expected.shape != got.shape:
-        return "different result", f"its result has shape {list(got.shape)} instead of {list(expected.shape)}"
-    with np.errstate(all="ignore"):
-        found = _out_of_range(evidence, expected, got)
-        if found is None and np.isfinite(got[np.isfinite(expected)]).all():
-            finite = np.isfinite(expected)
-            found = _inexact(evidence, expected[finite], got[finite])
-    own = Agreement.between(expected, got)
-    how = "NaN or infinity" if own.broken else f"a result that is off by up to {spell(own.largest_error)}"
-    return found or ("different result", f"from the right inputs it gives {how}")
-
-
-def _out_of_range(evidence: Evidence, expected: Array, got: Array) -> tuple[str, str] | None:
-    if (limits := evidence.number_format) is None:
-        return None
-    floats = [(f"its input '{name}'", array) for name, array in evidence.inputs if is_float(array.dtype)]
-    for what, array in (*floats, ("its result", expected)):
-        if peak(array) > limits.largest:
-            return "overflow", f"{what} should reach {spell(peak(array))}, over {limits.name}'s {spell(limits.largest)}"
-    for what, array in (*floats, ("its result", expected)):
-        if 0 < peak(array) < limits.smallest_normal:
-            smallest = spell(limits.smallest_normal)
-            return "underflow", f"{what} is only {spell(peak(array))}, under {limits.name}'s {smallest}"
-    lost = (got == 0) & (expected != 0) & (np.abs(expected) < limits.smallest_normal)
-    if (
-        lost.any()
-        and not evidence.quantised
-        and Agreement.between(expected, got).relative_noise < limits.roundoff**2 * 4
-    ):
-        return "underflow", f"{lost.sum():,} of its results are too small for {limits.name}, and become zero"
-    return None
-
-
-def _inexact(evidence: Evidence, expected: Array, got: Array) -> tuple[str, str] | None:
-    noise = (got - expected) ** 2
-    if not noise.any():
-        return None
-    low, high = got.min(), got.max()
-    step = np.median(np.sqrt(noise)) * 4
-    cut = ((got == high) & (expected > high + step)) | ((got == low) & (expected < low - step))
-    if cut.any() and noise[cut].sum() > _MOST * noise.sum() and (evidence.quantised or (cut.sum() > 1 and low < high)):
-        span = f"{spell(expected.min())} to {spell(expected.max())}"
-        return "clipping", f"values from {span} are cut to between {spell(low)} and {spell(high)}"
-    error, signal = np.sqrt(noise.mean()), np.sqrt((expected**2).mean())
-    own = f"{Agreement.between(expected, got).sqnr_db:.1f} dB"
-    if evidence.quantised:
-        return "coarse rounding", f"its quantisation steps are too coarse for its values, which leaves {own}"
-    if (limits := evidence.number_format) is None:
-        return None
-    if error <= _SLACK * limits.roundoff * signal:
-        return "coarse rounding", f"rounding to {limits.name} leaves {own}, and what follows magnifies that"
-    terms = max((peak(array) for _, array in evidence.inputs if is_float(array.dtype)), default=0.0)
-    if error > _SLACK * limits.roundoff * terms * (1 if evidence.op_type in _SUMMING_OPS else max(terms, _SLACK)):
-        return None
-    if evidence.op_type in _SUMMING_OPS | {"MatMul", "Gemm", "Conv", "LayerNormalization", "InstanceNormalization"}:
-        return "cancellation", f"terms near {spell(terms)} cancel to about {spell(signal)}, which leaves {own}"
-    return "coarse rounding", f"{limits.name} is too coarse for its inputs near {spell(terms)}, which leaves {own}"
+def _multiplies_integers(node: ir.Node) -> bool:
+    reads_bytes = any(value.dtype in (ir.DataType.INT8, ir.DataType.UINT8) for value in walk.inputs_of(node))
+    return op(node) in INTEGER_MATRIX or (bool(node.domain) and reads_bytes)

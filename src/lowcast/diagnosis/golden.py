@@ -1,18 +1,25 @@
-"""The graph stage against tensors that the original framework gave."""
+"""The graph stage against golden tensors: those that the original framework gave.
+
+Golden tensors have other names and layouts than the model's, so they are paired first. If the last ones fit, the
+model is right. Otherwise every paired tensor is recomputed from the golden values before it, and the first that
+still differs lies just after the fault.
+"""
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
 from lowcast.data.checkpoints import checkpoint_runs, read_checkpoints
-from lowcast.diagnosis.causes import evidence_at, explain
+from lowcast.diagnosis.causes import Evidence, explain
 from lowcast.diagnosis.checkpoints import agreement_beside_masks
-from lowcast.diagnosis.finding import Fault
-from lowcast.diagnosis.graph import GraphCheck, rounding_tolerance, segment
-from lowcast.diagnosis.pairing import Match, align, pair, pair_the_rest
+from lowcast.diagnosis.finding import Fault, Findings
+from lowcast.diagnosis.graph_stage import GraphCheck, nodes_between, rounding_tolerance
+from lowcast.diagnosis.pairing import Match, align, pair_by_name_and_value, pair_by_shape
+from lowcast.evaluate.agreement import Agreement
 from lowcast.evaluate.score import Score
 from lowcast.evaluate.tolerance import Tolerance, coarsest_ladder, tolerance_of_arrays, usual_tolerance
 from lowcast.formats.arrays import Array, Tensors
@@ -28,112 +35,150 @@ from lowcast.support.files import PathLike
 GoldenSource = PathLike | Mapping[str, Any] | Iterable[Mapping[str, Any] | PathLike]
 
 
-def golden_runs(source: GoldenSource, samples: int) -> list[Any]:
+def check_golden(check: GraphCheck, model: ir.Model, source: GoldenSource, asked: Tolerance) -> Findings:
+    """Hold the model against the golden tensors of each sample that has some, up to the first that differs."""
+    samples = check.samples
+    runs = _golden_runs(source, len(samples))
+    if not 0 < len(runs) <= len(samples):
+        raise InputError(f"There are golden tensors for {len(runs)} samples, but {len(samples)} samples.")
+    found = Findings()
+    if len(runs) < len(samples):
+        found = Findings(notes=(f"Golden tensors cover only the first {len(runs)} of {len(samples)} samples.",))
+
+    fixed = fixed_values(model.graph, given_shapes=False)
+    results = observable_results(model)
+    names = [name for name, value in results.items() if value.graph is model.graph and value not in fixed]
+    observer = Observer(model, check.emulator, names)
+    tolerance = asked
+    for index, run in enumerate(progress.track(runs, "Comparing with the golden tensors")):
+        sample = samples[index]
+        golden = {name: array for name, array in read_checkpoints(run).items() if name not in sample}
+        tolerance = tolerance or _default_tolerance(model, sample, golden)
+        tensors = observer(sample)
+        seen = {name: tensors[name] for name in names}
+        found += _Comparison(check, model, tolerance, sample, samples.labels[index], golden, seen).findings()
+        if found.faults:
+            break
+    return found
+
+
+def _golden_runs(source: GoldenSource, samples: int) -> list[Any]:
     """What `read_checkpoints` takes, for each sample that has golden tensors."""
-    if not isinstance(source, str | os.PathLike):
-        return [source] if isinstance(source, Mapping) else list(source)
-    return checkpoint_runs(Path(source), samples)
+    if isinstance(source, str | os.PathLike):
+        return checkpoint_runs(Path(source), samples)
+    return [source] if isinstance(source, Mapping) else list(source)
 
 
-class GoldenCheck:
-    def __init__(self, check: GraphCheck, model: ir.Model, tolerance: Tolerance) -> None:
-        self._check, self._model, self._tolerance = check, model, tolerance
-        fixed = fixed_values(model.graph, given_shapes=False)
-        self._values = {n: v for n, v in observable_results(model).items() if v.graph is model.graph and v not in fixed}
-        self._outputs = [name_of(value) for value in model.graph.outputs]
-        self._run = Observer(model, check.emulator, self._values)
+def _default_tolerance(model: ir.Model, sample: Tensors, golden: Tensors) -> Tolerance:
+    if coarsest_ladder(model) is not None:
+        return usual_tolerance(model)
+    return tolerance_of_arrays(golden.values()) or rounding_tolerance(model, sample)
 
-    def fault(self, runs: list[Any]) -> Fault | None:
-        samples = self._check.samples
-        if len(runs) > len(samples) or not runs:
-            raise InputError(f"There are golden tensors for {len(runs)} samples, but {len(samples)} samples.")
-        if len(runs) < len(samples):
-            self._check.notes.append(f"Golden tensors cover only the first {len(runs)} of {len(samples)} samples.")
-        for index, source in enumerate(progress.track(runs, "Comparing with the golden tensors")):
-            sample, golden = samples[index], read_checkpoints(source)
-            golden = {name: array for name, array in golden.items() if name not in sample}
-            self._tolerance = self._tolerance or self._usual(sample, golden)
-            results = self._run(sample)
-            seen = {name: results[name] for name in self._values}
-            if (fault := self._judge(sample, golden, seen, samples.labels[index])) is not None:
-                return fault
-        return None
 
-    def _usual(self, sample: Tensors, golden: Tensors) -> Tolerance:
-        if coarsest_ladder(self._model) is not None:
-            return usual_tolerance(self._model)
-        return tolerance_of_arrays(golden.values()) or rounding_tolerance(self._model, sample)
+@dataclass(frozen=True)
+class _Comparison:
+    """One sample's golden tensors beside the model's, which are called their twins once they are paired."""
 
-    def _judge(self, sample: Tensors, golden: Tensors, seen: Tensors, label: str) -> Fault | None:
-        pairs = self._with_outputs(golden, seen, self._in_order(golden, seen, pair(golden, seen, exclusive=False)))
-        fitting = {name for name, (twin, _) in pairs.items() if self._fits(golden[name], seen[twin], twin)}
-        finals = [name for name, (twin, _) in pairs.items() if twin in self._outputs] or list(golden)[-1:]
+    check: GraphCheck
+    model: ir.Model
+    tolerance: Tolerance
+    sample: Tensors
+    label: str
+    golden: Tensors
+    seen: Tensors
+
+    def findings(self) -> Findings:
+        pairs = pair_by_name_and_value(self.golden, self.seen, exclusive=False)
+        pairs = self._with_outputs(self._without_strays(pairs))
+        fitting = {name for name, match in pairs.items() if self._fits(self.golden[name], match.twin)}
+        finals = [name for name, match in pairs.items() if match.twin in self._outputs] or list(self.golden)[-1:]
         if fitting.issuperset(finals):
-            lone = [name for name in golden if name not in pairs]
-            unseen = [name for name in self._outputs if all(twin != name for twin, _ in pairs.values())]
-            self._check.notes.extend([f"The model has no tensor like the golden {', '.join(lone)}."] * bool(lone))
-            self._check.notes.extend([f"No golden tensor covers the output {', '.join(unseen)}."] * bool(unseen))
-            return None
-        start = max((at + 1 for at, name in enumerate(golden) if name in fitting), default=0)
-        pairs = pair_the_rest(golden, seen, pairs, start)
-        if not pairs:
-            raise InputError(f"No golden tensor matches one of the model's on {label}. Are they from that sample?")
-        truth = {twin: self._aligned(golden[name], seen[twin], twin) for name, (twin, _) in pairs.items()}
-        usable = {twin: array for twin, array in truth.items() if array.shape == seen[twin].shape}
-        forced = Observer(self._model, self._check.emulator, truth, replace=usable)(sample, usable)
-        own = {twin: agreement_beside_masks(truth[twin], forced[twin]) for twin in seen if twin in truth}
-        bad = [twin for twin, error in own.items() if not self._tolerance.met_by(Score({0: {twin: error}}))]
-        if not bad and all(self._fits(truth[twin], seen[twin], twin) for twin in truth):
-            detail = f"The model computes nothing like the last golden tensor, '{list(golden)[-1]}'."
-            return Fault("graph", (), "different result", detail, sample=label)
-        twin = bad[0] if bad else max(own, key=lambda name: own[name].relative_noise)
-        name, how = next((name, how) for name, (each, how) in pairs.items() if each == twin)
-        return self._describe(twin, f"the golden '{name}' (paired by {how})", sample | truth, forced[twin], label)
+            return Findings(notes=self._notes_on_unpaired(pairs))
+        after_last_fit = max((at + 1 for at, name in enumerate(self.golden) if name in fitting), default=0)
+        return self._locate(pair_by_shape(self.golden, self.seen, pairs, after_last_fit))
 
-    def _in_order(self, golden: Tensors, seen: Tensors, pairs: dict[str, Match]) -> dict[str, Match]:
-        """A twin that is only similar must come after the one before it."""
-        position, reached, kept = {name: index for index, name in enumerate(seen)}, -1, {}
-        for name, (twin, how) in pairs.items():
-            if how == "name" or position[twin] >= reached or self._fits(golden[name], seen[twin], twin):
-                kept[name], reached = (twin, how), position[twin]
+    @property
+    def _outputs(self) -> list[str]:
+        return [name_of(value) for value in self.model.graph.outputs]
+
+    def _without_strays(self, pairs: dict[str, Match]) -> dict[str, Match]:
+        """Drop each pair whose twin is only similar, and comes before the twin of the golden tensor before it."""
+        position = {name: index for index, name in enumerate(self.seen)}
+        reached = -1
+        kept = {}
+        for name, match in pairs.items():
+            if match.by == "name" or position[match.twin] >= reached or self._fits(self.golden[name], match.twin):
+                kept[name] = match
+                reached = position[match.twin]
         return kept
 
-    def _with_outputs(self, golden: Tensors, seen: Tensors, pairs: dict[str, Match]) -> dict[str, Match]:
-        """Outputs come last on both sides, so they pair by size whatever their values."""
-        only_outputs = len(golden) <= len(self._outputs)
-        for output in reversed(self._outputs):
-            if output in seen and all(twin != output for twin, _ in pairs.values()):
-                spare = [
-                    name
-                    for name in list(golden)[-len(self._outputs) :]
-                    if name not in pairs
-                    or (only_outputs and pairs[name][1] == "value" and pairs[name][0] not in self._outputs)
-                    if golden[name].size == seen[output].size
-                ]
-                pairs |= {spare[-1]: (output, "shape")} if spare else {}
+    def _with_outputs(self, pairs: dict[str, Match]) -> dict[str, Match]:
+        """Outputs come last on both sides, so pair those that are left by their size, whatever their values."""
+        pairs = dict(pairs)
+        outputs = self._outputs
+
+        def is_free(name: str) -> bool:
+            if name not in pairs:
+                return True
+            # Where there are no more golden tensors than outputs, a likeness to an inner tensor is chance.
+            return len(self.golden) <= len(outputs) and pairs[name].by == "value" and pairs[name].twin not in outputs
+
+        for output in reversed(outputs):
+            if output in self.seen and all(match.twin != output for match in pairs.values()):
+                last = list(self.golden)[-len(outputs) :]
+                if spare := [n for n in last if is_free(n) and self.golden[n].size == self.seen[output].size]:
+                    pairs[spare[-1]] = Match(output, "shape")
         return pairs
 
-    def _aligned(self, want: Array, got: Array, twin: str) -> Array:
-        """An output of the right shape must not be transposed: its users would never know."""
-        return want if twin in self._outputs and want.shape == got.shape else align(want, got)[0]
+    def _notes_on_unpaired(self, pairs: dict[str, Match]) -> tuple[str, ...]:
+        notes = []
+        if lone := [name for name in self.golden if name not in pairs]:
+            notes.append(f"The model has no tensor like the golden {', '.join(lone)}.")
+        twins = {match.twin for match in pairs.values()}
+        if uncovered := [name for name in self._outputs if name not in twins]:
+            notes.append(f"No golden tensor covers the output {', '.join(uncovered)}.")
+        return tuple(notes)
 
-    def _fits(self, want: Array, got: Array, twin: str) -> bool:
-        return self._tolerance.met_by(Score({0: {"": agreement_beside_masks(self._aligned(want, got, twin), got)}}))
+    def _locate(self, pairs: dict[str, Match]) -> Findings:
+        """Blame the first twin that is wrong even when it is computed from golden values, or else the worst."""
+        if not pairs:
+            raise InputError(f"No golden tensor matches one of the model's on {self.label}. Are they from that sample?")
+        truth = {match.twin: self._aligned(self.golden[name], match.twin) for name, match in pairs.items()}
+        given = {twin: array for twin, array in truth.items() if array.shape == self.seen[twin].shape}
+        forced = Observer(self.model, self.check.emulator, truth, replace=given)(self.sample, given)
+        own = {twin: agreement_beside_masks(truth[twin], forced[twin]) for twin in self.seen if twin in truth}
+        bad = [twin for twin, agreement in own.items() if not self._accepts(agreement)]
+        if not bad and all(self._fits(array, twin) for twin, array in truth.items()):
+            detail = f"The model computes nothing like the last golden tensor, '{list(self.golden)[-1]}'."
+            return Findings((Fault("graph", (), "different result", detail, sample=self.label),))
+        twin = bad[0] if bad else max(own, key=lambda name: own[name].relative_noise)
+        name = next(name for name, match in pairs.items() if match.twin == twin)
+        return self._blame(name, pairs[name], self.sample | truth, forced[twin])
 
-    def _describe(self, twin: str, golden: str, truth: Tensors, got: Array, label: str) -> Fault:
-        value = self._values[twin]
-        nodes, node = segment(self._model, [value], truth), value.producer()
-        assert node is not None
-        fixed = fixed_values(self._model.graph, given_shapes=True)
-        suspects = [each for each in nodes if each.outputs[0] not in fixed]
-        suspects = [each for each in suspects if not only_moves(each)] or suspects
-        inputs = [(name_of(v), truth[name_of(v)]) for v in walk.inputs_of(node) if v.name in truth]
-        cause, clause = explain(evidence_at(node, truth[twin], got, inputs))
-        where = f"{suspects[0].op_type} '{suspects[0].name}'"
-        if len(suspects) > 1:
-            where = (
-                f"one of the {len(suspects)} nodes from {where} to '{node.name}' (more checkpoints would tell which)"
-            )
-        detail = f"'{twin}' departs from {golden} at {where}: {clause}."
-        fault = Fault("graph", tuple(map(name_of, suspects)), cause, detail, sample=label)
-        return self._check.with_reproducer(fault, self._model, node, truth)
+    def _blame(self, golden_name: str, match: Match, truth: Tensors, got: Array) -> Findings:
+        """Blame the nodes between the twin and the golden tensors before it, as far as they compute anything."""
+        value = observable_results(self.model)[match.twin]
+        last = value.producer()
+        assert last is not None
+        fixed = fixed_values(self.model.graph, given_shapes=True)
+        nodes = [node for node in nodes_between(self.model, truth, [value]) if node.outputs[0] not in fixed]
+        nodes = [node for node in nodes if not only_moves(node)] or nodes or [last]
+        inputs = {name: truth[name] for name in map(name_of, walk.inputs_of(last)) if name in truth}
+        cause, clause = explain(Evidence.at([last], truth[match.twin], got, inputs))
+        where = f"{nodes[0].op_type} '{nodes[0].name}'"
+        if len(nodes) > 1:
+            where = f"one of the {len(nodes)} nodes from {where} to '{last.name}' (more checkpoints would tell which)"
+        detail = f"'{match.twin}' departs from the golden '{golden_name}' (paired by {match.by}) at {where}: {clause}."
+        fault = Fault("graph", tuple(map(name_of, nodes)), cause, detail, sample=self.label)
+        return self.check.with_reproducer(fault, self.model, last, truth)
+
+    def _aligned(self, want: Array, twin: str) -> Array:
+        """A golden tensor in its twin's layout. An output of the right shape is never transposed to fit."""
+        got = self.seen[twin]
+        return want if twin in self._outputs and want.shape == got.shape else align(want, got).array
+
+    def _fits(self, want: Array, twin: str) -> bool:
+        return self._accepts(agreement_beside_masks(self._aligned(want, twin), self.seen[twin]))
+
+    def _accepts(self, agreement: Agreement) -> bool:
+        return self.tolerance.met_by(Score({0: {"": agreement}}))

@@ -1,33 +1,28 @@
-"""Find the nodes at which a backend departs from the oracle, in few launches.
+"""Turn the evidence of a fault into the nodes to blame and the smallest case that fails.
 
-One launch with every tensor exposed checks all kernels at once. If exposing changes the outputs, the fault needs a
-fusion, and sparser checkpoints are tried until it shows with some of them in place.
+There is one function for each kind of evidence: a launch that gave no result, a group of suspects, and outputs that
+are wrong although no view shows why.
 """
 
-import itertools
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 
-from lowcast.diagnosis.reduce import Reducer
-from lowcast.diagnosis.symptoms import describe_symptom
-from lowcast.diagnosis.trials import Case, Failure, Miss
-from lowcast.evaluate.score import Score, agreements_of
-from lowcast.evaluate.tolerance import FLOAT32_TOLERANCE, coarsest_ladder
-from lowcast.formats.arrays import Array, Tensors, is_numeric
-from lowcast.graph import walk
-from lowcast.graph.cut import ancestors, fixed_values
-from lowcast.graph.ops import INTEGER_MATRIX, QUANTISERS, is_heavy, only_moves, op
+from lowcast.diagnosis.case import Case, Failure, Miss, Trial, failing_on, noise_between
+from lowcast.diagnosis.examine import Examination
+from lowcast.diagnosis.shrink_graph import Parts, shrink_graph
+from lowcast.diagnosis.suspects import Suspect
+from lowcast.formats.arrays import Tensors
+from lowcast.graph import edit, walk
+from lowcast.graph.cut import ancestors
 from lowcast.graph.walk import name_of
 from lowcast.runtime.backends.base import Backend
-from lowcast.runtime.oracle.estimate import Estimate, distance
-from lowcast.support import progress
-from lowcast.support.errors import LaunchError, RunError
+from lowcast.support.errors import LaunchError
 
-_MOST_FAULTS = 3  # kinds that get a reproducer each
-_WRONG = "wrong numbers"
+_SHORTEST_TELLING_NAME = 4  # characters; a shorter name may be in an error message by chance
+_MUCH_MORE_NOISE = 30.0
 
 
 @dataclass(frozen=True)
@@ -35,178 +30,128 @@ class Located:
     failure: Failure
     """The smallest failing case."""
     nodes: tuple[str, ...]
-    """Its nodes, and others that fail in the same way."""
+    """The nodes to blame: the failing case's, and others that fail in the same way."""
+    sample: str
+    effect: float
+    """Noise over signal at the whole model's outputs."""
     still_fails: Callable[[Backend], bool]
-    """Whether the whole model shows it on another backend."""
+    """Whether the whole model shows the fault on another backend, such as one with other options."""
+    remark: str = ""
+    """A sentence to add to the description of the failure."""
+
+    @classmethod
+    def in_whole(cls, case: Case, sample: str, failure: Failure, effect: float) -> "Located":
+        """A fault that shows in the whole model's own outputs. No node is blamed if it could not be shrunk at all."""
+        nodes = () if failure.case is case and len(case.nodes) > 1 else failure.case.own_nodes
+        return cls(failure, nodes, sample, effect, lambda backend: case.on(backend) is not None)
 
 
-def is_quantised(model: ir.Model) -> bool:
-    return any(node.op_type in QUANTISERS | INTEGER_MATRIX for node in walk.nodes(model.graph))
+def locate_launch_error(case: Case, sample: str, backend: Backend, error: LaunchError) -> Located:
+    """Bisect for the nodes that a backend crashes on, hangs on or refuses. A node that it names is tried first."""
+    parts = Parts(case, failing_on(backend, error.cause))
+    named = [
+        node for node in case.nodes if len(name_of(node)) >= _SHORTEST_TELLING_NAME and name_of(node) in str(error)
+    ]
+    likeliest = sorted(named, key=lambda node: len(name_of(node)))[-1:]
+    failure = shrink_graph(parts, likeliest if likeliest and parts.fail(likeliest) else case.nodes)
+    return Located.in_whole(case, sample, failure or Failure(case, error), math.inf)
 
 
-@dataclass
-class Locator:
-    case: Case
-    backend: Backend
-    notes: list[str]
-    found: list[Located] = field(default_factory=list)
+def locate_suspects(group: Sequence[Suspect], backend: Backend) -> Located:
+    """Shrink around the first of a group of suspects, and blame the others too if its kernel is wrong by itself."""
+    first = group[0]
+    failure = _shrink_around(first, backend)
+    if failure is None:
+        failure = _in_context(first, backend)
+        nodes = tuple(map(name_of, first.region))
+    else:
+        nodes = failure.case.own_nodes
+    if nodes == (first.node.name,):
+        nodes += tuple(name_of(suspect.node) for suspect in group[1:] if len(suspect.region) == 1)
+    tensors = {suspect.tensor for suspect in group}
 
-    def failed_launch(self, error: LaunchError) -> list[Located]:
-        reducer = Reducer(self.case, self.backend, error.cause)
-        named = [node for node in self.case.nodes if len(name_of(node)) > 3 and name_of(node) in str(error)]
-        suspect = max(named, key=lambda node: len(name_of(node)), default=None)
-        failure = reducer.reduce([suspect] if suspect and reducer.fails([suspect]) else self.case.nodes)
-        return [self._end_to_end(failure or Failure(self.case, error))]
-
-    def examine(self, got: Tensors) -> list[Located]:
-        """The faults behind these outputs; none if rounding explains them."""
-        case, each_is_right = self.case, False
-        guilty: set[str] = set()  # the tensors around nodes that are known to be wrong
-        for names, dense in _checkpoints(case):
-            progress.announce(f"Checking {len(names):,} tensors against the oracle")
-            names |= guilty
-            try:
-                seen = self.backend.open(case.exposing(names))(case.sample)
-            except LaunchError as error:
-                self.notes.append(f"The backend could not give {len(names):,} inner tensors as outputs. {error}")
-                continue
-            misses = [miss for miss in case.own_misses(seen) if miss.tensor not in guilty]
-            self._follow(misses, names, fused=each_is_right)
-            each_is_right |= dense
-            for node in filter(None, (case.values[miss.tensor].producer() for miss in misses)):
-                guilty |= {name_of(value) for value in (*node.outputs, *walk.inputs_of(node))} & case.values.keys()
-            if _same(got, seen) or (self.found and not dense) or not self._differs(got, seen):
-                return self.found
-        if not self.found and (misses := case.misses(got)):
-            failure = Reducer(case, self.backend, _WRONG).reduce(case.nodes)
-            self.found.append(self._end_to_end(failure or Failure(case, misses[0])))
-        return self.found
-
-    def _differs(self, got: Tensors, seen: Tensors) -> bool:
-        """Whether exposing changed the outputs by more than rounding."""
-        # One index near a tie can make the oracle's bounds wide. A needless look costs only launches.
-        changes = Score({0: agreements_of(got, seen)})
-        if coarsest_ladder(self.case.model) is None and not FLOAT32_TOLERANCE.met_by(changes):
-            return True
-        for name, expected in self.case.expected.items():
-            if expected.draws is None or not isinstance(expected.exact, np.ndarray) or not is_numeric(got[name]):
-                continue
-            if got[name].shape != seen[name].shape:
-                return True
-            if got[name].shape == expected.exact.shape:
-                both_nan = (got[name] != got[name]) & (seen[name] != seen[name])
-                if ((distance(seen[name], got[name]) > expected.tolerance) & ~both_nan).any():
-                    return True
-        return False
-
-    def _follow(self, misses: list[Miss], names: Collection[str], *, fused: bool) -> None:
-        """Reduce the first miss of each kind that reaches the outputs."""
-        case, known = self.case, {self.case.values[name] for name in names}
-        segments = {miss.tensor: ancestors([case.values[miss.tensor]], known) for miss in misses}
-        kinds: dict[frozenset[str], list[Miss]] = {}
-        for miss in misses:
-            nodes = segments[miss.tensor]
-            kinds.setdefault(frozenset(map(op, filter(is_heavy, nodes))) or frozenset([op(nodes[0])]), []).append(miss)
-        reducer = Reducer(case, self.backend, _WRONG, fused=fused)
-        for alike in kinds.values():
-            node = segments[alike[0].tensor][0]
-            if len(self.found) >= _MOST_FAULTS:
-                self.notes.append(f"{op(node)} '{node.name}' is wrong too, and was not followed up.")
-            elif (first := next(filter(self._matters, alike[:3]), None)) is None:
-                self.notes.append(f"{op(node)} '{node.name}' departs from the oracle, with no effect on the outputs.")
-            elif (reduced := self._reduce(reducer, first, segments[first.tensor])) is not None:
-                failure, blamed = reduced
-                if _is_overflow(failure) and any(_is_overflow(each.failure) for each in self.found):
-                    continue  # a type that is too narrow fails again wherever the large values go
-                if blamed == [segments[first.tensor][0].name]:  # a kernel that is wrong by itself
-                    blamed += [name_of(segments[miss.tensor][0]) for miss in alike if len(segments[miss.tensor]) == 1]
-                self.found.append(Located(failure, tuple(dict.fromkeys(blamed)), self._recheck(names, alike)))
-
-    def _reduce(self, reducer: Reducer, miss: Miss, segment: list[ir.Node]) -> tuple[Failure, list[str]] | None:
-        """With more and more context, until the fault shows. Returns the nodes to blame too."""
-        before = ancestors([self.case.values[miss.tensor]])
-        failure = (
-            reducer.reduce(segment)
-            or (reducer.fails(nearby := _with_neighbours(segment)) and reducer.reduce(nearby))
-            or (reducer.fails(before) and reducer.reduce(before))
-        )
-        if failure:
-            return failure, failure.case.own_nodes
-        failure = Case(self.case.exposing([miss.tensor]), self.case.sample).on(self.backend)
-        return None if failure is None else (failure, list(map(name_of, segment)))
-
-    def _matters(self, miss: Miss) -> bool:
-        """Whether the wrong elements, planted in the oracle's run, move an output."""
-        if self.case.values[miss.tensor].is_graph_output() or miss.got.shape != miss.expected.exact.shape:
-            return True
-
-        def plant(name: str, estimate: Estimate) -> Array | None:
-            if name != miss.tensor:
-                return None
-            with np.errstate(all="ignore"):
-                return np.where(miss.wrong, miss.got, estimate.exact).astype(estimate.exact.dtype)
-
+    def still_fails(other: Backend) -> bool:
         try:
-            moved = self.case.oracle.exact(self.case.sample, plant)
-        except (RunError, ValueError):
+            seen = first.case.observe(other, first.shown)
+        except LaunchError:
             return True
-        return any(each.wrong(moved[name]).any() for name, each in self.case.ideal.items())
+        return any(miss.tensor in tensors for miss in first.case.own_misses(seen))
 
-    def _recheck(self, names: Collection[str], misses: list[Miss]) -> Callable[[Backend], bool]:
-        case, tensors = self.case, {miss.tensor for miss in misses}
-
-        def still_fails(backend: Backend) -> bool:
-            try:
-                seen = backend.open(case.exposing(names))(case.sample)
-            except LaunchError:
-                return True
-            return any(miss.tensor in tensors for miss in case.own_misses(seen))
-
-        return still_fails
-
-    def _end_to_end(self, failure: Failure) -> Located:
-        nodes = () if failure.case is self.case and len(self.case.nodes) > 1 else failure.case.own_nodes
-        return Located(failure, tuple(nodes), lambda backend: self.case.on(backend) is not None)
+    return Located(failure, tuple(dict.fromkeys(nodes)), first.sample, first.effect, still_fails)
 
 
-def _checkpoints(case: Case) -> Iterator[tuple[set[str], bool]]:
-    """Every tensor; then those that fusions seldom swallow; then other sparse sets. Each with whether it is the first.
-
-    A quantised model starts at the second: ties blur its outputs, so only its fused kernels can clear it.
-    """
-    tensors = {name: value for name, value in case.values.items() if name in case.truth and value.dtype}
-    if not is_quantised(case.model):
-        yield set(tensors), True
-    fixed, position = fixed_values(case.model.graph, given_shapes=True), {n: i for i, n in enumerate(case.nodes)}
-    heavy_before = list(itertools.accumulate(map(is_heavy, case.nodes)))
-    natural, opposite = [], []
-    for name, value in tensors.items():
-        writer, readers = value.producer(), [use.node for use in value.uses() if use.node in position]
-        if value in fixed or writer is None or op(writer) == "DequantizeLinear" or not readers:
-            continue
-        feeds_heavy = any(map(is_heavy, readers)) and not (only_moves(writer) and op(writer) in ("Transpose", "Pad"))
-        # A residual stream: read again after other layers have run.
-        skips = len(readers) > 1 and max(heavy_before[position[n]] for n in readers) > heavy_before[position[writer]]
-        if feeds_heavy or skips or op(writer) == "QuantizeLinear":
-            natural.append(name)
-        if is_heavy(writer) or (skips and not feeds_heavy):
-            opposite.append(name)
-    yield set(natural), False
-    if opposite and not is_quantised(case.model):  # for a fusion that ends in a heavy op
-        yield set(opposite), False
-    if len(natural) > 8:
-        yield from ((set(natural[start::7]), False) for start in (0, 3))
+def locate_hidden(case: Case, sample: str, backend: Backend, outputs: Tensors, found: Examination) -> Located | None:
+    """Look for a fault that every view switches off, by bisecting the whole model."""
+    noise = case.noise_of(outputs)
+    if found.noise_shown and noise > _MUCH_MORE_NOISE * found.noise_shown:
+        # Smaller errors would lead the bisection astray, so only one nearer to the run's size than to theirs counts.
+        least = math.sqrt(min(noise, 1.0) * found.noise_shown)
+        failure = shrink_graph(Parts(case, _noisier_than(least, backend)), case.nodes)
+        if failure is not None and isinstance(failure.symptom, Miss) and failure.symptom.wrong.any():
+            return Located(
+                failure, failure.case.own_nodes, sample, noise, lambda b: bool(_noisier_than(least, b)(case))
+            )
+    if found.suspects or not (misses := case.own_misses({name: [array] for name, array in outputs.items()})):
+        return None
+    failure = shrink_graph(Parts(case, failing_on(backend)), case.nodes)
+    return Located.in_whole(case, sample, failure or Failure(case, misses[0]), noise)
 
 
-def _with_neighbours(nodes: list[ir.Node]) -> list[ir.Node]:
-    after = [use.node for value in nodes[0].outputs for use in value.uses()]
-    around = [*nodes, *(each for node in nodes for each in node.predecessors()), *after]
-    return [node for node in around if node.graph is nodes[0].graph]
+def with_neighbours(nodes: Sequence[ir.Node]) -> list[ir.Node]:
+    """The nodes, those that feed them, and those that read the first one."""
+    feeders = [each for node in nodes for each in node.predecessors()]
+    return [node for node in (*nodes, *feeders, *nodes[0].successors()) if node.graph is nodes[0].graph]
 
 
-def _is_overflow(failure: Failure) -> bool:
-    return describe_symptom(failure.symptom)[0] == "overflow"
+def _shrink_around(suspect: Suspect, backend: Backend) -> Failure | None:
+    """Cut the suspect's region out with more and more context, until the fault shows."""
+    case: Case | None = suspect.case
+    if suspect.node.graph is not suspect.case.model.graph:
+        case = suspect.case.iteration(edit.graph_of(suspect.node), suspect.worst.occurrence)
+    if case is None:
+        return None
+    by_name = {node.name: node for node in case.nodes}
+    region = [by_name[node.name] for node in suspect.region]
+    parts = Parts(case, failing_on(backend))
+    fewest = 2 if suspect.needs_fusion else 1
+    if (failure := shrink_graph(parts, region, fewest)) is not None:
+        return failure
+    for context in _wider_contexts(region):
+        if parts.fail(context) and (failure := shrink_graph(parts, context, fewest)) is not None:
+            return failure
+    return None
 
 
-def _same(got: Tensors, seen: Tensors) -> bool:
-    return all(np.array_equal(array, seen[name], equal_nan=array.dtype.kind == "f") for name, array in got.items())
+def _wider_contexts(region: Sequence[ir.Node]) -> Iterator[list[ir.Node]]:
+    yield with_neighbours(region)
+    yield ancestors(region[0].outputs)
+
+
+def _in_context(suspect: Suspect, backend: Backend) -> Failure:
+    """For a fault that no part shows alone: the loop around it, or else the whole model with its tensor shown."""
+    case = suspect.case
+    if around := walk.Nesting(case.model.graph).around(suspect.node):
+        return case.part(around[-1:]).on(backend) or Failure(case, suspect.worst)
+    model = case.model.clone()
+    value = next(value for node in model.graph for value in node.outputs if value.name == suspect.tensor)
+    if not value.is_graph_output():
+        value.shape = ir.Shape(case.truth[suspect.tensor].shape)
+        model.graph.outputs.append(value)
+    whole = Case(model, case.sample)
+    return whole.on(backend) or Failure(whole, suspect.worst)
+
+
+def _noisier_than(least: float, backend: Backend) -> Trial:
+    """A trial that goes by the size of an error. It works where the oracle's bounds are too wide to help."""
+
+    def trial(case: Case) -> Failure | None:
+        try:
+            got = backend.open(case.model)(case.sample)
+        except LaunchError:
+            return None
+        for name in filter(case.truth.__contains__, got):
+            if noise_between(case.exact[name].exact, got[name]) > least:
+                return Failure(case, Miss(name, case.expected[name], got[name]))
+        return None
+
+    return trial

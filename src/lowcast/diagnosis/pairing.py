@@ -1,122 +1,186 @@
-"""Match the tensors of two runs: by name, then by value, then by shape and order."""
+"""Pair the tensors of two runs that were saved by different tools: by name, then by value, then by shape and order.
+
+A candidate's tensor that is paired with one of the reference's is called its twin. Twins may differ by a transpose
+or a reshape.
+"""
 
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from lowcast.formats.arrays import Array, Tensors, is_numeric
 
-Match = tuple[str, str]
-"""The candidate's name, and 'name', 'value' or 'shape'."""
-
-_SKETCH = 512  # elements compared to judge a match
-_ALIKE = 0.25  # relative noise
+_COMPARED_ELEMENTS = 512
+_SCATTERING_PRIME = 2_654_435_761
+_ALIKE = 0.25  # noise over signal
+_MOST_TRANSPOSED_AXES = 6
 _MOST_LAYOUTS = 120
 
 
-def align(want: Array, got: Array) -> tuple[Array, str]:
-    """`want` in the layout of `got`, if a transpose or a reshape is all that parts them, and which it took."""
+class Match(NamedTuple):
+    twin: str
+    by: Literal["name", "value", "shape", "order"]
+
+
+class Layout(NamedTuple):
+    array: Array
+    change: Literal["", "reshaped", "transposed"]
+
+
+class _Likeness(NamedTuple):
+    """How well two tensors match by value. The better of two sorts first."""
+
+    noise: float
+    other_shape: bool
+    position: int
+    name: str
+    twin: str
+
+
+def align(want: Array, got: Array) -> Layout:
+    """Bring `want` into the layout of `got`, if a transpose or a reshape is all that parts them."""
     if want.size != got.size or not want.size:
-        return want, ""
-    return min(_layouts(want, got.shape), key=lambda layout: _unlikeness(layout[0], got) * (2 if layout[1] else 1))
+        return Layout(want, "")
+
+    def misfit(layout: Layout) -> float:
+        return _sampled_noise(layout.array, got) * (2 if layout.change else 1)  # a change must earn its place
+
+    return min(_layouts(want, got.shape), key=misfit)
 
 
-def _layouts(want: Array, shape: tuple[int, ...]) -> Iterator[tuple[Array, str]]:
-    yield want.reshape(shape), "" if want.shape == shape else "reshaped"
-    core, sizes = want.squeeze(), tuple(size for size in shape if size != 1)
-    if sorted(core.shape) == sorted(sizes) and core.ndim <= 6:
-        orders = (
-            order for order in itertools.permutations(range(core.ndim)) if np.transpose(core, order).shape == sizes
-        )
-        for order in itertools.islice(orders, _MOST_LAYOUTS):
-            if list(order) != sorted(order):
-                yield core.transpose(order).reshape(shape), "transposed"
+def pair_by_name_and_value(reference: Tensors, candidate: Tensors, *, exclusive: bool) -> dict[str, Match]:
+    """Find twins for the reference's tensors, in its order. With `exclusive`, no twin is used twice."""
+    pairs: dict[str, Match] = {}
+
+    def available() -> list[str]:
+        taken = {match.twin for match in pairs.values()} if exclusive else set()
+        return [name for name in candidate if name not in taken]
+
+    for simplify in (str, _plain_words, _plain_words_without_number):
+        ours = _unambiguous(simplify, (name for name in reference if name not in pairs))
+        theirs = _unambiguous(simplify, available())
+        pairs |= {name: Match(theirs[key], "name") for key, name in ours.items() if key in theirs}
+
+    unpaired = {name: array for name, array in reference.items() if name not in pairs}
+    owners = {match.twin: name for name, match in pairs.items()}
+    for likeness in _likenesses(unpaired, {name: candidate[name] for name in available()}):
+        name, twin = likeness.name, likeness.twin
+        # A module and its last layer give the very same tensor. A residual stream only looks the same.
+        may_share = twin in owners and not exclusive and np.array_equal(reference[owners[twin]], reference[name])
+        if name not in pairs and (twin not in owners or may_share):
+            pairs[name] = Match(twin, "value")
+            owners[twin] = name
+    return {name: pairs[name] for name in reference if name in pairs}
 
 
-def _unlikeness(want: Array, got: Array) -> float:
-    """Relative noise over a fixed scatter of elements, leaving out those that are not finite."""
-    at = np.arange(min(want.size, _SKETCH)) * (1 if want.size <= _SKETCH else 2_654_435_761) % want.size
+def pair_by_shape(reference: Tensors, candidate: Tensors, pairs: dict[str, Match], start: int = 0) -> dict[str, Match]:
+    """Add twins for tensors that are so wrong that their values no longer tell.
+
+    From the reference's tensor number `start` on, each lone one gets a twin of its size that lies between the twins
+    of its neighbours.
+    """
+    pairs = dict(pairs)
+    ours, theirs = list(reference), list(candidate)
+    position = {name: index for index, name in enumerate(theirs)}
+    previous = -1
+    for index, name in enumerate(ours):
+        want = reference[name]
+        if name not in pairs and index >= start and is_numeric(want) and want.size:
+            later = (position[pairs[each].twin] for each in ours[index:] if each in pairs)
+            following = next((at for at in later if at > previous), len(theirs))
+            taken = {match.twin for match in pairs.values()}
+            between = {other: candidate[other] for other in theirs[previous + 1 : following] if other not in taken}
+            if (match := _best_of_its_size(name, want, between)) is not None:
+                pairs[name] = match
+        if name in pairs:
+            previous = position[pairs[name].twin]
+    return {name: pairs[name] for name in reference if name in pairs}
+
+
+def _best_of_its_size(name: str, want: Array, options: Tensors) -> Match | None:
+    fitting = [other for other, array in options.items() if array.size == want.size]
+    fitting = [other for other in fitting if options[other].shape == want.shape] or fitting
+    module = name.partition("#")[0]
+    if of_module := [other for other in fitting if _module_of(other).endswith(f".{module}")]:
+        return Match(of_module[-1], "name")
+    if not fitting:
+        return None
+    return Match(min(fitting, key=lambda other: min(_sampled_noise(want, options[other]), 1.0)), "shape")
+
+
+def _likenesses(reference: Tensors, candidate: Tensors) -> list[_Likeness]:
+    """All pairs of tensors whose values are alike in some layout, the best first."""
+    by_size = defaultdict[int, list[str]](list)
+    for name, array in candidate.items():
+        if array.size and is_numeric(array):
+            by_size[array.size].append(name)
+    found = []
+    for name, want in reference.items():
+        if not is_numeric(want):
+            continue
+        for position, twin in enumerate(by_size[want.size]):
+            got = candidate[twin]
+            noise = min(_sampled_noise(layout.array, got) for layout in _layouts(want, got.shape))
+            if noise < _ALIKE:
+                found.append(_Likeness(noise, want.shape != got.shape, position, name, twin))
+    return sorted(found, key=lambda each: (each.noise, each.other_shape, each.position))
+
+
+def _layouts(want: Array, shape: tuple[int, ...]) -> Iterator[Layout]:
+    """The ways to bring an array into a shape of the same size."""
+    yield Layout(want.reshape(shape), "" if want.shape == shape else "reshaped")
+    core = want.squeeze()
+    sizes = tuple(size for size in shape if size != 1)
+    if sorted(core.shape) != sorted(sizes) or core.ndim > _MOST_TRANSPOSED_AXES:
+        return
+    orders = (order for order in itertools.permutations(range(core.ndim)) if core.transpose(order).shape == sizes)
+    for order in itertools.islice(orders, _MOST_LAYOUTS):
+        if list(order) != sorted(order):
+            yield Layout(core.transpose(order).reshape(shape), "transposed")
+
+
+def _sampled_noise(want: Array, got: Array) -> float:
+    """Noise over signal on a fixed scatter of elements, leaving out those that are not finite."""
+    at = np.arange(min(want.size, _COMPARED_ELEMENTS))
+    if want.size > _COMPARED_ELEMENTS:
+        at = at * _SCATTERING_PRIME % want.size
     first, second = want.flat[at].astype(np.float64), got.flat[at].astype(np.float64)
     finite = np.isfinite(first) & np.isfinite(second)
     if finite.sum() <= len(at) / 2:
         return math.inf
     with np.errstate(all="ignore"):
-        noise, signal = float(((first - second)[finite] ** 2).sum()), float((first[finite] ** 2).sum())
-    return noise / signal if signal else math.inf if noise else _ALIKE / 2
-
-
-def pair(reference: Tensors, candidate: Tensors, *, exclusive: bool) -> dict[str, Match]:
-    """By name and by value. With `exclusive`, no tensor of the candidate is used twice."""
-    pairs: dict[str, Match] = {}
-
-    def free() -> list[str]:
-        taken = {name for name, _ in pairs.values()} if exclusive else set()
-        return [name for name in candidate if name not in taken]
-
-    for key in _NAME_KEYS:
-        ours, theirs = (_unique(key, names) for names in ([name for name in reference if name not in pairs], free()))
-        pairs |= {name: (theirs[word], "name") for word, name in ours.items() if word in theirs}
-    by_size: dict[int, list[str]] = {}
-    for name in free():
-        if candidate[name].size and is_numeric(candidate[name]):
-            by_size.setdefault(candidate[name].size, []).append(name)
-    scored = []
-    for name, want in reference.items():
-        for position, other in enumerate(by_size.get(want.size, ()) if name not in pairs and is_numeric(want) else ()):
-            unlike = min(_unlikeness(layout, candidate[other]) for layout, _ in _layouts(want, candidate[other].shape))
-            if unlike < _ALIKE:
-                scored.append((unlike, want.shape != candidate[other].shape, position, name, other))
-    taken = {twin: name for name, (twin, _) in pairs.items()}
-    for *_, name, other in sorted(scored, key=lambda entry: entry[:3]):
-        # A module and its last layer give one tensor. A residual stream only looks like one.
-        shared = other in taken and not exclusive and np.array_equal(reference[taken[other]], reference[name])
-        if name not in pairs and (other not in taken or shared):
-            pairs[name] = other, "value"
-            taken[other] = name
-    return {name: pairs[name] for name in reference if name in pairs}
-
-
-def pair_the_rest(reference: Tensors, candidate: Tensors, pairs: dict[str, Match], start: int = 0) -> dict[str, Match]:
-    """From the reference's tensor `start` on, give each lone one a tensor of its shape between its neighbours' twins.
-
-    That catches a tensor so wrong that its values no longer tell.
-    """
-    pairs, names, ours = dict(pairs), list(candidate), list(reference)
-    position = {name: index for index, name in enumerate(names)}
-    low = -1
-    for index, name in enumerate(ours):
-        if name not in pairs and index >= start and is_numeric(want := reference[name]) and want.size:
-            later = (position[pairs[each][0]] for each in ours[index:] if each in pairs)
-            high, taken = next((at for at in later if at > low), len(names)), {twin for twin, _ in pairs.values()}
-            options = [n for n in names[low + 1 : high] if candidate[n].size == want.size and n not in taken]
-            options = [other for other in options if candidate[other].shape == want.shape] or options
-            if scoped := [other for other in options if _module_of(other).endswith(f".{name.partition('#')[0]}")]:
-                pairs[name] = scoped[-1], "name"
-            elif options:
-                pairs[name] = min(options, key=lambda other: min(_unlikeness(want, candidate[other]), 1.0)), "shape"
-        low = position[pairs[name][0]] if name in pairs else low
-    return {name: pairs[name] for name in reference if name in pairs}
+        noise = float(((first - second)[finite] ** 2).sum())
+        signal = float((first[finite] ** 2).sum())
+    if signal:
+        return noise / signal
+    return math.inf if noise else _ALIKE / 2  # two tensors of zeros are alike, but that is weak evidence
 
 
 def _module_of(tensor: str) -> str:
-    """PyTorch's exporter calls a result of the module blocks.1.fc '/blocks/blocks.1/fc/Add_output_0'."""
+    """The module that gave a tensor. PyTorch's exporter calls a result of blocks.1.fc '/blocks/blocks.1/fc/Add_0'."""
     scopes = tensor.split("/")[1:-1]
-    kept = (scope for scope, inner in zip(scopes, [*scopes[1:], ""], strict=False) if not inner.startswith(f"{scope}."))
+    inner_scopes = [*scopes[1:], ""]
+    kept = (scope for scope, inner in zip(scopes, inner_scopes, strict=False) if not inner.startswith(f"{scope}."))
     return "".join(f".{scope}" for scope in kept)
 
 
-def _plain(name: str) -> str:
+def _plain_words(name: str) -> str:
+    """The name without letter case, punctuation or the prefix "golden"."""
     return re.sub(r"[^\w#]+|_", " ", name.lower()).strip().removeprefix("golden ")
 
 
-_NAME_KEYS: tuple[Callable[[str], str], ...] = (str, _plain, lambda name: re.sub(r"^\d+ (?=\D)", "", _plain(name)))
+def _plain_words_without_number(name: str) -> str:
+    return re.sub(r"^\d+ (?=\D)", "", _plain_words(name))
 
 
-def _unique(key: Callable[[str], str], names: list[str]) -> dict[str, str]:
-    keyed: dict[str, list[str]] = {}
+def _unambiguous(simplify: Callable[[str], str], names: Iterable[str]) -> dict[str, str]:
+    """The names by their simplified forms, leaving out any form that two of them share."""
+    groups = defaultdict[str, list[str]](list)
     for name in names:
-        keyed.setdefault(key(name), []).append(name)
-    return {word: group[0] for word, group in keyed.items() if len(group) == 1}
+        groups[simplify(name)].append(name)
+    return {key: group[0] for key, group in groups.items() if len(group) == 1}

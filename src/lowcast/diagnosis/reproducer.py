@@ -1,22 +1,23 @@
-"""A folder that shows a fault with nothing but the backend and NumPy."""
+"""A reproducer: a folder that shows a fault with nothing but the backend and NumPy.
+
+It holds a model, its inputs, the expected outputs, and a script that exits with 1 for as long as the fault is there.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from lowcast.data.writers import write_npz
-from lowcast.diagnosis.trials import Failure, Miss
+from lowcast.diagnosis.case import Failure, Miss
 from lowcast.formats.arrays import Tensors, is_numeric
 from lowcast.graph.save import data_path, save
 from lowcast.graph.walk import name_of
 from lowcast.runtime.backends.portable import feeder, with_portable_io
 from lowcast.runtime.oracle.estimate import Estimate, distance
 from lowcast.support.files import write_text
-
-Bounds = tuple[float, float, list[int]]
-"""rtol, atol, and the flat positions that they do not apply to."""
 
 FILES = ("model.onnx", data_path(Path("model.onnx")).name, "inputs.npz", "expected.npz", "repro.py")
 _SCRIPT = '''"""Runs model.onnx on inputs.npz and compares with expected.npz. Exits with 1 while the fault is there."""
@@ -44,6 +45,8 @@ for index, (name, (rtol, atol, ties)) in enumerate(BOUNDS.items()):
     if rtol or atol:
         wrong &= ~np.isclose(got.astype(float), want.astype(float), rtol, atol)
     wrong.flat[ties] = False
+    if got.dtype.kind == "f":
+        wrong |= np.isfinite(want) & ~np.isfinite(got)
     if wrong.any():
         print(f"{{name!r}}: {{wrong.sum()}} of {{wrong.size}} elements are wrong, from {{np.argwhere(wrong)[0]}} on")
         print("  expected", want[wrong][:6], "\\n  got     ", got[wrong][:6])
@@ -54,6 +57,15 @@ sys.exit(int(faulty))
 '''
 
 
+class Bounds(NamedTuple):
+    """How far an output may be from the expected one, in the terms of `numpy.isclose`."""
+
+    rtol: float
+    atol: float
+    ties: list[int]
+    """The flat positions of elements that may have any finite value."""
+
+
 @dataclass(frozen=True)
 class Reproducer:
     model: ir.Model
@@ -61,32 +73,39 @@ class Reproducer:
     expected: Tensors
     bounds: dict[str, Bounds]
     backend: str
-    """Source that defines `run`."""
+    """Python source that defines `run`, as `Remote.script` gives it."""
 
     @classmethod
     def of(cls, failure: Failure, backend: str) -> "Reproducer":
-        case, symptom = failure.case, failure.symptom
-        judged = {name: each for name, each in case.expected.items() if name in case.truth and each.draws is not None}
-        bounds = {name: _bounds(each, symptom if isinstance(symptom, Miss) else None) for name, each in judged.items()}
-        outputs = [name_of(value) for value in case.model.graph.outputs if value.name in case.truth]
-        return cls(case.model, case.sample, {name: case.truth[name] for name in outputs}, bounds, backend)
+        """The reproducer of a backend's failure, with the oracle's values and bounds."""
+        case = failure.case
+        miss = failure.symptom if isinstance(failure.symptom, Miss) else None
+        bounds = {
+            name: _bounds(estimate, miss)
+            for name, estimate in case.expected.items()
+            if name in case.truth and (estimate.draws is not None or (miss and miss.tensor == name))
+        }
+        expected = {name: case.truth[name] for name in map(name_of, case.model.graph.outputs) if name in case.truth}
+        return cls(case.model, case.sample, expected, bounds, backend)
 
     def write(self, folder: Path) -> None:
-        save(model := with_portable_io(self.model), folder / "model.onnx")
+        model = with_portable_io(self.model)
+        save(model, folder / "model.onnx")
         write_npz(folder / "inputs.npz", feeder(model)(self.inputs))
         write_npz(folder / "expected.npz", self.expected)
-        write_text(folder / "repro.py", _SCRIPT.format(backend=self.backend, bounds=self.bounds))
+        bounds = {name: tuple(each) for name, each in self.bounds.items()}
+        write_text(folder / "repro.py", _SCRIPT.format(backend=self.backend, bounds=bounds))
 
 
 def _bounds(estimate: Estimate, miss: Miss | None) -> Bounds:
-    """The oracle's bounds, one for each element, as one pair and its exceptions."""
+    """Turn the oracle's bound for each element into one bound for all, and a list of exceptions."""
     if not is_numeric(estimate.exact) or not estimate.exact.size:
-        return 0.0, 0.0, []
-    atol = np.broadcast_to(estimate.atol, estimate.exact.shape)
-    bound = atol.max(where=np.isfinite(atol), initial=0)
-    if miss is not None and miss.expected is estimate and miss.got.shape == atol.shape:
-        errors = distance(estimate.exact, miss.got)[miss.wrong]
-        if errors.max() <= bound + estimate.rtol * np.abs(estimate.exact).max():  # no larger than a flipped tie
-            bound = atol[miss.wrong].max()
-    shown = float(f"{bound * 1.01:.3g}") if bound % 1 else float(bound)
-    return float(f"{estimate.rtol:.3g}"), shown, np.flatnonzero(atol > bound).tolist()
+        return Bounds(0.0, 0.0, [])
+    atols = np.broadcast_to(estimate.atol, estimate.exact.shape)
+    bound = atols.max(where=np.isfinite(atols), initial=0)
+    if miss is not None and miss.expected is estimate and miss.got.shape == atols.shape:
+        error = distance(estimate.exact, miss.got)[miss.wrong].max()
+        if error <= bound + estimate.rtol * np.abs(estimate.exact).max():  # the widest bound would hide the fault
+            bound = atols[miss.wrong].max()
+    readable = float(f"{bound * 1.01:.3g}") if bound % 1 else float(bound)
+    return Bounds(float(f"{estimate.rtol:.3g}"), readable, np.flatnonzero(atols > bound).tolist())

@@ -25,6 +25,8 @@ def diagnose_page(result: DiagnoseResult) -> Page:
 def _headline(result: DiagnoseResult) -> str:
     if not result.faults:
         where = f" with {result.backend}" if result.launches else ""
+        if result.verdict != "pass":
+            return f"No fault was found on {count(result.samples, 'sample')}{where}, but not all could be judged."
         return f"No {' or '.join(result.checked)} fault on {count(result.samples, 'sample')}{where}."
     others = f" There are {len(result.faults)} separate faults." if result.faults[1:] else ""
     return _accusation(result.faults[0], result.backend) + others
@@ -49,6 +51,8 @@ def _in_full(result: DiagnoseResult) -> Iterator[Block]:
 def _stage(result: DiagnoseResult, stage: Stage) -> Fact:
     if causes := dict.fromkeys(fault.cause for fault in result.faults if fault.stage == stage):
         return Fact(_STAGES[stage], "at fault", ", ".join(causes), "bad")
+    if stage in result.checked and result.verdict == "unverified":
+        return Fact(_STAGES[stage], "no fault found", "not all could be judged")
     if stage in result.checked:
         return Fact(_STAGES[stage], "no fault found", tone="good")
     return Fact(_STAGES[stage], "not checked")

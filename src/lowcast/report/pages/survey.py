@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from lowcast.diagnosis.storage import Storage
 from lowcast.diagnosis.surroundings import MOST_FAULTS, Surroundings
-from lowcast.diagnosis.survey import Measured, Survey, Surveyed
+from lowcast.diagnosis.survey import Measured, Survey, SurveyedNode
 from lowcast.evaluate.agreement import decibels
 from lowcast.evaluate.tolerance import Tolerance
 from lowcast.formats.floats import FLOAT32, spell
@@ -63,7 +63,7 @@ def range_charts(survey: Survey) -> Iterator[Chart]:
         yield _grid_chart(survey, grids)
 
 
-_Held = tuple[int, Surveyed, Measured, Storage]
+_Held = tuple[int, SurveyedNode, Measured, Storage]
 
 
 def _float_chart(survey: Survey, narrow: Storage, held: Sequence[_Held]) -> Chart:
@@ -103,7 +103,7 @@ def _grid_chart(survey: Survey, held: Sequence[_Held]) -> Chart:
 _MAGNITUDE = Axis("Magnitude", "log", below="< 10⁻¹²", above="> 10¹²")
 
 
-def _peak(place: int, node: Surveyed, found: Measured) -> Point:
+def _peak(place: int, node: SurveyedNode, found: Measured) -> Point:
     tip = _tip(node, f"From {spell(found.low)} to {spell(found.high)}; {_holder(found.storage)}.")
     return Point(place, _plotted(found.peak), tip, node.name)
 
@@ -146,7 +146,7 @@ def _figures(found: Measured) -> dict[str, str]:
     return {"Own": db(found.own_sqnr_db), "With inherited": total, "Peak": spell(found.peak)}
 
 
-def _remarks(survey: Survey, node: Surveyed) -> Iterator[str]:
+def _remarks(survey: Survey, node: SurveyedNode) -> Iterator[str]:
     if node.is_origin and survey.origin:
         yield f"{_origin_label(survey).lower()}: {survey.origin.cause}"
     if (found := node.measured) is None or (storage := found.storage) is None:
@@ -178,7 +178,7 @@ def fault_diagram(around: Surroundings, survey: Survey | None) -> Diagram:
     return Diagram("Around the largest error" if blameless else "Around the fault", f"{caption}.", boxes)
 
 
-def _charted(survey: Survey) -> Iterator[tuple[int, Surveyed, Measured]]:
+def _charted(survey: Survey) -> Iterator[tuple[int, SurveyedNode, Measured]]:
     """A mask's huge values drown both its range and its error, so it is drawn only if it does harm."""
     for place, node in enumerate(survey.nodes, 1):
         if (found := node.measured) and (not found.mask or node.is_origin or found.own_sqnr_db == -math.inf):
@@ -189,7 +189,7 @@ def _depth(survey: Survey) -> Axis:
     return Axis("Node, in the order of running", "count", (1, len(survey.nodes)))
 
 
-def _tip(node: Surveyed, figures: str) -> tuple[str, ...]:
+def _tip(node: SurveyedNode, figures: str) -> tuple[str, ...]:
     return node.name, f"{node.op} in {node.precision}", figures
 
 

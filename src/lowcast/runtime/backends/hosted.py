@@ -6,17 +6,20 @@ import json
 import re
 import subprocess
 import sys
+import textwrap
 import threading
 import weakref
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from lowcast.runtime.backends.libraries import libraries_in_use
 from lowcast.runtime.backends.ort import CPU
 from lowcast.runtime.backends.remote import Remote, how_it_ended, last_words, stop
 from lowcast.support.errors import LaunchError, RunError, one_line
 from lowcast.support.files import scratch_folder
+
+Level = Literal["ORT_DISABLE_ALL", "ORT_ENABLE_BASIC", "ORT_ENABLE_ALL"]
 
 _ORT_SCRIPT = """import os
 
@@ -121,7 +124,7 @@ class HostedOrt(_Hosted):
     _runtime, title = "ort", "ONNX Runtime"
 
     def __init__(self, timeout: float, provider: str = CPU) -> None:
-        settings = {"provider": provider, "optimise": True, "disabled": [], "config": {}, "dump": ""}
+        settings = {"provider": provider, "level": "ORT_ENABLE_ALL", "disabled": [], "config": {}, "dump": ""}
         super().__init__(timeout, settings | {"libraries": libraries_in_use()})
 
     @property
@@ -131,7 +134,7 @@ class HostedOrt(_Hosted):
     def variant(
         self,
         *,
-        optimise: bool = True,
+        level: Level = "ORT_ENABLE_ALL",
         disabled: Collection[str] = (),
         config: Mapping[str, str] | None = None,
         dump: Path | None = None,
@@ -139,7 +142,7 @@ class HostedOrt(_Hosted):
         """Other session options, in the same worker. `dump` gets the graph as optimised."""
         other = HostedOrt(self.timeout)
         other._worker, other._counter = self._worker, self._counter
-        changes = {"optimise": optimise, "disabled": list(disabled), "config": dict(config or {})}
+        changes = {"level": level, "disabled": list(disabled), "config": dict(config or {})}
         other._settings = self._settings | changes | {"dump": str(dump or "")}
         return other
 
@@ -151,18 +154,19 @@ class HostedOrt(_Hosted):
             found[name] = found.get(name, False) or changed == "1"
         return found
 
-    def session_code(self) -> list[str]:
+    def session_code(self) -> str:
         """The lines that open `model` with these options."""
         settings, lines = self._settings, ["options = ort.SessionOptions()"]
-        if not settings["optimise"]:
-            lines.append("options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL")
+        if settings["level"] != "ORT_ENABLE_ALL":
+            lines.append(f"options.graph_optimization_level = ort.GraphOptimizationLevel.{settings['level']}")
         lines += [f"options.add_session_config_entry{entry!r}" for entry in settings["config"].items()]
         lines += [f"options.register_custom_ops_library({path!r})" for path in settings["libraries"]]
         disabled = f", disabled_optimizers={settings['disabled']!r}" if settings["disabled"] else ""
-        return [*lines, f"session = ort.InferenceSession(model, options, [{settings['provider']!r}]{disabled})"]
+        lines.append(f"session = ort.InferenceSession(model, options, [{settings['provider']!r}]{disabled})")
+        return "\n".join(lines)
 
     def script(self) -> str:
-        return _ORT_SCRIPT.format(session="\n".join(f"    {line}" for line in self.session_code()))
+        return _ORT_SCRIPT.format(session=textwrap.indent(self.session_code(), "    "))
 
 
 class OpenVino(_Hosted):

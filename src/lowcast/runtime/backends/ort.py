@@ -10,6 +10,7 @@ import onnx_ir as ir
 import onnxruntime
 
 from lowcast.formats.arrays import Array, Tensors
+from lowcast.graph import walk
 from lowcast.graph.skeleton import proto_graphs, skeleton
 from lowcast.graph.unknown import refusal
 from lowcast.runtime.backends.base import Runner
@@ -70,6 +71,11 @@ class Session:
         self._feed = feeder(model)
         proto, weights = skeleton(model)
         _hoist_placeholders(proto)
+        # The runtime drops weights that nothing reads, and then refuses to be given them.
+        unread = {
+            value.name for value in walk.constants(model.graph) if not value.uses() and not value.is_graph_output()
+        }
+        weights = {name: tensor for name, tensor in weights.items() if name not in unread}
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
         # Idle threads would otherwise spin against those of the next session.

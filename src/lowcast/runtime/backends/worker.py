@@ -25,8 +25,7 @@ def open_ort(model: str, settings: dict[str, Any]) -> Run:
         options.add_session_config_entry(*entry)
     for library in settings["libraries"]:
         options.register_custom_ops_library(library)
-    if not settings["optimise"]:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, settings["level"])
     options.optimized_model_filepath = settings["dump"]
     provider, disabled = settings["provider"], set(settings["disabled"])
     session = onnxruntime.InferenceSession(model, options, [provider], enable_fallback=0, disabled_optimizers=disabled)

@@ -17,7 +17,7 @@ TIE = 1 / 16
 """Within this many steps of a tie, a quantiser may go either way: integer kernels round biases and multipliers."""
 
 # fmt: off
-_APPROXIMATED = frozenset({
+APPROXIMATED = frozenset({
     "Acos", "Acosh", "Asinh", "Atanh", "Celu", "Cos", "Elu", "Erf", "GRU", "Gelu", "HardSigmoid", "HardSwish", "LSTM",
     "Log", "LogSoftmax", "Mish", "RNN", "Selu", "Sigmoid", "Sin", "Sinh", "Softplus", "Swish", "Tanh",
     "BlackmanWindow", "HammingWindow", "HannWindow", "SoftmaxCrossEntropyLoss",
@@ -140,7 +140,7 @@ class Rounding:
 def _follows_a_table(quantiser: ir.Node) -> bool:
     """Integer kernels look these functions up, and may be a step off anywhere."""
     before = walk.inputs_of(quantiser)[0].producer()
-    curved = before is not None and (op(before) in _APPROXIMATED or op(before) == "Softmax")
+    curved = before is not None and (op(before) in APPROXIMATED or op(before) == "Softmax")
     return before is not None and curved and any(op(each) == "DequantizeLinear" for each in before.predecessors())
 
 
@@ -165,7 +165,7 @@ def _absolute_error(node: ir.Node, inputs: list[Estimate], result: Array) -> flo
         terms = max(inputs[0].exact.shape, default=1)
     elif op(node) in ("Resize", "GridSample", "RoiAlign", "DFT", "STFT"):  # coordinates or angles are rounded too
         terms = max(result.shape) ** 2
-    error = 1.0 if op(node) in _APPROXIMATED else 0.0
+    error = 1.0 if op(node) in APPROXIMATED else 0.0
     if terms > 1:
         error += math.sqrt(terms) / 4 * float(np.abs(result).mean(where=np.isfinite(result)))
     return error if math.isfinite(error) else 0.0
