@@ -1,4 +1,4 @@
-"""A result, or an error, as a JSON report."""
+"""Write a result, or an error, as a JSON report. Its keys are the public fields of the result's dataclasses."""
 
 import json
 import math
@@ -20,6 +20,7 @@ def write_json(result: object, path: Path) -> None:
 
 
 def _plain(item: Any) -> Any:
+    """Convert to what JSON has. A number that is not finite becomes null."""
     if isinstance(item, Plan):
         return item.to_dict()
     if is_dataclass(item):

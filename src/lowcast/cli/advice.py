@@ -1,6 +1,7 @@
-"""The command that a user most likely wants next."""
+"""Suggest the command that a user most likely wants next, with those of their options that still apply."""
 
 import shlex
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,81 +17,108 @@ from lowcast.api.probe import ProbeResult
 from lowcast.api.rebatch import RebatchResult
 from lowcast.cli.parser import IMAGE_OPTIONS
 
+_Words = list[object]
+
+
+@dataclass(frozen=True)
+class _Given:
+    """The options of the command that has just run."""
+
+    options: dict[str, Any]
+
+    def __getitem__(self, name: str) -> Any:
+        return self.options[name]
+
+    def again(self, *names: str) -> _Words:
+        """Spell those of the named options that were given as flags again."""
+        words: _Words = []
+        for name in names:
+            if name in self.options:
+                value = self.options[name]
+                words.append(f"--{name.replace('_', '-')}")
+                words += value if isinstance(value, list) else [value]
+        return words
+
+    @property
+    def data(self) -> _Words:
+        return ["--data", self.options.get("data", "SAMPLES"), *self.again(*IMAGE_OPTIONS, "target")]
+
+    @property
+    def tolerance(self) -> _Words:
+        return self.again("min_sqnr", "min_cosine", "metric", "min_metric")
+
 
 def next_command(result: object, options: dict[str, Any]) -> str:
     if isinstance(result, DiagnoseResult) and result.reproducers:
         return shlex.join(["python", str(result.reproducers[0] / "repro.py")])
-    libraries = [word for library in options.get("libraries", ()) for word in ("--library", library)]
-    return shlex.join(["lowcast", *map(str, _words(result, options)), *libraries])
+    words = ["lowcast", *_after(result, _Given(options))]
+    for library in options.get("libraries", ()):
+        words += ["--library", library]
+    return shlex.join(map(str, words))
 
 
-def _words(result: object, options: dict[str, Any]) -> list[object]:
-    def again(*names: str) -> list[str]:
-        given = {f"--{name.replace('_', '-')}": options[name] for name in names if name in options}
-        return [word for flag, each in given.items() for word in (flag, *(each if isinstance(each, list) else [each]))]
-
-    data = ["--data", options.get("data", "SAMPLES"), *again(*IMAGE_OPTIONS, "target")]
-    tolerance = again("min_sqnr", "min_cosine", "metric", "min_metric")
-    model = options.get("model")
+def _after(result: object, given: _Given) -> _Words:
     match result:
+        case LowerResult():
+            return _after_lower(result, given)
+        case CompareResult():
+            return _after_compare(result, given)
+        case DiagnoseResult():
+            return _after_diagnose(result, given)
+        case PluginResult():
+            return _after_plugin(result, given)
         case ProbeResult():
             return ["compare", "REFERENCE.onnx", "CANDIDATE.onnx", "--data", "SAMPLES", "--target", result.output]
         case DemoResult(output=folder):
-            files = folder / "model.onnx", folder / "lowered.onnx"
-            return ["compare", *files, "--data", folder / "samples", "--report", folder / "report.html"]
-        case LowerResult(verdict="unverified"):
-            return [
-                "lower",
-                model,
-                "-o",
-                result.output,
-                "--precision",
-                result.precision,
-                *again("paddle_python"),
-                *data,
-            ]
-        case LowerResult():
-            return [
-                "compare",
-                result.export_file or model,
-                result.output,
-                *data,
-                *tolerance,
-                "--report",
-                "compare.html",
-            ]
-        case DiagnoseResult():
-            further = ["--backend", "emulator", "--reference", "SOURCE.onnx"] if "graph" not in result.checked else []
-            further = further or ["--report", "diagnosis.html", *again("backend", "reference", "golden", "passes")]
-            return ["diagnose", model, *data, "-o", options["output"], *further]
+            models = folder / "model.onnx", folder / "lowered.onnx"
+            return ["compare", *models, "--data", folder / "samples", "--report", folder / "report.html"]
         case BuildResult():
             return ["run", result.output, "--data", "SAMPLES", "--target", "npu", "-o", "outputs"]
-        case PluginResult(model=None):
-            return ["extract", model, "--node", result.refused[0].nodes[0], "-o", "node.onnx"]
-        case PluginResult(onnxruntime_library=None):
-            return ["inspect", result.model]
-        case PluginResult():
-            return ["compare", model, result.model, *data, "--library", result.onnxruntime_library]
         case RebatchResult(node=str(node)):
-            return ["extract", model, "--node", node, "-o", "node.onnx"]
+            return ["extract", given["model"], "--node", node, "-o", "node.onnx"]
         case RebatchResult():
-            return ["inspect", result.output or model]
+            return ["inspect", result.output or given["model"]]
         case ExtractResult():
             return ["diagnose", result.output, "--data", result.inputs_folder or "SAMPLES", "-o", "diagnosis"]
-        case CompareResult() if result.checkpoints:
-            return ["diagnose", "MODEL.onnx", *data, "--golden", options["reference"], "-o", "diagnosis"]
-        case CompareResult(verdict="fail", origin=None) if result.backend != "emulator":
-            return ["diagnose", options["candidate"], *data, *again("backend"), "-o", "diagnosis"]
-        case CompareResult(verdict="unverified"):
-            return ["compare", options["reference"], options["candidate"], *data]
-        case CompareResult(verdict="pass"):
-            return ["run", options["candidate"], *data, "-o", "outputs"]
-        case CompareResult():
-            return [*_lower(options["reference"]), *data, *tolerance]
         case InspectResult() if set(result.macs) <= {"float32"}:
-            return [*_lower(options["model"]), *data]
-    return ["compare", "REFERENCE.onnx", model, *data, *again("backend")]
+            return [*_lower(given["model"]), *given.data]
+    return ["compare", "REFERENCE.onnx", given["model"], *given.data, *given.again("backend")]
 
 
-def _lower(model: str) -> list[object]:
+def _after_lower(result: LowerResult, given: _Given) -> _Words:
+    if result.verdict == "unverified":
+        lower = ["lower", given["model"], "-o", result.output, "--precision", result.precision]
+        return [*lower, *given.again("paddle_python"), *given.data]
+    source = result.export_file or given["model"]
+    return ["compare", source, result.output, *given.data, *given.tolerance, "--report", "compare.html"]
+
+
+def _after_compare(result: CompareResult, given: _Given) -> _Words:
+    if result.checkpoints:
+        return ["diagnose", "MODEL.onnx", *given.data, "--golden", given["reference"], "-o", "diagnosis"]
+    if result.verdict == "fail" and result.origin is None and result.backend != "emulator":
+        return ["diagnose", given["candidate"], *given.data, *given.again("backend"), "-o", "diagnosis"]
+    if result.verdict == "unverified":
+        return ["compare", given["reference"], given["candidate"], *given.data]
+    if result.verdict == "pass":
+        return ["run", given["candidate"], *given.data, "-o", "outputs"]
+    return [*_lower(given["reference"]), *given.data, *given.tolerance]
+
+
+def _after_diagnose(result: DiagnoseResult, given: _Given) -> _Words:
+    diagnose = ["diagnose", given["model"], *given.data, "-o", given["output"]]
+    if "graph" not in result.checked:
+        return [*diagnose, "--backend", "emulator", "--reference", "SOURCE.onnx"]
+    return [*diagnose, "--report", "diagnosis.html", *given.again("backend", "reference", "golden", "passes")]
+
+
+def _after_plugin(result: PluginResult, given: _Given) -> _Words:
+    if result.model is None:
+        return ["extract", given["model"], "--node", result.refused[0].nodes[0], "-o", "node.onnx"]
+    if result.onnxruntime_library is None:
+        return ["inspect", result.model]
+    return ["compare", given["model"], result.model, *given.data, "--library", result.onnxruntime_library]
+
+
+def _lower(model: str) -> _Words:
     return ["lower", model, "-o", f"{Path(model).stem}.lowered.onnx", "--precision", "fp16"]

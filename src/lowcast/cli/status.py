@@ -15,6 +15,7 @@ _LOG_EVERY = 10.0  # seconds
 
 @contextmanager
 def showing_progress(console: Console, *, every_step: bool = False) -> Iterator[None]:
+    """With `every_step`, each new activity gets a line of its own, even in a terminal."""
     with _bar(console) if console.is_terminal and not every_step else _log(console, every_step):
         yield
 
@@ -26,7 +27,9 @@ def _bar(console: Console) -> Iterator[None]:
         task = bar.add_task("Starting", total=None)
 
         def update(activity: str, done: int, total: int | None) -> None:
-            bar.update(task, description=plain(activity).plain, completed=done, total=(total or done + 10) + 1)
+            # The bar must never fill, since rich would then stop its spinner and its clock.
+            expected = total or done + 10
+            bar.update(task, description=plain(activity).plain, completed=done, total=expected + 1)
 
         with progress.listening(update):
             yield
@@ -34,14 +37,16 @@ def _bar(console: Console) -> Iterator[None]:
 
 @contextmanager
 def _log(console: Console, every_step: bool) -> Iterator[None]:
-    last, shown = time.monotonic(), set[str]()
+    last = time.monotonic()
+    shown: set[str] = set()
 
     def update(activity: str, done: int, total: int | None) -> None:
         nonlocal last
         if time.monotonic() - last > _LOG_EVERY or (every_step and activity not in shown):
             last = time.monotonic()
             shown.add(activity)
-            console.print(plain(f"{activity}{f' ({done} of {total})' if done and total else ''}..."), soft_wrap=True)
+            steps = f" ({done} of {total})" if done and total else ""
+            console.print(plain(f"{activity}{steps}..."), soft_wrap=True)
 
     with progress.listening(update):
         yield

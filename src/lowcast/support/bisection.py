@@ -7,7 +7,7 @@ T = TypeVar("T")
 
 
 def first_true(holds: Callable[[int], bool], low: int, high: int, guess: int | None = None) -> int:
-    """The smallest k in [low, high] for which `holds(k)`, taking it as true at `high` without asking.
+    """Find the smallest k in [low, high] for which `holds(k)`. It is taken to hold at `high` without asking.
 
     With a `guess`, the search gallops outwards from it, so a good guess costs two calls.
     """
@@ -15,15 +15,18 @@ def first_true(holds: Callable[[int], bool], low: int, high: int, guess: int | N
     while low < high:
         probe = guess if guess is not None and low <= guess < high else (low + high) // 2
         if holds(probe):
-            high, next_guess = probe, probe - step
+            high = probe
+            further = probe - step
         else:
-            low, next_guess = probe + 1, probe + step
-        guess, step = (next_guess if probe == guess else None), step * 2
+            low = probe + 1
+            further = probe + step
+        guess = further if probe == guess else None  # once the gallop overshoots, bisect
+        step *= 2
     return high
 
 
 def minimal_subset(items: Sequence[T], suffices: Callable[[list[T]], bool]) -> list[T]:
-    """A subset that suffices and from which no item can be dropped, given that all items together suffice.
+    """Find a subset that suffices and from which no item can be dropped, given that all items together suffice.
 
     Each round bisects for the last item that is needed, so k items out of n cost about k log n calls.
     """
@@ -31,5 +34,6 @@ def minimal_subset(items: Sequence[T], suffices: Callable[[list[T]], bool]) -> l
     rest = list(items)
     while rest and not suffices(needed):
         count = first_true(lambda k: suffices([*rest[:k], *needed]), 1, len(rest))  # noqa: B023
-        needed, rest = [rest[count - 1], *needed], rest[: count - 1]
+        needed = [rest[count - 1], *needed]
+        rest = rest[: count - 1]
     return needed

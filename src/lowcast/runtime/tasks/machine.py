@@ -15,6 +15,6 @@ def software() -> str:
 
 
 def processor() -> str:
-    """The same for processors with the same vector instructions."""
+    """Return a name that is the same for all processors with the same vector instructions."""
     features = np.show_config("dicts").get("SIMD Extensions", {}).get("found", [])
     return f"{platform.machine()} {hashlib.sha256(repr(features).encode()).hexdigest()[:8]}"
