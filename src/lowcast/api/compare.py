@@ -104,7 +104,7 @@ def compare(
     trusted = load(reference, "the reference")
     tested = load(candidate, "the candidate")
     notes = check_signatures(trusted, tested)
-    set_compute_types(tested.model, node_compute_types or {})
+    notes += set_compute_types(tested.model, node_compute_types or {})
     tolerance = asked or usual_tolerance(tested.model, trusted.model, emulator.resolver if is_emulated else None)
     samples = Samples(made_up_sample(trusted.model, _MADE_UP_EXTENT) if data is None else data, trusted.model)
     reference_emulator = emulator.literal

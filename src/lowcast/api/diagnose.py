@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from lowcast.api.command import command
+from lowcast.api.idle import idle_settings
 from lowcast.api.serialise import write_json
 from lowcast.api.shared import check_signatures
 from lowcast.data.samples import DataSource, Samples
@@ -88,6 +89,7 @@ def diagnose(
             check_writable(folder / path, inputs)
     samples = Samples(data, (trusted or source).model)
     found = Findings(notes=(*samples.notes, *(check_signatures(trusted, source) if trusted else ())))
+    found += Findings(notes=tuple(idle_settings(emulator, source.model)))
     check = GraphCheck(emulator, samples)
 
     checked: list[Stage] = []

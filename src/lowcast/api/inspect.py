@@ -92,13 +92,14 @@ def inspect(
     """Describe a model. Multiply-adds are counted on the first sample of `data`, or else on made-up inputs."""
     emulator, source = emulator_for(target, compute_type), load(model).model
     hardware = emulator.target
-    set_compute_types(source, node_compute_types or {})
+    overridden = set_compute_types(source, node_compute_types or {})
     picked = compute_types_of(source, emulator.resolver).items() if emulator.resolver else ()
     graph, nodes = source.graph, walk.nodes(source.graph)
     samples = None if data is None else Samples(data, source)
     macs = count_macs(source, emulator.literal, samples[0] if samples else None)
     counted = bool(macs) or not any(map(is_heavy, nodes))
     notes = [*unknown_op_notes(source), *(samples.notes if samples else ()), *arithmetic_notes(emulator, source)]
+    notes += overridden
     if not counted:
         notes.append("Multiply-adds were not counted, as the model did not run. Give a sample with --data.")
     elif (

@@ -99,9 +99,9 @@ def lower(
     must_calibrate = replayed is None and request.precision.needs_calibration
     _check_source(source, ladder, lacks_data=must_calibrate and data is None)
     request = replace(request, pins=pins.resolve(source.model, ladder))
-    set_compute_types(source.model, node_compute_types or {})
+    overridden = set_compute_types(source.model, node_compute_types or {})
     samples = None if data is None else Samples(data, source.model)
-    notes = [*source.notes, *request.pins.notes, *(samples.notes if samples else ())]
+    notes = [*source.notes, *request.pins.notes, *overridden, *(samples.notes if samples else ())]
 
     with open_executor(scheduler, files.model) as executor:
         if export is None:

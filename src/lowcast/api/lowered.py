@@ -74,6 +74,7 @@ def check_and_describe(draft: Draft, source: Loaded, request: Request, evaluator
     measurements = tolerance.measure(score)
     notes = [
         *draft.notes,
+        *request.pins.overruled_in(draft.plan),
         *_checker_notes(source.model, model),
         *_overflow_notes(source.model, model),
         *_broken_rule_notes(model, request.target),

@@ -20,7 +20,7 @@ from lowcast.runtime.backends.remote import DEFAULT_TIMEOUT
 from lowcast.runtime.choose import choose_backend
 from lowcast.support import progress
 from lowcast.support.errors import RunError, as_given
-from lowcast.support.files import PathLike, paths_among, together
+from lowcast.support.files import PathLike
 from lowcast.targets.resolver import Setting
 
 
@@ -53,24 +53,35 @@ def run(
 ) -> RunResult:
     """Run every sample. With `output`, write that folder's 000.npz, 001.npz and so on, once all have run."""
     check_emulated(backend, compute_type, node_compute_types)
-    runtime = choose_backend(backend, emulator := emulator_for(target, compute_type), timeout)
+    emulator = emulator_for(target, compute_type)
+    runtime = choose_backend(backend, emulator, timeout)
     source = load(model)
-    set_compute_types(source.model, node_compute_types or {})
+    overridden = set_compute_types(source.model, node_compute_types or {})
     samples = Samples(data, source.model)
-    files = [] if output is None else sample_files(Path(output), len(samples), [*source.files, *paths_among(data)])
-    halves = {value.name for value in source.model.graph.outputs if value.dtype == ir.DataType.FLOAT16}
+    files = [] if output is None else sample_files(Path(output), len(samples))
+
     with as_given(source.label):
-        runner, outputs, unsound = runtime.open(source.model), Spool(), set()
+        runner = runtime.open(source.model)
+    halves = {value.name for value in source.model.graph.outputs if value.dtype == ir.DataType.FLOAT16}
+    outputs = Spool()
+    not_finite: set[str] = set()
     for index in progress.track(range(len(samples)), f"Running {source.label}"):
         try:
             results = runner(samples[index])
         except RunError as error:
             raise RunError(f"On {samples.labels[index]}: {error}") from error
         outputs.append({name: array.astype(np.float16) if name in halves else array for name, array in results.items()})
-        unsound |= {name for name, array in results.items() if is_float(array.dtype) and not np.isfinite(array).all()}
-    with together():
-        for file, results in zip(files, outputs, strict=False):
-            write_npz(file, results)
-    notes = [*source.notes, *samples.notes, *arithmetic_notes(emulator, source.model if runtime is emulator else None)]
-    notes += [*(f"The output '{name}' holds NaN or infinity." for name in sorted(unsound))]
-    return RunResult(verdict_of([]), runtime.name, len(samples), tuple(files), tuple(notes), outputs)
+        for name, array in results.items():
+            if is_float(array.dtype) and not np.isfinite(array).all():
+                not_finite.add(name)
+
+    for file, results in zip(files, outputs, strict=False):
+        write_npz(file, results)
+    notes = (
+        *source.notes,
+        *samples.notes,
+        *overridden,
+        *arithmetic_notes(emulator, source.model if runtime is emulator else None),
+        *(f"The output '{name}' holds NaN or infinity." for name in sorted(not_finite)),
+    )
+    return RunResult(verdict_of([]), runtime.name, len(samples), tuple(files), notes, outputs)

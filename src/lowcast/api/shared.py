@@ -7,6 +7,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from lowcast.api.idle import idle_settings
 from lowcast.evaluate.evaluator import Metric
 from lowcast.evaluate.tolerance import Tolerance
 from lowcast.graph import walk
@@ -37,10 +38,12 @@ def emulator_for(target: PathLike, compute_type: Setting | None) -> Emulator:
 
 
 def arithmetic_notes(emulator: Emulator, emulated: ir.Model | None) -> list[str]:
-    """Say what the target leaves unknown, and which environment variables were passed over for the emulated model."""
+    """Say what the target leaves unknown, and which names and settings had no effect on the emulated model."""
     notes = []
     if unknown := ", ".join(emulator.target.unknown):
         notes.append(f"The target does not know {unknown}, so the usual is assumed there.")
+    if emulated is not None:
+        notes += idle_settings(emulator, emulated)
     if emulated is not None and emulator.resolver is not None:
         # A lowered model's nodes have their choices written on them, so the resolver is asked without those.
         input_types = (each.input_type for each in compute_types_of(emulated, emulator.resolver).values())
@@ -61,14 +64,15 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Sequence[Path]) -> Non
             check_writable(path, inputs)
 
 
-def sample_files(folder: Path, count: int, inputs: list[Path]) -> list[Path]:
-    """000.npz, 001.npz and so on, once it is sure that they can be written."""
+def sample_files(folder: Path, count: int, inputs: Sequence[Path] = ()) -> list[Path]:
+    """Claim 000.npz, 001.npz and so on in the folder, and return their paths."""
     check_writable(folder, inputs, folder=True)
     files = [folder / f"{index:03}.npz" for index in range(count)]
     for file in files:
-        check_writable(file, inputs)
-    for stale in sorted({file for file in folder.glob("*.npz") if re.fullmatch(r"\d{3,}", file.stem)} - set(files)):
-        raise InputError(f"{stale} would pass for an output of this run. Remove it, or choose another folder.")
+        check_writable(file)
+    numbered = {file for file in folder.glob("*.npz") if re.fullmatch(r"\d{3,}", file.stem)}
+    if stale := numbered - set(files):
+        raise InputError(f"{min(stale)} would pass for an output of this run. Remove it, or choose another folder.")
     return files
 
 

@@ -7,6 +7,7 @@ files of arrays in any format that `readers` knows, whose names and order follow
 import json
 import os
 import re
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -23,7 +24,7 @@ from lowcast.data.polygraphy import is_polygraphy
 from lowcast.data.readers import UNNAMED, holds_arrays, numbered, read_runs, read_tensors, tensor_files
 from lowcast.data.writers import storable
 from lowcast.formats.arrays import Array, Tensors, is_numeric
-from lowcast.support.errors import InputError, RunError
+from lowcast.support.errors import InputError, RunError, did_you_mean
 from lowcast.support.files import PathLike, atomic, check_writable, note_input, read_text, write_text
 
 VERSION = 1
@@ -77,6 +78,9 @@ class Checkpoints:
     def watch(self, module: Any, names: str = "*") -> Iterator[None]:
         """Within the block, save the results of a PyTorch module and of those submodules whose names match a glob."""
         chosen = [(name, each) for name, each in module.named_modules() if not name or fnmatchcase(name, names)]
+        if names != "*" and len(chosen) == 1:
+            hint = did_you_mean(names, (name for name, _ in module.named_modules()))
+            warnings.warn(f"No submodule is named '{names}', so only the output is saved.{hint}", stacklevel=3)
         hooks = [each.register_forward_hook(partial(self._hook, name or "output")) for name, each in chosen]
         try:
             yield

@@ -1,5 +1,6 @@
 """Pins: the nodes whose precision the user has decided."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -8,8 +9,9 @@ import onnx_ir as ir
 
 from lowcast.formats.precisions import FULL
 from lowcast.graph import walk
-from lowcast.graph.schemas import standard_op_types
-from lowcast.support.errors import InputError, did_you_mean
+from lowcast.graph.schemas import standard_op_types, touches_float32
+from lowcast.plan import Plan
+from lowcast.support.errors import InputError, did_you_mean, some_of
 
 PINNED = "pinned by the user"
 """The reason that a plan gives."""
@@ -31,6 +33,13 @@ class Pins:
     @property
     def forced(self) -> set[str]:
         return self.precisions.keys() - self.kept
+
+    def overruled_in(self, plan: Plan) -> list[str]:
+        """Return a note for each reason why the plan keeps in float32 a node that was forced."""
+        by_reason = defaultdict(list)
+        for name in sorted(self.forced & plan.kept):
+            by_reason[plan.nodes[name].reason].append(f"'{name}'")
+        return [f"Forcing {some_of(names)} has no effect: {reason}." for reason, names in by_reason.items()]
 
     def over(self, weaker: Mapping[str, str]) -> "Pins":
         """Add pins for the nodes that have none yet."""
@@ -60,7 +69,24 @@ class PinPatterns:
         by_op = dict.fromkeys(self.keep_ops, FULL) | dict.fromkeys(self.force_ops, ladder)
         precisions = {name: by_op[op_type] for name, op_type in op_types.items() if op_type in by_op}
         precisions |= dict.fromkeys(kept, FULL) | dict.fromkeys(forced, ladder)
+        notes += self._idle(model, pinned_by_name=kept | forced)
         return Pins(precisions, frozenset(forced), tuple(notes))
+
+    def _idle(self, model: ir.Model, pinned_by_name: set[str]) -> list[str]:
+        """Return a note for each pin that matches some nodes, but decides the precision of none."""
+        nodes = {walk.name_of(node): node for node in walk.nodes(model.graph)} if self else {}
+        matches = {pattern: _matching([pattern], nodes) for pattern in (*self.keep_nodes, *self.force_nodes)}
+        notes = []
+        for op_type in (*self.keep_ops, *self.force_ops):
+            names = {name for name, node in nodes.items() if node.op_type == op_type}
+            if names - pinned_by_name:
+                matches[op_type] = names
+            elif names:
+                notes.append(f"The pin on {op_type} has no effect: each such node has a pin of its own, which wins.")
+        for pin, names in matches.items():
+            if not any(touches_float32(nodes[name]) for name in names):
+                notes.append(f"The pin on '{pin}' has no effect: no node that it matches computes in float32.")
+        return notes
 
 
 def _check_op_types(wanted: list[str], present: set[str]) -> list[str]:
@@ -71,7 +97,7 @@ def _check_op_types(wanted: list[str], present: set[str]) -> list[str]:
             continue
         if op_type not in (known := standard_op_types()):
             raise InputError(f"There is no op type '{op_type}'.{did_you_mean(op_type, known)}")
-        notes.append(f"The model has no {op_type} node, so that pin has no effect.")
+        notes.append(f"The model has no {op_type} node, so that pin has no effect.{did_you_mean(op_type, present)}")
     return notes
 
 

@@ -44,12 +44,12 @@ class LaunchError(RunError):
     def __init__(self, cause: str, message: str) -> None:
         super().__init__(message)
         self.cause = cause
-        """crash, hang or refusal to load."""
+        """Whether it crashed, hung or refused to load the model."""
 
 
 @contextmanager
 def as_given(label: str) -> Iterator[None]:
-    """Around opening a model that the user gave, where a contradiction is bad input and no fault of a rewrite."""
+    """Wrap the opening of a model that the user gave. A contradiction in it is bad input, and no fault of ours."""
     try:
         yield
     except ConflictError as error:
@@ -57,26 +57,30 @@ def as_given(label: str) -> Iterator[None]:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence that suggests the nearest known word, with a leading space; empty if none is near."""
+    """Suggest the nearest known word in a sentence with a leading space, or return nothing if none is near."""
     by_lower_case = {name.lower(): name for name in known}
-    near = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
-    return f" Did you mean '{by_lower_case[near[0]]}'?" if near else ""
+    near = difflib.get_close_matches(word.lower(), by_lower_case)
+    if not near:
+        return ""
+    # difflib counts two swapped letters as further off than a dropped one, and so would take 'Tahn' for 'Tan'.
+    same_letters = [name for name in near if sorted(name) == sorted(word.lower())]
+    return f" Did you mean '{by_lower_case[(same_letters or near)[0]]}'?"
 
 
 def one_line(error: BaseException, limit: int = 400) -> str:
-    """Another library's error, short enough to quote."""
+    """Shorten another library's error so that it can be quoted."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= limit else text[:limit] + "..."
 
 
 def some_of(names: Iterable[object], shown: int = 3) -> str:
-    """The first few, and how many more there are."""
+    """List the first few names, and say how many more there are."""
     every = list(map(str, names))
-    return ", ".join(every[:shown]) + (f" and {len(every) - shown:,} more" if every[shown:] else "")
+    return ", ".join(every[:shown]) + (f" and {len(every) - shown:,} more" if len(every) > shown else "")
 
 
 def as_known(word: str, known: Iterable[str]) -> str:
-    """The one known word that differs only in letter case, hyphens, underscores or spaces; else the word itself."""
+    """Return the one known word that differs only in case, hyphens, underscores or spaces, or else the word itself."""
 
     def folded(text: str) -> str:
         return re.sub(r"[-_\s]", "", text).casefold()

@@ -41,8 +41,19 @@ def by_input_type(setting: Setting | None) -> dict[str, str]:
     table = _parsed(setting) if isinstance(setting, str) else dict(setting or {})
     for key in table:
         if key not in INPUT_TYPES:
-            raise InputError(f"'{key}' is no input type; they are {', '.join(INPUT_TYPES)}.")
+            raise InputError(
+                f"'{key}' is no input type; they are {', '.join(INPUT_TYPES)}.{did_you_mean(key, INPUT_TYPES)}"
+            )
     return table
+
+
+def misspelt_in_environment() -> list[str]:
+    """Return a warning for each key in lowcast's own variable that is no input type."""
+    return [
+        f"{VARIABLE} is ignored for '{key}', which is no input type.{did_you_mean(key, INPUT_TYPES)}"
+        for key in _parsed(os.environ.get(VARIABLE, ""))
+        if key not in INPUT_TYPES
+    ]
 
 
 def _parsed(text: str) -> dict[str, str]:

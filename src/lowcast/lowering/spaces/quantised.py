@@ -29,7 +29,7 @@ from lowcast.passes.quantise import placement_of, quantised_nodes
 from lowcast.plan import Choice, Plan, Range
 from lowcast.runtime.profile import Profile, count_macs
 from lowcast.runtime.workload import first_call
-from lowcast.support.errors import InputError
+from lowcast.support.errors import InputError, some_of
 
 
 def quantised_space(draft: Draft, request: Request, evaluator: Evaluator | None, samples: Sequence[int]) -> Space:
@@ -88,7 +88,8 @@ def _check_pins(quantisable: list[ir.Node], request: Request) -> list[str]:
         idle -= request.pins.kept
     if not idle:
         return []
-    return [f"The pin on '{min(idle)}' has no effect: the target gives that node no precision of its own."]
+    listed = some_of(f"'{name}'" for name in sorted(idle))
+    return [f"The pin on {listed} has no effect: the target gives such a node no precision of its own."]
 
 
 def _decided_beforehand(model: ir.Model, quantisable: list[ir.Node], request: Request) -> dict[str, Choice]:
