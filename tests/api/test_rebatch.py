@@ -286,9 +286,26 @@ def test_fixing_a_dimension_folds_the_ifs_that_test_it(batch, has_data, length, 
     assert op_types(result.model) == [branch, "Identity"]
 
 
-def test_every_row_takes_the_branch_that_the_source_takes_at_its_batch():
-    model = choice_by_size(1, axis=0)
-    assert_rows_kept(model, lowcast.rebatch(model, batch="dynamic").model, drawing(model), 3)
+@pytest.mark.parametrize("old", [1, "n"])
+def test_every_row_takes_the_branch_that_the_source_takes_at_its_batch(old):
+    model = choice_by_size(old, axis=0)
+    result = lowcast.rebatch(model, batch="dynamic")
+    assert_rows_kept(model, result.model, lambda: {"x": normal(1, 7)}, 3)
+
+
+@pytest.mark.parametrize("batch", [None, 2])
+def test_a_branch_that_cannot_load_at_the_fixed_size_is_folded_away(batch):
+    text = """(float[n,t] x) => (float[n] y) { s = Shape(x)  d = Gather(s, one)  c = Equal(d, one)
+        y = If(c) <then_branch = a () => (p) { p = Squeeze(x, one) },
+                   else_branch = b () => (q) { q = ReduceSum<keepdims=0>(x, one) }> }"""
+    result = lowcast.rebatch(graph(text, one=[1]), batch=batch, dims={"t": 6})
+    assert op_types(result.model) == ["ReduceSum", "Identity"]
+
+
+def test_inputs_have_their_batch_on_the_same_axis_if_they_can():
+    text = "(float[1,1,4] x, float[9,1,4] memory) => (float[9,1,4] y) { r = Reshape(x, flat)  y = Add(r, memory) }"
+    result = lowcast.rebatch(graph(text, flat=[1, 4]), batch=3)
+    assert result.input_shapes == {"x": "[1, 3, 4]", "memory": "[9, 3, 4]"}
 
 
 def test_an_input_that_only_broadcasts_is_shared():

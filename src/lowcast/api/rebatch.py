@@ -88,7 +88,7 @@ def rebatch(
     missed = [run for run in runs if not tolerance.met_by(run)]
     verdict = verdict_of([Measurement.counting("runs outside the tolerance", missed)])
     passed = verdict == "pass"
-    first, last = stages[0], stages[-1]
+    last = stages[-1]
     if passed and path is not None:
         save(last.model, path)
     folded = Folded(last.model, tuple(name for stage in stages for name in stage.folded))
@@ -96,12 +96,12 @@ def rebatch(
         verdict=verdict,
         input_shapes=_shapes(last.model.graph.inputs),
         output_shapes=_shapes(last.model.graph.outputs),
-        rewritten=first.rewritten,
-        batches=() if batch is None else tuple(sorted(first.score.samples)),
+        rewritten=tuple(name for stage in stages for name in stage.rewritten),
+        batches=tuple(size for stage in stages for size in stage.batches),
         sqnr_db=min(stage.score.sqnr_db for stage in stages),
         node=None,
         cause=None if passed else f"Each node keeps rows apart, yet the outputs miss {tolerance} or are not finite.",
-        notes=(*notes, *notes_on_folding(folded), *first.notes),
+        notes=(*notes, *notes_on_folding(folded), *(note for stage in stages for note in stage.notes)),
         output=path if passed else None,
         _model=last.model if passed else None,
     )
@@ -110,17 +110,23 @@ def rebatch(
 def _resize(
     source: ir.Model, batch: int | str | None, dims: Mapping[str, int], axes: GivenAxes, samples: Samples | None
 ) -> list[Resized]:
-    """Change the batch, and then fix the dimensions. Each stage is measured against the model before it."""
+    """Change the batch and fix the dimensions. Each stage is measured against the model before it."""
     emulator = emulator_for("generic", None).literal
     if batch is None:
         return [with_fixed_sizes(source, dims, samples, emulator)]
-    if samples is None:  # made-up inputs can have the wanted sizes from the start, and real ones need not
-        source = with_dimensions(source, dims)
+    stages = []
+    if samples is None and dims:  # made-up inputs can have the wanted sizes from the start, and real ones need not
+        if _decides_an_if(source, dims):
+            stages.append(with_fixed_sizes(source, dims, samples, emulator))
+        source = stages[-1].model if stages else with_dimensions(source, dims)
     stage = rebatched(source, batch if isinstance(batch, int) else None, axes, samples, emulator)
-    fixed = with_dimensions(stage.model, dims)
-    if fold_constant_ifs(fixed).ifs:
-        return [stage, with_fixed_sizes(stage.model, dims, samples, emulator)]
-    return [replace(stage, model=fixed)]
+    if _decides_an_if(stage.model, dims):
+        return [*stages, stage, with_fixed_sizes(stage.model, dims, samples, emulator)]
+    return [*stages, replace(stage, model=with_dimensions(stage.model, dims))]
+
+
+def _decides_an_if(model: ir.Model, dims: Mapping[str, int]) -> bool:
+    return bool(fold_constant_ifs(with_dimensions(model, dims)).ifs)
 
 
 def _refused(stuck: StuckError, notes: Iterable[str]) -> RebatchResult:

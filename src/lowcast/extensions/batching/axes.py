@@ -4,14 +4,15 @@ Each candidate is followed through the graph. Keeping its rows apart does not ye
 and channels often do that too. So the evidence is weighed, the strongest first:
 
 1. An op such as Conv or GRU gets the rows on the axis that it calls its batch, or on another.
-2. Exporters put the batch first, and leave it open or at 1.
-3. An axis that is open or of size 1 is likelier than one with a larger, fixed size.
+2. A model's inputs tend to have their batch on the same axis.
+3. Exporters put the batch first, and leave it open or at 1.
+4. An axis that is open or of size 1 is likelier than one with a larger, fixed size.
 """
 
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -19,9 +20,12 @@ from lowcast.data.samples import Samples
 from lowcast.data.signature import inputs_of
 from lowcast.extensions.batching.follow import Fault, Opener, StuckError, Trail, follow
 from lowcast.extensions.batching.ports import Candidate, GivenAxes, Ports, candidates_for
+from lowcast.extensions.batching.resize import declare_batch
 from lowcast.extensions.batching.trials import trials_for
+from lowcast.graph import walk
 from lowcast.graph.cut import ancestors, needs
 from lowcast.graph.walk import name_of
+from lowcast.passes.branches import Folded, fold_constant_ifs
 from lowcast.support.errors import InputError, RunError
 
 _RETRIES = 8  # for each node at which a candidate gets stuck
@@ -32,6 +36,8 @@ class Found:
     """Batch axes with which the rows stay apart all through the graph."""
 
     ports: Ports
+    source: Folded
+    """The model that the trail belongs to, which is the source without the Ifs that its batch size decides."""
     trail: Trail
     notes: Sequence[str] = ()
     """What speaks for other axes."""
@@ -93,6 +99,8 @@ def _chosen(model: ir.Model, attempts: Sequence[_Attempt]) -> Found:
     usual = attempts[0]
     working = [each for each in attempts if isinstance(each, Found)]
     best = [each for each in working if each.trail.is_confirmed] or working
+    if len({frozenset(each.ports.axes) for each in best}) == 1:  # they only disagree on the axes
+        best = [each for each in best if _is_uniform(each.ports)] or best
     if best[0] is usual and _is_as_exported(best[0]):
         best = best[:1]
     if len(best) > 1:
@@ -113,7 +121,11 @@ def _chosen(model: ir.Model, attempts: Sequence[_Attempt]) -> Found:
                 raise _refusal(model, [harmed], working)
             option = spell_axes(model, harmed.ports)
             notes.append(f"The open axis was taken for a length, because with {option}, {harmed.error}")
-    return Found(chosen.ports, chosen.trail, notes)
+    return replace(chosen, notes=notes)
+
+
+def _is_uniform(ports: Ports) -> bool:
+    return len(set(ports.axes.values())) == 1
 
 
 def _is_as_exported(found: Found) -> bool:
@@ -143,12 +155,19 @@ def _implausibility(failed: _Failed) -> tuple[bool, bool, int, bool]:
     return ports.size > 1, failed.has(Fault.WRONG_AXIS), -len(ports.axes), failed.has(Fault.FAILS)
 
 
+def _as_run(model: ir.Model, ports: Ports) -> Folded:
+    """Fold the Ifs that are constant at the source's batch size, so that every row takes the source's branch."""
+    model = model.clone()
+    declare_batch(model, ports, ports.size)
+    return fold_constant_ifs(model)
+
+
 class _Search:
     def __init__(self, model: ir.Model, samples: Samples | None, open_: Opener) -> None:
         self._model = model
         self._samples = samples
         self._open = open_
-        self._positions = {name_of(node): index for index, node in enumerate(model.graph)}
+        self._positions = {name_of(node): index for index, node in enumerate(walk.nodes(model.graph))}
 
     def attempt(self, candidate: Candidate) -> _Attempt:
         """Follow a candidate. While that gets further, move the batch in the inputs that feed the node in the way."""
@@ -165,11 +184,12 @@ class _Search:
 
     def _follow(self, ports: Ports) -> _Attempt:
         samples = trials_for(self._model, ports, self._samples).followed
+        source = _as_run(self._model, ports)
         try:
-            return Found(ports, follow(self._model, ports, samples, self._open))
+            return Found(ports, source, follow(source.model, ports, samples, self._open))
         except (StuckError, RunError) as error:
             error.__cause__ = error.__context__ = None  # tracebacks would keep the experiment's tensors alive
-            reached = self._positions[name_of(error.reached)] if isinstance(error, StuckError) else -1
+            reached = self._positions.get(name_of(error.reached), 0) if isinstance(error, StuckError) else -1
             return _Failed(ports, error.with_traceback(None), reached)
 
     def _variations(self, candidate: Candidate, failed: _Failed) -> Iterator[Ports]:

@@ -33,7 +33,9 @@ _EXPAND_OPSET = 8
 class Resized:
     model: ir.Model
     score: Score
-    """Against the source. Each of its samples is one run, and is numbered by its batch size if the batch changed."""
+    """Against the source. Each of its samples is one run."""
+    batches: tuple[int, ...] = ()
+    """The batch sizes of those runs, if the batch was changed."""
     rewritten: tuple[str, ...] = ()
     """The nodes that had the batch baked in."""
     folded: tuple[str, ...] = ()
@@ -48,23 +50,22 @@ def rebatched(
     open_ = _opener_without_noise(emulator)
     with as_given("The model"):
         run_source = open_(source)
-    # Every row must take the branch that the source takes, also where an If tests the batch size.
-    folded = fold_constant_ifs(source)
     try:
-        found = find_batch(folded.model, axes, samples, open_)
+        found = find_batch(source, axes, samples, open_)
         checked = trials_for(source, found.ports, samples).checked
         expected = [run_source(sample) for sample in checked]
     except RunError as error:
         inputs = "made-up inputs. Give --data" if samples is None else "the samples, once they are cut to one shape"
         raise InputError(f"The model does not run on {inputs}. {error}") from error
 
-    ports, trail = found.ports, found.trail
-    open_model = resized(folded.model, ports, trail, _name_for_batch(source, ports))
+    ports = found.ports
+    trail = found.trail
+    open_model = resized(found.source.model, ports, trail, _name_for_batch(source, ports))
     if size is None:
         model = open_model
         candidates = dict.fromkeys(_CHECKED_SIZES, model)
     else:  # a model of fixed size cannot run at a second one, so its twin with an open batch stands in
-        model = resized(folded.model, ports, trail, size)
+        model = resized(found.source.model, ports, trail, size)
         candidates = {size: model, 3 if size == 2 else 2: open_model}
     notes = _notes(source, found, axes)
     agreements: dict[int, Mapping[str, Agreement]] = {}
@@ -76,7 +77,9 @@ def rebatched(
             notes.append(f"The result does not run at batch {count}. {error}")
         else:
             agreements[count] = _compare_rows(expected, got, trail, ports.size, count)
-    return Resized(model, Score(agreements), tuple(trail.repairs), folded.ifs, tuple(notes))
+    return Resized(
+        model, Score(agreements), tuple(sorted(candidates)), tuple(trail.repairs), found.source.ifs, tuple(notes)
+    )
 
 
 def with_fixed_sizes(

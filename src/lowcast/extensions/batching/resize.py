@@ -29,17 +29,22 @@ def resized(source: ir.Model, ports: Ports, trail: Trail, size: int | str) -> ir
     for value in walk.values(graph):
         if not value.is_initializer() and value not in graph.inputs and value not in graph.outputs:
             value.shape = None
-    for value in graph.inputs:
-        if value.name in ports.axes and value.shape is not None:
-            dims: list[_Dim] = list(value.shape)
-            dims[ports.axes[name_of(value)]] = size
-            value.shape = ir.Shape(dims)
+    declare_batch(model, ports, size)
     for value in graph.outputs:
         layout = trail.layouts[name_of(value)]
         if layout is not None and value.shape is not None and value not in graph.inputs:
             value.shape = _output_shape(value.shape, layout, ports, size)
     infer_types(model, "The rebatched model")
     return model
+
+
+def declare_batch(model: ir.Model, ports: Ports, size: int | str) -> None:
+    """Write a batch size into the shapes of the model's inputs, and change nothing else."""
+    for value in model.graph.inputs:
+        if value.name in ports.axes and value.shape is not None:
+            dims: list[_Dim] = list(value.shape)
+            dims[ports.axes[name_of(value)]] = size
+            value.shape = ir.Shape(dims)
 
 
 def with_dimensions(source: ir.Model, sizes: Mapping[str, int]) -> ir.Model:
