@@ -311,3 +311,11 @@ def test_inputs_have_their_batch_on_the_same_axis_if_they_can():
 def test_an_input_that_only_broadcasts_is_shared():
     model = graph("(float[1,3,4,5] x, float[3,1,1] mean) => (float[1,3,4,5] y) { y = Sub(x, mean) }")
     assert lowcast.rebatch(model, batch=2).input_shapes == {"x": "[2, 3, 4, 5]", "mean": "[3, 1, 1]"}
+
+
+def test_a_loop_carries_the_batch():
+    text = """(float[1,4] x) => (float[1,4] y) { y = Loop(twice, , x) <
+        body = l (int64 i, bool go, float[1,4] s) => (bool on, float[1,4] t) {
+            on = Identity(go)  t = MatMul(s, w) }> }"""
+    model = graph(text, twice=2, w=normal(4, 4))
+    assert_rows_kept(model, lowcast.rebatch(model, batch=3).model, drawing(model), 3)

@@ -5,7 +5,7 @@ rows went. A node always gets the source's own values as inputs, so the first wh
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 
@@ -96,9 +96,7 @@ def follow(model: ir.Model, ports: Ports, samples: Sequence[Tensors], open_: Ope
     When the experiment gets stuck, it starts over with another answer to one of the doubts that lie before that node.
     """
     model = model.clone()
-    for value in walk.values(model.graph):
-        if not value.is_initializer():
-            value.shape = None
+    forget_shapes(model.graph)
     position = {node: index for index, node in enumerate(model.graph)}
     pending: list[dict[_Doubt, int]] = [{}]
     furthest = -1
@@ -125,6 +123,16 @@ def follow(model: ir.Model, ports: Ports, samples: Sequence[Tensors], open_: Ope
             break
     assert blamed is not None
     raise blamed
+
+
+def forget_shapes(graph: ir.Graph, keep: Collection[ir.Value] = ()) -> None:
+    """Drop the shape annotations, in subgraphs too, since any of them may hold the old batch size."""
+    # ONNX Runtime refuses a Loop whose counter or condition has no shape.
+    loop_bodies = [walk.subgraphs(node)[0] for node in walk.nodes(graph) if op(node) == "Loop"]
+    kept = {*keep, *(value for body in loop_bodies for value in body.inputs[:2])}
+    for value in walk.values(graph):
+        if not value.is_initializer() and value not in kept:
+            value.shape = None
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from lowcast.extensions.batching.follow import Trail
+from lowcast.extensions.batching.follow import Trail, forget_shapes
 from lowcast.extensions.batching.layout import Layout
 from lowcast.extensions.batching.ports import Ports
 from lowcast.extensions.batching.site import Batch
-from lowcast.graph import edit, walk
+from lowcast.graph import edit
 from lowcast.graph.infer import infer_types
 from lowcast.graph.walk import name_of
 
@@ -26,9 +26,7 @@ def resized(source: ir.Model, ports: Ports, trail: Trail, size: int | str) -> ir
             repair(editor, node, batch)
     edit.prune(graph)
 
-    for value in walk.values(graph):
-        if not value.is_initializer() and value not in graph.inputs and value not in graph.outputs:
-            value.shape = None
+    forget_shapes(graph, keep=[*graph.inputs, *graph.outputs])
     declare_batch(model, ports, size)
     for value in graph.outputs:
         layout = trail.layouts[name_of(value)]
