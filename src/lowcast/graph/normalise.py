@@ -8,7 +8,7 @@ In this normal form:
 """
 
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass, RemoveInitializersFromInputsPass
+from onnx_ir.passes.common import InlinePass
 
 from lowcast.graph import edit, walk
 from lowcast.graph.infer import infer_types
@@ -22,7 +22,10 @@ def normalise(model: ir.Model, label: str) -> None:
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     _inline(model, label)
-    RemoveInitializersFromInputsPass()(model)
+    # onnx-ir's RemoveInitializersFromInputsPass does the same, but is slower to find the subgraphs.
+    for graph in walk.graphs(model.graph):
+        for value in [value for value in graph.inputs if value.is_initializer()]:
+            graph.inputs.remove(value)
     _check_defined(model, label)
     _sort(model, label)
     _name_uniquely(model)
