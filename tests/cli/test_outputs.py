@@ -166,6 +166,15 @@ def test_a_second_run_onto_the_same_outputs_is_refused(first, second, monkeypatc
     assert not list(Path("out").glob(".*"))
 
 
+def test_a_user_s_own_code_may_run_a_command_and_read_what_it_wrote():
+    def metric(want, got):
+        result = lowcast.lower("model.onnx", "inner.onnx", precision="fp16")
+        lowcast.write_report(result, "inner.json")
+        return float(Path("inner.onnx").exists() and verdict("inner.json") == "unverified")
+
+    assert lowcast.compare("model.onnx", "other.onnx", data=DATA, metric=metric).metric == 1
+
+
 def test_the_report_is_replaced_with_the_other_outputs_or_not_at_all(cli, monkeypatch):
     words = ["lower", "model.onnx", "-o", "out/m.onnx", "--data", "data", "--report", "out/r.json", "--precision"]
     cli(*words, "fp16")

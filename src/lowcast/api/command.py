@@ -42,11 +42,17 @@ def command(function: Callable[P, R]) -> Callable[P, R]:
     return run
 
 
+def as_step(function: Callable[P, R]) -> Callable[P, R]:
+    """Return a command without a transaction of its own, so that its outputs join those of the running one."""
+    step: Callable[P, R] = inspect.unwrap(function)
+    return step
+
+
 def named_inputs(arguments: Mapping[str, Any]) -> Iterator[Path]:
     """Yield the files that a command's arguments name. What those lead to is added as the readers open it."""
     yield from paths_among(*(arguments.get(name) for name in _PATH_ARGUMENTS))
     yield from paddle_files(arguments.get("model"))
-    yield from paths_among(*libraries_in_use())
+    yield from paths_among(*libraries_in_use(), *arguments.get("libraries", ()))
     yield from _files_of_backend(arguments.get("backend"))
     for folder in paths_among(arguments.get("passes")):  # its models are read only once the first stage has passed
         with suppress(OSError):

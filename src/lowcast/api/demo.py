@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import onnx.parser
 
-from lowcast.api.command import command
+from lowcast.api.command import as_step, command
 from lowcast.api.compare import CompareResult, compare
 from lowcast.api.lower import lower
 from lowcast.api.lowered import LowerResult
@@ -80,8 +80,8 @@ def demo(output: PathLike = "lowcast-demo") -> DemoResult:
     for file, sample in data.items():
         write_npz(file, sample)
     # The files take their places only when the demo ends, so it works on what they hold.
-    converted = lower(model, plain, plan=Plan("fp16"))
-    lowered = lower(model, folder / "lowered.onnx", precision="fp16", data=data.values())
+    converted = as_step(lower)(model, plain, plan=Plan("fp16"))
+    lowered = as_step(lower)(model, folder / "lowered.onnx", precision="fp16", data=data.values())
     return DemoResult(lowered.verdict, folder, compare(model, converted.model, data=data.values()), lowered)
 
 

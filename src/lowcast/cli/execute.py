@@ -13,7 +13,7 @@ from typing import Any
 from rich.console import Console
 
 import lowcast
-from lowcast.api.command import named_inputs
+from lowcast.api.command import as_step, named_inputs
 from lowcast.cli.advice import next_command
 from lowcast.cli.imports import import_object
 from lowcast.cli.parser import IMAGE_OPTIONS
@@ -76,7 +76,7 @@ def _call(command: str, options: dict[str, Any]) -> Any:
     arguments = _as_arguments(options)
     try:
         with lowcast.custom_ops(*options.get("libraries", ())):
-            return getattr(lowcast, command)(**arguments)
+            return as_step(getattr(lowcast, command))(**arguments)
     except InputError as error:
         if command != "lower" and not isinstance(error, OutputError):
             refuse_paddle(*(options.get(name) for name in ("model", "reference", "candidate")))

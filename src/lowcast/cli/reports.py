@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lowcast.report.files import check_report_suffix, write_report
+from lowcast.report.files import check_report_suffix, write_claimed_report
 from lowcast.support.errors import LowcastError, OutputError, RunError
 from lowcast.support.files import check_writable, same_file, transaction
 
@@ -37,11 +37,12 @@ def report_error(error: LowcastError, command: str, options: dict[str, Any]) -> 
 def _replace_report(error: LowcastError, path: Path, folder: Path | None = None) -> None:
     """A file that is no report stays, since it may be an input that the command had not reached."""
     with suppress(LowcastError), transaction():
+        check_report_suffix(path)
         if folder is not None:
             check_writable(folder, folder=True)
         check_writable(path)
         if not path.exists() or _is_report(path):
-            write_report(error, path)
+            write_claimed_report(error, path)
 
 
 def _is_report(path: Path) -> bool:

@@ -24,8 +24,9 @@ from lowcast.data.polygraphy import is_polygraphy
 from lowcast.data.readers import UNNAMED, holds_arrays, numbered, read_runs, read_tensors, tensor_files
 from lowcast.data.writers import storable
 from lowcast.formats.arrays import Array, Tensors, is_numeric
+from lowcast.support.claims import Claims
 from lowcast.support.errors import InputError, RunError, did_you_mean
-from lowcast.support.files import PathLike, atomic, check_writable, note_input, read_text, write_text
+from lowcast.support.files import PathLike, atomic, note_input, read_text, write_text
 
 VERSION = 1
 MANIFEST = "checkpoints.jsonl"
@@ -47,7 +48,7 @@ class Checkpoints:
         """`overwrite` replaces checkpoints that were saved there before. Other files are never touched."""
         self._folder = Path(folder)
         self._counts = Counter[str]()
-        check_writable(self._folder, folder=True)
+        Claims().check(self._folder, folder=True)
         has_checkpoints = (self._folder / MANIFEST).exists()
         if has_checkpoints and overwrite:
             for entry in _read_manifest(self._folder):

@@ -6,7 +6,7 @@ from lowcast.api.serialise import write_json
 from lowcast.report.html import as_html
 from lowcast.report.pages import describe
 from lowcast.support.errors import InputError
-from lowcast.support.files import PathLike, check_writable, write_text
+from lowcast.support.files import PathLike, check_writable, transaction, write_text
 
 
 def check_report_suffix(path: Path) -> None:
@@ -18,8 +18,9 @@ def write_report(result: object, path: PathLike) -> None:
     """Write what a command returned, or the error that it raised. The suffix, .json or .html, picks the format."""
     path = Path(path)
     check_report_suffix(path)
-    check_writable(path)
-    write_claimed_report(result, path)
+    with transaction():
+        check_writable(path)
+        write_claimed_report(result, path)
 
 
 def write_claimed_report(result: object, path: Path) -> None:

@@ -39,19 +39,19 @@ _open_set: ContextVar[Staging | None] = ContextVar("open set", default=None)
 
 @contextmanager
 def transaction(inputs: Iterable[Path] = ()) -> Iterator[None]:
-    """Put the claimed outputs in place if the block ends without an error. Within another transaction, join that."""
+    """Put the claimed outputs in place if the block ends without an error.
+
+    One that starts within another is its own, since a user's metric or pass may run a command and read what it wrote.
+    """
     with ExitStack() as cleanup:
-        started = None
-        if _transaction.get() is None:
-            started = _Transaction(Claims(), Staging())
-            cleanup.callback(_transaction.reset, _transaction.set(started))
-            cleanup.callback(started.claims.release)
-            cleanup.callback(started.outputs.close)
+        running = _Transaction(Claims(), Staging())
+        cleanup.callback(_transaction.reset, _transaction.set(running))
+        cleanup.callback(running.claims.release)
+        cleanup.callback(running.outputs.close)
         for path in inputs:
-            note_input(path)
+            running.claims.add_input(path)
         yield
-        if started is not None:
-            started.outputs.commit()
+        running.outputs.commit()
 
 
 def note_input(path: Path) -> None:
