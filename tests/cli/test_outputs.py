@@ -63,7 +63,7 @@ COMMANDS = {
     "plugin": (
         "plugin model.onnx -o out --op Tanh --data data",
         [*MODEL, *DATA],
-        ["out/model.onnx", "out/report.json"],
+        ["out/model.onnx", "out/report.json", "out/onnxruntime/liblowcast_old.so"],
     ),
     "demo": ("demo -o out", [], []),
 }

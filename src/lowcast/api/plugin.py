@@ -104,7 +104,7 @@ def plugin(
     groups = select(source.model, nodes, ops, notes)
     wanted = _names(groups, names or {})
     check_writable(folder, given, folder=True)
-    check_outputs([folder / "model.onnx", folder / "report.json"], given)
+    check_outputs([folder / "model.onnx", folder / "report.json", *_built_earlier(folder)], given)
     require_tvm()
     samples = list(
         islice(Samples(made_up_sample(source.model, _MADE_UP_EXTENT) if data is None else data, source.model), _SAMPLES)
@@ -226,13 +226,17 @@ class _Delivery:
     def _publish(self, staged: Path, model: ir.Model) -> None:
         """Libraries and trials of an earlier run go, since they would pass for this one's."""
         files = [file.relative_to(staged) for file in staged.rglob("*") if file.is_file()]
-        with together():
+        with together() as outputs:
             for file in files:
                 write_bytes(self.folder / file, (staged / file).read_bytes())
             save(model, self.folder / "model.onnx")
-        for pattern in ("onnxruntime/liblowcast_*.so", "tensorrt/liblowcast_*.so", "check/trials/*.[0-9][0-9].npz"):
-            for stale in {file.relative_to(self.folder) for file in self.folder.glob(pattern)} - set(files):
-                (self.folder / stale).unlink()
+            outputs.removals += _built_earlier(self.folder) - {self.folder / file for file in files}
+
+
+def _built_earlier(folder: Path) -> set[Path]:
+    """Find the libraries and trials that an earlier run left in the folder."""
+    patterns = ("onnxruntime/liblowcast_*.so", "tensorrt/liblowcast_*.so", "check/trials/*.[0-9][0-9].npz")
+    return {file for pattern in patterns for file in folder.glob(pattern)}
 
 
 def _distinct(plugins: Iterable[Made]) -> list[Made]:
