@@ -7,7 +7,11 @@ from onnxruntime import quantization
 
 import lowcast
 from benchmarks import faulty_backend, judge
+from lowcast.diagnosis.case import Case
+from lowcast.diagnosis.optimisers import locate_rewrite
+from lowcast.graph.load import load
 from lowcast.runtime.backends.command import Command
+from lowcast.runtime.backends.hosted import HostedOrt
 from lowcast.runtime.oracle.estimate import Estimate
 from tests.models import graph, mlp, normal, op_types, run_reproducer, samples
 
@@ -173,3 +177,28 @@ def test_the_node_inside_a_loop_is_named(planted, loop, kind):
     assert (result.verdict, result.nodes) == (("fail", ("s_Add",)) if kind else ("pass", ()))
     if kind:
         assert op_types(onnx.load("out/repro/model.onnx")) == ["Add"]
+
+
+def test_shrinking_does_not_stray_from_a_large_error_to_a_small_one(planted):
+    """As on a backend that computes a float product in float16, and scrambles a quantised one."""
+    first = "a = QuantizeLinear(x, step, mid)  d0 = DequantizeLinear(a, step, mid)"
+    small = {"node": "m1_MatMul", "kind": "float16"}
+    large = {"node": "m1_MatMul", "kind": "tail", "fused_with": "d1_DequantizeLinear"}
+    result = lowcast.diagnose(quantised_layers(3, first), samples(1, x=(8, 32)), backend=planted(small, large))
+    assert result.faults[0].nodes == ("d1_DequantizeLinear", "m1_MatMul")
+
+
+def test_a_large_fault_that_every_view_switches_off_is_not_lost_behind_small_ones(planted):
+    small = [{"node": f"h{index}_Tanh", "kind": "float16"} for index in (2, 5)]
+    large = {"node": "h2_Tanh", "kind": "tail", "fused_with": "m1_MatMul"}
+    result = lowcast.diagnose(mlp(5), samples(1, h0=(4, 16)), backend=planted(*small, large))
+    assert result.faults[0].nodes == ("m1_MatMul", "h2_Tanh")
+
+
+def test_a_region_that_an_optimiser_rewrites_is_judged_alone():
+    model, data = quantised_layers(4, DOUBLE_PAIR), samples(1, x=(8, 32))
+    case, runtime = Case(load(model).model, data[0]), HostedOrt(60)
+    if judge.agreement(judge.run(model, data), judge.run(model, data, optimise=True))[0] > 27:
+        pytest.skip("this ONNX Runtime keeps both pairs")
+    located = locate_rewrite(case, "", runtime, runtime.open(case.model)(case.sample))
+    assert located.nodes == ("a_QuantizeLinear", "b_DequantizeLinear", "c_QuantizeLinear", "d0_DequantizeLinear")

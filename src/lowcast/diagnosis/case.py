@@ -137,18 +137,16 @@ class Case:
 
     # Running on a backend
 
-    def on(self, backend: Backend) -> Failure | None:
-        """Run the case and judge its outputs. Returns None if they are right."""
+    def on(self, backend: Backend, least_noise: float = 0.0) -> Failure | None:
+        """Run the case and judge its outputs. Returns None if they are right, or no noisier than `least_noise`."""
         try:
-            got = backend.open(self.model)(self.sample)
+            outputs = backend.open(self.model)(self.sample)
         except LaunchError as error:
             return Failure(self, error)
-        return self.judge(got)
-
-    def judge(self, outputs: Tensors) -> Failure | None:
         for name, expected in self.expected.items():
-            if expected.wrong(outputs[name]).any():
-                return Failure(self, Miss(name, expected, outputs[name]))
+            miss = Miss(name, expected, outputs[name])
+            if miss.wrong.any() and miss.noise >= least_noise:
+                return Failure(self, miss)
         return None
 
     def observer(self, backend: Backend, names: Collection[str]) -> Callable[[Tensors], Seen]:
@@ -259,11 +257,11 @@ class Case:
         return readers
 
 
-def failing_on(backend: Backend, kind: str = WRONG_NUMBERS) -> Trial:
-    """A trial that counts only one kind of failure, so that a search does not stray to another fault."""
+def failing_on(backend: Backend, kind: str = WRONG_NUMBERS, least_noise: float = 0.0) -> Trial:
+    """A trial that counts only failures of one kind and size, so that a search does not stray to another fault."""
 
     def trial(case: Case) -> Failure | None:
-        failure = case.on(backend)
+        failure = case.on(backend, least_noise)
         return failure if failure is not None and failure.kind == kind else None
 
     return trial

@@ -23,6 +23,7 @@ from lowcast.support.errors import LaunchError
 
 _SHORTEST_TELLING_NAME = 4  # characters; a shorter name may be in an error message by chance
 _MUCH_MORE_NOISE = 30.0
+_LEAST_SHARE_OF_NOISE = 1e-3  # that a part must show to have the same fault
 
 
 @dataclass(frozen=True)
@@ -86,21 +87,17 @@ def locate_hidden(case: Case, sample: str, backend: Backend, outputs: Tensors, f
     if found.noise_shown and noise > _MUCH_MORE_NOISE * found.noise_shown:
         # Smaller errors would lead the bisection astray, so only one nearer to the run's size than to theirs counts.
         least = math.sqrt(min(noise, 1.0) * found.noise_shown)
+
+        def still_fails(other: Backend) -> bool:
+            return _noisier_than(least, other)(case) is not None
+
         failure = shrink_graph(Parts(case, _noisier_than(least, backend)), case.nodes)
         if failure is not None and isinstance(failure.symptom, Miss) and failure.symptom.wrong.any():
-            return Located(
-                failure, failure.case.own_nodes, sample, noise, lambda b: bool(_noisier_than(least, b)(case))
-            )
+            return Located(failure, failure.case.own_nodes, sample, noise, still_fails)
     if found.suspects or not (misses := case.own_misses({name: [array] for name, array in outputs.items()})):
         return None
     failure = shrink_graph(Parts(case, failing_on(backend)), case.nodes)
     return Located.in_whole(case, sample, failure or Failure(case, misses[0]), noise)
-
-
-def with_neighbours(nodes: Sequence[ir.Node]) -> list[ir.Node]:
-    """The nodes, those that feed them, and those that read the first one."""
-    feeders = [each for node in nodes for each in node.predecessors()]
-    return [node for node in (*nodes, *feeders, *nodes[0].successors()) if node.graph is nodes[0].graph]
 
 
 def _shrink_around(suspect: Suspect, backend: Backend) -> Failure | None:
@@ -112,19 +109,24 @@ def _shrink_around(suspect: Suspect, backend: Backend) -> Failure | None:
         return None
     by_name = {node.name: node for node in case.nodes}
     region = [by_name[node.name] for node in suspect.region]
-    parts = Parts(case, failing_on(backend))
+    # A node that is cut from its quantisers may run on another kernel, with a small error of its own.
+    parts = Parts(case, failing_on(backend, least_noise=min(suspect.worst.noise, 1.0) * _LEAST_SHARE_OF_NOISE))
     fewest = 2 if suspect.needs_fusion else 1
     if (failure := shrink_graph(parts, region, fewest)) is not None:
         return failure
-    for context in _wider_contexts(region):
+    for context in _wider_contexts(case, region):
         if parts.fail(context) and (failure := shrink_graph(parts, context, fewest)) is not None:
             return failure
     return None
 
 
-def _wider_contexts(region: Sequence[ir.Node]) -> Iterator[list[ir.Node]]:
-    yield with_neighbours(region)
-    yield ancestors(region[0].outputs)
+def _wider_contexts(case: Case, region: Sequence[ir.Node]) -> Iterator[list[ir.Node]]:
+    """The region with its neighbours, then with all that feeds it, then with all that runs before it."""
+    last = region[0]
+    feeders = [each for node in region for each in node.predecessors()]
+    yield [node for node in (*region, *feeders, *last.successors()) if node.graph is last.graph]
+    yield ancestors(last.outputs)
+    yield case.nodes[: case.nodes.index(last) + 1]
 
 
 def _in_context(suspect: Suspect, backend: Backend) -> Failure:

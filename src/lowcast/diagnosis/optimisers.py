@@ -6,14 +6,14 @@ The runtime logs which optimisers change a graph, can switch each off by name, a
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx_ir as ir
 
 from lowcast.diagnosis.case import Case, failing_on, noise_between
 from lowcast.diagnosis.finding import list_nodes
-from lowcast.diagnosis.locate import Located, with_neighbours
+from lowcast.diagnosis.locate import Located
 from lowcast.diagnosis.shrink_graph import Parts, shrink_graph
 from lowcast.formats.arrays import Tensors
 from lowcast.graph import walk
@@ -63,8 +63,7 @@ def locate_rewrite(case: Case, sample: str, runtime: HostedOrt, outputs: Tensors
     for region in _rewritten_regions(case, runtime):
         failure = shrink_graph(parts, region) if parts.fail(region) else None
         if failure is not None and failure.case.on(literal) is None:
-            part = failure.case
-            return Located(failure, part.own_nodes, sample, change, lambda other: part.on(other) is not None)  # noqa: B023
+            return replace(Located.in_whole(failure.case, sample, failure, change), nodes=failure.case.own_nodes)
     return None
 
 
@@ -131,7 +130,7 @@ def _optimised_nodes(case: Case, runtime: HostedOrt, level: Level = "ORT_ENABLE_
 
 
 def _rewritten_regions(case: Case, runtime: HostedOrt) -> Iterator[list[ir.Node]]:
-    """Groups of nodes that are joined by tensors which optimising removes, each with its neighbours.
+    """Groups of nodes that are joined by tensors which optimising removes, each with the nodes that feed it.
 
     The basic level comes first, since the full one may merge its small regions into large ones.
     """
@@ -146,4 +145,4 @@ def _rewritten_regions(case: Case, runtime: HostedOrt) -> Iterator[list[ir.Node]
                     joined = region_of.get(writer, {writer}) | region_of.get(node, {node})
                     region_of |= dict.fromkeys(joined, joined)
         for members in dict.fromkeys(map(frozenset, region_of.values())):
-            yield with_neighbours([node for node in reversed(case.nodes) if node in members])
+            yield [*members, *(feeder for node in members for feeder in node.predecessors())]

@@ -51,8 +51,8 @@ def shrink_tensors(failure: Failure, trial: Trial, budget: int) -> Failure:
 
 
 def _is_same_fault(found: Failure, original: Failure) -> bool:
-    """An error that is a thousand times smaller is most likely another one."""
-    return found.kind == original.kind and _typical_error(found) >= _typical_error(original) / 1000
+    """An error that is a hundred times smaller is most likely another one."""
+    return found.kind == original.kind and _typical_error(found) >= _typical_error(original) / 100
 
 
 def _typical_error(failure: Failure) -> float:

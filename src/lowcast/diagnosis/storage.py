@@ -1,4 +1,4 @@
-"""The type in which a node computes, and the limits of the type that holds its result."""
+"""Read from a graph, for reports, the type in which a node computes and the limits of the one that holds its result."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ from lowcast.graph.qdq import data_values, dequantiser_behind, grid_of, is_dequa
 
 @dataclass(frozen=True)
 class Storage:
+    """The values that a tensor can hold: those of a float type, or those of a quantisation grid."""
+
     type: str
     low: float
     high: float
@@ -27,9 +29,10 @@ class Storage:
 
     @classmethod
     def of(cls, value: ir.Value) -> "Storage | None":
-        """None unless it is a float. Of a grid with many scales, the widest counts."""
+        """The storage of a float or dequantised value, and None for any other. Of many scales, the widest counts."""
         if is_dequantiser(value.producer()) and (grid := grid_of(value.producer())) is not None:
-            scale, zero = grid.scale.astype(np.float64).ravel(), grid.zero.astype(np.float64).ravel()
+            scale = grid.scale.astype(np.float64).ravel()
+            zero = grid.zero.astype(np.float64).ravel()
             ends = np.array([(end - zero) * scale for end in limits(grid.dtype)])
             step = FloatFormat.of(grid.dtype).smallest_normal if is_float(grid.dtype) else 1.0
             return cls(grid.dtype.name, float(ends.min()), float(ends.max()), float(abs(scale).max()) * step, grid=True)
@@ -44,12 +47,12 @@ class Storage:
 
 
 def tightest(values: Iterable[ir.Value]) -> Storage | None:
-    """Of the forms that one tensor takes, the one that can lose most."""
+    """Of the forms that one tensor takes, the storage that can lose most: a grid, or else the narrowest float."""
     return min(filter(None, map(Storage.of, values)), key=lambda s: (not s.grid, s.high, -s.finest), default=None)
 
 
 def precision_of(node: ir.Node) -> str:
-    """Such as 'float16', 'int8', or 'float32 x int4' where the operands differ."""
+    """Name the type in which a node computes, such as "float16", or "float32 x int4" where its operands differ."""
     result = node.outputs[0]
     if op(node) in INTEGER_MATRIX:
         return "int8"

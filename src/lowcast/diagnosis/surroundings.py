@@ -12,21 +12,22 @@ from lowcast.graph.infer import type_name
 from lowcast.graph.ops import SHAPE_ONLY
 from lowcast.graph.walk import name_of
 
-MOST_FAULTS = 12
-_STEPS = 2
-_WIDTH = 2  # nodes for each step away, beyond the first
-_NEAREST = 4
+MOST_DRAWN = 12
+"""A diagram shows at most this many nodes at fault."""
+_STEPS = 2  # away from the nodes at fault
+_NEAREST = 4  # nodes kept at the first step
+_WIDTH = 2  # nodes kept at each further step
 
 
 @dataclass(frozen=True)
 class Neighbour:
     name: str
     op: str
-    """Or 'input', 'constant' or 'output'."""
+    """A node's op type, or else "input", "constant" or "output"."""
     type: str
-    """Of its result, with the value of a scalar constant."""
+    """The type of its result, followed by the value of a scalar constant."""
     sources: tuple[int, ...]
-    """The earlier neighbours that it reads."""
+    """The positions of the earlier neighbours that it reads."""
     kind: Literal["node", "fault", "value"]
 
 
@@ -36,7 +37,7 @@ Surroundings = tuple[Neighbour, ...]
 def surroundings(model: ir.Model, names: Collection[str]) -> Surroundings:
     """In graph order: the named nodes, the nearest before and after them, and the inputs and outputs among those."""
     flow = walk.Flow(model.graph)
-    faults = [node for node in flow.nodes if node.name in names][:MOST_FAULTS]
+    faults = [node for node in flow.nodes if node.name in names][:MOST_DRAWN]
     near = {
         *faults,
         *_near(faults, lambda node: (flow.writer[value] for value in walk.reads(node) if value in flow.writer)),
@@ -59,7 +60,9 @@ def surroundings(model: ir.Model, names: Collection[str]) -> Surroundings:
 
 
 def _near(start: Sequence[ir.Node], step: Callable[[ir.Node], Iterable[ir.Node]]) -> list[ir.Node]:
-    seen, edge = list(start), list(start)
+    """The nodes a few steps away in one direction. Where there are too many, Shape nodes are dropped first."""
+    seen = list(start)
+    edge = list(start)
     for distance in range(_STEPS if len(start) < 4 else 1):  # a long pattern needs less around it
         fresh = dict.fromkeys(other for node in edge for other in step(node) if other not in seen)
         edge = sorted(fresh, key=lambda node: node.op_type in SHAPE_ONLY)[: _WIDTH if distance else _NEAREST]

@@ -1,4 +1,4 @@
-"""The page of `compare`."""
+"""The page of `compare`: outputs and inner nodes for two models, or a table for two sets of checkpoints."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -46,7 +46,8 @@ def _where(result: CompareResult) -> str:
 
 
 def _in_full(result: CompareResult) -> Iterator[Block]:
-    survey, origin = result._survey, result.origin
+    survey = result._survey
+    origin = result.origin
     yield Notes([str(origin or "")], "bad")
     facts = [*accuracy_facts(result), Fact("Samples", f"{result.samples:,}", f"run in {_where(result)}")]
     if origin is not None and origin.decisive:

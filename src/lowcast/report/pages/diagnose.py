@@ -1,4 +1,4 @@
-"""The page of `diagnose`."""
+"""The page of `diagnose`: each fault in brief for the terminal, and with charts and a diagram in full."""
 
 from collections.abc import Iterator
 
@@ -8,17 +8,20 @@ from lowcast.report.page import Beside, Block, Code, Fact, Facts, Notes, Page, V
 from lowcast.report.pages.survey import depth_chart, fault_diagram, layer_table, range_charts
 
 _STAGES: dict[Stage, str] = {"graph": "Graph", "pass": "Passes", "kernel": "Kernels"}
-_BRIEF_NODES, _BRIEF_LINES = 6, 12
+_BRIEF_NODES = 6
+_BRIEF_LINES = 12
 
 
 def diagnose_page(result: DiagnoseResult) -> Page:
     brief: list[Block] = []
     for fault in result.faults:
         brief += [_nodes(fault, _BRIEF_NODES), _detail(fault), *_listings(fault, _BRIEF_LINES)]
-    written = ", ".join(map(str, result.reproducers))
-    launches = f"The backend was launched {count(result.launches, 'time')}. " if result.launches else ""
-    closing = (launches + (f"Wrote {written}." if written else "")).strip()
-    blocks: list[Block] = [Views([*brief, *result.notes], lambda: _in_full(result)), closing]
+    closing = []
+    if result.launches:
+        closing.append(f"The backend was launched {count(result.launches, 'time')}.")
+    if result.reproducers:
+        closing.append(f"Wrote {', '.join(map(str, result.reproducers))}.")
+    blocks: list[Block] = [Views([*brief, *result.notes], lambda: _in_full(result)), " ".join(closing)]
     return Page(result.verdict, _headline(result), blocks, f"diagnose {result._subject}")
 
 
@@ -28,14 +31,16 @@ def _headline(result: DiagnoseResult) -> str:
         if result.verdict != "pass":
             return f"No fault was found on {count(result.samples, 'sample')}{where}, but not all could be judged."
         return f"No {' or '.join(result.checked)} fault on {count(result.samples, 'sample')}{where}."
-    others = f" There are {len(result.faults)} separate faults." if result.faults[1:] else ""
+    others = f" There are {len(result.faults)} separate faults." if len(result.faults) > 1 else ""
     return _accusation(result.faults[0], result.backend) + others
 
 
 def _accusation(fault: Fault, backend: str) -> str:
     what = {"graph": "The graph itself", "kernel": f"A kernel of {backend}", "pass": "An optimisation"}[fault.stage]
     if fault.passes:
-        what = " with ".join(fault.passes) + (f", which brings in {', '.join(fault.kernels)}," if fault.kernels else "")
+        what = " with ".join(fault.passes)
+        if fault.kernels:
+            what += f", which brings in {', '.join(fault.kernels)},"
     return f"{what} is at fault: {fault.cause}."
 
 
@@ -43,8 +48,10 @@ def _in_full(result: DiagnoseResult) -> Iterator[Block]:
     samples = Fact("Samples", f"{result.samples:,}", f"for {result.backend}" if result.launches else "")
     yield Facts([*(_stage(result, stage) for stage in _STAGES), samples])
     for fault in result.faults:
-        blocks = list(_fault(fault))
-        yield from [Page("fail", _accusation(fault, result.backend), blocks)] if result.faults[1:] else blocks
+        if len(result.faults) > 1:
+            yield Page("fail", _accusation(fault, result.backend), list(_fault(fault)))
+        else:
+            yield from _fault(fault)
     yield Notes(result.notes, "second")
 
 

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from lowcast.diagnosis.storage import Storage
-from lowcast.diagnosis.surroundings import MOST_FAULTS, Surroundings
+from lowcast.diagnosis.surroundings import MOST_DRAWN, Surroundings
 from lowcast.diagnosis.survey import Measured, Survey, SurveyedNode
 from lowcast.evaluate.agreement import decibels
 from lowcast.evaluate.tolerance import Tolerance
@@ -12,10 +13,22 @@ from lowcast.formats.floats import FLOAT32, spell
 from lowcast.report.page import Axis, Box, Chart, Diagram, Point, Series, Table, db, percent
 
 _NEGLIGIBLE_DB = 100.0  # what float32's own rounding leaves; plotted, it would squeeze the rest
-_PLOTTED = 1e-12, 1e12  # masks lie far beyond
+_SMALLEST_PLOTTED = 1e-12
+_LARGEST_PLOTTED = 1e12  # masks lie far beyond
+_MAGNITUDE = Axis("Magnitude", "log", below="< 10⁻¹²", above="> 10¹²")
+
+
+class _Stored(NamedTuple):
+    """A measured node whose result has a known range, with its place along the depth."""
+
+    place: int
+    node: SurveyedNode
+    found: Measured
+    storage: Storage
 
 
 def depth_chart(survey: Survey, tolerance: Tolerance | None) -> Chart:
+    """Plot each node's own and total error in the order of running."""
     total, own, breaking, origin = (list[Point]() for _ in range(4))
     levels = [found.total.sqnr_db for _, _, found in _charted(survey)]
     ceiling = _NEGLIGIBLE_DB if min(levels, default=0) < _NEGLIGIBLE_DB - 20 else math.inf
@@ -24,7 +37,8 @@ def depth_chart(survey: Survey, tolerance: Tolerance | None) -> Chart:
         if found.total.sqnr_db < ceiling:
             total.append(Point(place, found.total.sqnr_db, tip, node.name))
         if found.own_sqnr_db is not None and found.own_sqnr_db < ceiling:
-            (own if found.own_sqnr_db > -math.inf else breaking).append(Point(place, found.own_sqnr_db, tip, node.name))
+            group = own if found.own_sqnr_db > -math.inf else breaking
+            group.append(Point(place, found.own_sqnr_db, tip, node.name))
         if node.is_origin:
             level = found.total.sqnr_db if found.own_sqnr_db is None else found.own_sqnr_db
             origin.append(Point(place, level, tip, node.name))
@@ -48,29 +62,35 @@ def asked(tolerance: Tolerance | None) -> list[tuple[str, float]]:
     if tolerance is None or not tolerance.noise:
         return []
     level = decibels(tolerance.noise)
-    return [
-        (f"asked: {tolerance.min_sqnr:g} dB" if tolerance.min_cosine is None else f"asked: about {level:.0f} dB", level)
-    ]
+    if tolerance.min_cosine is None:
+        return [(f"asked: {tolerance.min_sqnr:g} dB", level)]
+    return [(f"asked: about {level:.0f} dB", level)]
 
 
 def range_charts(survey: Survey) -> Iterator[Chart]:
-    """One for each narrow float type, and one for all grids."""
-    held = [(*each, storage) for each in _charted(survey) if (storage := each[2].storage) and each[2].peak]
-    floats = [each for each in held if not each[3].grid]
-    for storage in dict.fromkeys(each[3] for each in floats if each[3].high < FLOAT32.largest):
+    """Plot results against the limits of their types: one chart for each narrow float type, and one for all grids."""
+    stored = [
+        _Stored(place, node, found, found.storage)
+        for place, node, found in _charted(survey)
+        if found.storage and found.peak
+    ]
+    floats = [each for each in stored if not each.storage.grid]
+    for storage in dict.fromkeys(each.storage for each in floats if each.storage.high < FLOAT32.largest):
         yield _float_chart(survey, storage, floats)
-    if grids := [each for each in held if each[3].grid]:
+    if grids := [each for each in stored if each.storage.grid]:
         yield _grid_chart(survey, grids)
 
 
-_Held = tuple[int, SurveyedNode, Measured, Storage]
-
-
-def _float_chart(survey: Survey, narrow: Storage, held: Sequence[_Held]) -> Chart:
+def _float_chart(survey: Survey, narrow: Storage, held: Sequence[_Stored]) -> Chart:
     inside, wide, outside = (list[Point]() for _ in range(3))
     for place, node, found, storage in held:
-        group = wide if storage != narrow else outside if found.out_of_range else inside
-        group.append(_peak(place, node, found))
+        point = _peak(place, node, found)
+        if storage != narrow:
+            wide.append(point)
+        elif found.out_of_range:
+            outside.append(point)
+        else:
+            inside.append(point)
     others = " or ".join(sorted({storage.type for *_, storage in held} - {narrow.type}))
     series = [
         Series(f"In {narrow.type}", "dots", "first", inside),
@@ -78,14 +98,14 @@ def _float_chart(survey: Survey, narrow: Storage, held: Sequence[_Held]) -> Char
         Series("Overflows", "dots", "bad", outside),
     ]
     limits = [("largest", narrow.high), ("smallest normal", narrow.finest)]
-    near = [(f"{name}: {spell(level)}", level) for name, level in limits if _PLOTTED[0] <= level <= _PLOTTED[1]]
+    near = [(f"{name}: {spell(level)}", level) for name, level in limits if math.isfinite(_plotted(level))]
     caption = "The largest magnitude that each result should reach, apart from masks."
     if not near:
         caption += f" {narrow.type} spans {spell(narrow.finest)} to {spell(narrow.high)}, far beyond this axis."
     return Chart(f"Values against {narrow.type}'s range", caption, _depth(survey), _MAGNITUDE, series, near)
 
 
-def _grid_chart(survey: Survey, held: Sequence[_Held]) -> Chart:
+def _grid_chart(survey: Survey, held: Sequence[_Stored]) -> Chart:
     bars = [Point(place, _plotted(max(-s.low, s.high)), (), base=_plotted(s.finest)) for place, _, _, s in held]
     peaks = [(found.out_of_range, _peak(place, node, found)) for place, node, found, _ in held]
     series = [
@@ -100,16 +120,16 @@ def _grid_chart(survey: Survey, held: Sequence[_Held]) -> Chart:
     return Chart("Values against their grids", caption, _depth(survey), _MAGNITUDE, series)
 
 
-_MAGNITUDE = Axis("Magnitude", "log", below="< 10⁻¹²", above="> 10¹²")
-
-
 def _peak(place: int, node: SurveyedNode, found: Measured) -> Point:
     tip = _tip(node, f"From {spell(found.low)} to {spell(found.high)}; {_holder(found.storage)}.")
     return Point(place, _plotted(found.peak), tip, node.name)
 
 
 def _plotted(magnitude: float) -> float:
-    return -math.inf if magnitude < _PLOTTED[0] else math.inf if magnitude > _PLOTTED[1] else magnitude
+    """A magnitude beyond the axis becomes infinite, which is drawn at the axis's end."""
+    if magnitude < _SMALLEST_PLOTTED:
+        return -math.inf
+    return math.inf if magnitude > _LARGEST_PLOTTED else magnitude
 
 
 def _holder(storage: Storage | None) -> str:
@@ -119,14 +139,17 @@ def _holder(storage: Storage | None) -> str:
 
 
 def layer_table(survey: Survey, reasons: Mapping[str, str] | None = None) -> Table:
-    """`reasons` says, by node, why it has its precision. Columns with nothing to say are left out."""
-    rows = [
-        {"#": str(place), "Node": node.name, "Op": node.op, "Precision": node.precision}
-        | ({"Multiply-adds": percent(survey.macs[node.name])} if node.name in survey.macs else {})
-        | (_figures(node.measured) if node.measured else {})
-        | {"Why": "; ".join(filter(None, [(reasons or {}).get(node.name), *_remarks(survey, node)]))}
-        for place, node in enumerate(survey.nodes, 1)
-    ]
+    """List every node, with the `reasons` for its precision if there are any. Empty columns are left out."""
+    rows = []
+    for place, node in enumerate(survey.nodes, 1):
+        row = {"#": str(place), "Node": node.name, "Op": node.op, "Precision": node.precision}
+        if node.name in survey.macs:
+            row["Multiply-adds"] = percent(survey.macs[node.name])
+        if node.measured:
+            row |= _figures(node.measured)
+        reason = reasons.get(node.name) if reasons else None
+        row["Why"] = "; ".join(filter(None, [reason, *_remarks(survey, node)]))
+        rows.append(row)
     order = ("#", "Node", "Op", "Precision", "Multiply-adds", "Own", "With inherited", "Peak", "Why")
     columns = [name for name in order if any(row.get(name) for row in rows)]
     caption = f"Figures are from {_worst(survey.samples)}, and count the casts and Q/DQ pairs of a node's result."
@@ -162,7 +185,8 @@ def _remarks(survey: Survey, node: SurveyedNode) -> Iterator[str]:
 
 def fault_diagram(around: Surroundings, survey: Survey | None) -> Diagram:
     survey = survey or Survey()
-    rows, own = {node.name for node in survey.nodes}, {each.node: each.own_sqnr_db for each in survey.tensors}
+    rows = {node.name for node in survey.nodes}
+    own = {each.node: each.own_sqnr_db for each in survey.tensors}
     boxes = []
     for each in around:
         is_node = each.kind != "value"
@@ -171,15 +195,15 @@ def fault_diagram(around: Surroundings, survey: Survey | None) -> Diagram:
         row = each.name if is_node and each.name in rows else ""
         boxes.append(Box(each.op, each.name, remark, each.sources, each.kind, row))
     faults = sum(each.kind == "fault" for each in around)
-    caption = "Only the nearest neighbours are drawn" + f", and at most {faults} nodes at fault" * (
-        faults >= MOST_FAULTS
-    )
+    caption = "Only the nearest neighbours are drawn"
+    if faults >= MOST_DRAWN:
+        caption += f", and at most {faults} nodes at fault"
     blameless = survey.origin is not None and not survey.origin.decisive
     return Diagram("Around the largest error" if blameless else "Around the fault", f"{caption}.", boxes)
 
 
 def _charted(survey: Survey) -> Iterator[tuple[int, SurveyedNode, Measured]]:
-    """A mask's huge values drown both its range and its error, so it is drawn only if it does harm."""
+    """The nodes to plot, each with its place. A mask would drown the rest, so it is plotted only if it does harm."""
     for place, node in enumerate(survey.nodes, 1):
         if (found := node.measured) and (not found.mask or node.is_origin or found.own_sqnr_db == -math.inf):
             yield place, node, found

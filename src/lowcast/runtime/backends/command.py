@@ -1,4 +1,4 @@
-"""Any program that reads an ONNX file and an .npz of inputs, and writes an .npz of outputs."""
+"""The `cmd:` backend: any program that reads an ONNX file and an .npz of inputs, and writes an .npz of outputs."""
 
 import hashlib
 import os
@@ -35,14 +35,14 @@ def run(model, inputs):
 
 
 class Command(Remote):
-    """No shell is involved: the line is split into words first, and paths are put in afterwards."""
+    """Starts the program once for each launch, with no shell: the line is split into words before paths go in."""
 
     costly = True
 
     def __init__(self, line: str, timeout: float) -> None:
         super().__init__(timeout)
         self.cache: Path | None = None
-        """A folder in which results are kept."""
+        """If set, a folder in which results are kept, so that the same launch is never made twice."""
         self._line = line
         try:
             self._words = shlex.split(line, posix=os.name != "nt")
@@ -64,7 +64,7 @@ class Command(Remote):
         words = [str(Path(word).absolute()) if _is_local_file(word) else word for word in self._words]
         return _SCRIPT.format(words=words, timeout=self.timeout)
 
-    def _launch(self, model: Path, inputs: Path, outputs: Path, names: Sequence[str]) -> None:
+    def launch(self, model: Path, inputs: Path, outputs: Path, names: Sequence[str]) -> None:
         kept = None if self.cache is None else self.cache / f"{self._key(model, inputs)}.npz"
         if kept is not None and kept.exists():
             shutil.copyfile(kept, outputs)
@@ -96,7 +96,7 @@ class Command(Remote):
                 raise LaunchError("crash", f"The command {how_it_ended(code)}.{said}")
 
     def _key(self, model: Path, inputs: Path) -> str:
-        """Covers the files that the command names, so that an edited script is run afresh."""
+        """A launch's key in the cache. It covers the files that the command names, so an edited script runs afresh."""
         named = [Path(word).stat().st_mtime_ns for word in self._words if _is_local_file(word)]
         digest = hashlib.sha256(repr((self._words, named)).encode())
         for path in filter(Path.exists, (model, data_path(model), inputs)):

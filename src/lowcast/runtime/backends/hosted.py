@@ -1,4 +1,8 @@
-"""ONNX Runtime and OpenVINO in a worker process, which is started again after a crash or a hang."""
+"""ONNX Runtime and OpenVINO, hosted in a worker process.
+
+The worker, `worker.py`, stays up between launches and keeps its last model loaded, so a launch costs little. It is
+started again after a crash or a hang.
+"""
 
 import contextlib
 import importlib.util
@@ -42,15 +46,19 @@ def run(model, inputs):
 """
 
 
-class Worker:
+class _Worker:
+    """The worker process, started when it is first asked for something."""
+
     def __init__(self) -> None:
         self._process: subprocess.Popen[str] | None = None
         self._log = scratch_folder(self) / "log"
-        self.said = ""
+        self.last_log = ""
         """What the runtime logged during the last request."""
 
     def ask(self, title: str, request: dict[str, Any], timeout: float) -> None:
-        process, start = self._started(), self._log.stat().st_size
+        """Send a request and wait for its answer, or raise `LaunchError`. Messages call the runtime `title`."""
+        process = self._started()
+        start = self._log.stat().st_size
         assert process.stdin is not None and process.stdout is not None
         late = threading.Event()
 
@@ -71,17 +79,17 @@ class Worker:
                 _end(process)
         with self._log.open("rb") as log:
             log.seek(start)
-            self.said = log.read().decode(errors="replace")
+            self.last_log = log.read().decode(errors="replace")
         if not line and late.is_set():
             raise LaunchError("hang", f"{title} gave no result within {timeout:g} s.")
         if not line:
-            said = last_words(re.sub(r".*\[I:.*", "", self.said))
+            said = last_words(re.sub(r".*\[I:.*", "", self.last_log))
             raise LaunchError("crash", f"{title} {how_it_ended(process.returncode)}.{said}")
         if answer := json.loads(line):
-            cause, verb = (
-                ("refusal to load", "cannot load the model") if answer["stage"] == "load" else ("crash", "failed")
-            )
-            raise LaunchError(cause, f"{title} {verb}: {one_line(RuntimeError(answer['error']), 600)}")
+            reason = one_line(RuntimeError(answer["error"]), 600)
+            if answer["stage"] == "load":
+                raise LaunchError("refusal to load", f"{title} cannot load the model: {reason}")
+            raise LaunchError("crash", f"{title} failed: {reason}")
 
     def _started(self) -> "subprocess.Popen[str]":
         if self._process is None or self._process.poll() is not None:
@@ -111,9 +119,12 @@ class _Hosted(Remote):
 
     def __init__(self, timeout: float, settings: dict[str, Any]) -> None:
         super().__init__(timeout)
-        self._worker, self._settings, self._counter = Worker(), settings, self
+        self._worker = _Worker()
+        self._settings = settings
+        self._counter = self
+        """The backend whose `launches` count this one's: for a variant, the one that it was made from."""
 
-    def _launch(self, model: Path, inputs: Path, outputs: Path, names: Sequence[str]) -> None:
+    def launch(self, model: Path, inputs: Path, outputs: Path, names: Sequence[str]) -> None:
         self._counter.launches += 1
         request = {"runtime": self._runtime, "settings": self._settings, "names": names}
         request |= {"model": str(model), "inputs": str(inputs), "outputs": str(outputs)}
@@ -121,7 +132,10 @@ class _Hosted(Remote):
 
 
 class HostedOrt(_Hosted):
-    _runtime, title = "ort", "ONNX Runtime"
+    """ONNX Runtime on one provider, with a default session unless it is a `variant`."""
+
+    _runtime = "ort"
+    title = "ONNX Runtime"
 
     def __init__(self, timeout: float, provider: str = CPU) -> None:
         settings = {"provider": provider, "level": "ORT_ENABLE_ALL", "disabled": [], "config": {}, "dump": ""}
@@ -139,24 +153,26 @@ class HostedOrt(_Hosted):
         config: Mapping[str, str] | None = None,
         dump: Path | None = None,
     ) -> "HostedOrt":
-        """Other session options, in the same worker. `dump` gets the graph as optimised."""
+        """The same runtime and worker with other session options. The optimised graph is saved to `dump`."""
         other = HostedOrt(self.timeout)
-        other._worker, other._counter = self._worker, self._counter
+        other._worker = self._worker
+        other._counter = self._counter
         changes = {"level": level, "disabled": list(disabled), "config": dict(config or {})}
         other._settings = self._settings | changes | {"dump": str(dump or "")}
         return other
 
     @property
     def optimisers(self) -> dict[str, bool]:
-        """Those of the session that was just opened, in order, and whether each changed the graph."""
+        """The optimisers of the session that was just opened, in order, and whether each changed the graph."""
         found: dict[str, bool] = {}
-        for name, changed in re.findall(r"GraphTransformer (\S+) modified: (\d)", self._worker.said):
+        for name, changed in re.findall(r"GraphTransformer (\S+) modified: (\d)", self._worker.last_log):
             found[name] = found.get(name, False) or changed == "1"
         return found
 
     def session_code(self) -> str:
         """The lines that open `model` with these options."""
-        settings, lines = self._settings, ["options = ort.SessionOptions()"]
+        settings = self._settings
+        lines = ["options = ort.SessionOptions()"]
         if settings["level"] != "ORT_ENABLE_ALL":
             lines.append(f"options.graph_optimization_level = ort.GraphOptimizationLevel.{settings['level']}")
         lines += [f"options.add_session_config_entry{entry!r}" for entry in settings["config"].items()]
@@ -170,9 +186,10 @@ class HostedOrt(_Hosted):
 
 
 class OpenVino(_Hosted):
-    """Asked to compute in the model's own types: by default, some devices lower float32 by themselves."""
+    """OpenVINO, asked to compute in the model's own types, since by default some devices lower float32."""
 
-    _runtime, title = "openvino", "OpenVINO"
+    _runtime = "openvino"
+    title = "OpenVINO"
 
     def __init__(self, timeout: float, device: str) -> None:
         if importlib.util.find_spec("openvino") is None:

@@ -1,4 +1,8 @@
-"""Backends in another process, whose crash or hang lowcast survives. They take models as files."""
+"""Backends in another process, whose crash or hang lowcast survives.
+
+Everything goes through files: the model is saved once, and each launch reads an .npz of inputs and writes one of
+outputs. A launch that gives no result raises `LaunchError`, which says whether it crashed, hung or refused the model.
+"""
 
 import contextlib
 import os
@@ -33,6 +37,7 @@ class Remote(ABC):
         self.timeout = timeout
         self.launches = 0
         self.has_worked = False
+        """Whether any launch has given a result."""
 
     @property
     @abstractmethod
@@ -43,18 +48,24 @@ class Remote(ABC):
         """Python source that needs only the backend, and defines `run(model_path, inputs_path) -> outputs by name`."""
 
     @abstractmethod
-    def _launch(self, model: Path, inputs: Path, outputs: Path, names: Sequence[str]) -> None: ...
+    def launch(self, model: Path, inputs: Path, outputs: Path, names: Sequence[str]) -> None:
+        """Run a model on a file of inputs, and write the outputs, which have these names, to a file."""
 
     def open(self, model: ir.Model, stored: Path | None = None) -> Runner:
-        """`stored` is the file that the model came from, to be run as it is."""
-        return _Staged(self, model, stored)
+        """Make the model ready to run. Given the file that it was loaded from, the backend runs that as it is."""
+        return _FileRunner(self, model, stored)
 
 
-class _Staged:
+class _FileRunner:
+    """Runs one model on a remote backend, through a scratch folder that lives as long as the runner."""
+
     def __init__(self, backend: Remote, model: ir.Model, stored: Path | None) -> None:
-        self._backend, self._model, self._folder = backend, with_portable_io(model), scratch_folder(self)
+        self._backend = backend
+        self._model = with_portable_io(model)
+        self._folder = scratch_folder(self)
         if stored is None or self._model is not model:
-            save(self._model, stored := self._folder / "model.onnx")
+            stored = self._folder / "model.onnx"
+            save(self._model, stored)
         self._path = stored.absolute()
 
     def __call__(self, sample: Tensors) -> Tensors:
@@ -63,7 +74,7 @@ class _Staged:
         write_npz(inputs, feeder(self._model)(sample))
         outputs.unlink(missing_ok=True)
         try:
-            self._backend._launch(self._path, inputs, outputs, names)
+            self._backend.launch(self._path, inputs, outputs, names)
         except LaunchError as error:
             if isinstance(plainer := refusal(self._model, str(error)), UnknownOpError):
                 raise LaunchError(error.cause, str(plainer)) from error
@@ -76,8 +87,10 @@ class _Staged:
             raise LaunchError("crash", f"{self._backend.name} wrote unreadable outputs. {error}") from error
         if list(results) == [f"arr_{index}" for index in range(len(names))]:  # numpy.savez, by position
             results = dict(zip(names, results.values(), strict=True))
-        for name in set(names) - results.keys():
-            raise LaunchError("crash", f"{self._backend.name} did not write '{name}'. It must write every output.")
+        if missing := [name for name in names if name not in results]:
+            raise LaunchError(
+                "crash", f"{self._backend.name} did not write '{missing[0]}'. It must write every output."
+            )
         self._backend.has_worked = True
         return {name: results[name] for name in names}
 
@@ -85,15 +98,19 @@ class _Staged:
 def stop(process: "subprocess.Popen[Any]") -> None:
     """End a process that was started in a session of its own, with all that it started."""
     with contextlib.suppress(OSError):
-        os.killpg(process.pid, signal.SIGKILL) if hasattr(os, "killpg") else process.kill()
+        if hasattr(os, "killpg"):
+            os.killpg(process.pid, signal.SIGKILL)
+        else:
+            process.kill()
     process.wait()
 
 
 def how_it_ended(code: int) -> str:
+    """Put a process's return code into words, to follow the program's name."""
     return f"was killed by {signal.Signals(-code).name}" if -code in set(signal.Signals) else f"exited with code {code}"
 
 
 def last_words(log: str) -> str:
-    """The end of a program's output, with a leading space."""
+    """A sentence with a leading space that quotes the end of a program's output, or nothing if there is none."""
     lines = [line.strip() for line in log.splitlines() if line.strip()]
     return f" It said: {' '.join(lines[-2:])[-500:]}" if lines else ""

@@ -47,7 +47,11 @@ def open_openvino(model: str, settings: dict[str, Any]) -> Run:
     return run
 
 
+OPENERS = {"ort": open_ort, "openvino": open_openvino}
+
+
 def flat(result: Any) -> Any:
+    """A result as one array that a file can hold. A sequence or a map is joined into a vector."""
     if isinstance(result, np.ndarray):
         return result.astype(str) if result.dtype.hasobject else result
     items = list(result.values()) if isinstance(result, dict) else result or []
@@ -55,15 +59,18 @@ def flat(result: Any) -> Any:
 
 
 def serve() -> None:
+    # Standard output is kept for the answers. Whatever a runtime prints goes to the log instead.
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    opened, run = None, None
+    opened = None
+    run = None
     for line in sys.stdin:
-        request, stage = json.loads(line), "load"
+        request = json.loads(line)
+        stage = "load"
         try:
             if run is None or opened != (request["model"], request["settings"]):
                 run = None  # frees the last model first
-                run = globals()[f"open_{request['runtime']}"](request["model"], request["settings"])
+                run = OPENERS[request["runtime"]](request["model"], request["settings"])
                 opened = request["model"], request["settings"]
             stage = "run"
             with np.load(request["inputs"]) as inputs:

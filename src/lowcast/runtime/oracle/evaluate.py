@@ -1,4 +1,8 @@
-"""Evaluate one node: by our own kernel, else by `onnx.reference`, else by ONNX Runtime."""
+"""Evaluate one node for the oracle.
+
+A kernel of our own is used if there is one, and otherwise `onnx.reference`. An op that neither knows is borrowed from
+ONNX Runtime, and the report says so.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -24,7 +28,7 @@ _TOO_SLOW = {"Resize"} if onnx.__version__.startswith("1.21.") else set()
 
 
 def as_float(item: Any, dtype: Any) -> Any:
-    """A tensor, sequence or absent value with its ordinary floats in `dtype`."""
+    """Convert the floats of 16 bits or more in a tensor, a sequence or an absent value."""
     if isinstance(item, list):
         return [as_float(each, dtype) for each in item]
     if item is None or isinstance(item, dict):
@@ -33,18 +37,23 @@ def as_float(item: Any, dtype: Any) -> Any:
     return item.astype(dtype, copy=False) if item.dtype in WIDENED else item
 
 
-class Evaluator:
+class NodeEvaluator:
+    """Computes one node from arrays, in the float type that they have."""
+
     def __init__(self, node: ir.Node, opsets: dict[str, int]) -> None:
-        self._node, self._opsets = node, opsets
+        self._node = node
+        self._opsets = opsets
         if op(node) in QUANTISERS:  # the reference has them only from here on; later versions just add types
             self._opsets = opsets | {"": max(opsets[""], 21)}
         self._attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-        self._kernel = KERNELS.get(op(node)) if not any(value.name for value in node.outputs[1:]) else None
+        has_further_results = any(value.name for value in node.outputs[1:])
+        self._kernel = None if has_further_results else KERNELS.get(op(node))
         self._programs: dict[tuple[Any, ...], Callable[[dict[str, Any]], Sequence[Any]]] = {}
         self.borrowed = not is_standard(node) or op(node) in _TOO_SLOW
         """Whether ONNX Runtime computes it, so that the oracle is no judge of that runtime here."""
 
     def __call__(self, inputs: list[Any], nudge: float = 0.0) -> list[Any]:
+        """The node's results. An integer kernel adds `nudge` steps before it rounds."""
         node = self._node
         if self._kernel is not None:
             return [self._kernel(Call(self._attributes, self._opsets[""], nudge), *inputs)]

@@ -21,7 +21,7 @@ from lowcast.graph.walk import name_of
 from lowcast.passes.draws import with_fixed_draws
 from lowcast.runtime.oracle.control_flow import ControlFlow
 from lowcast.runtime.oracle.estimate import Estimate
-from lowcast.runtime.oracle.evaluate import Evaluator
+from lowcast.runtime.oracle.evaluate import NodeEvaluator
 from lowcast.runtime.oracle.rounding import Rounding
 from lowcast.support.errors import LowcastError, RunError, one_line
 
@@ -59,7 +59,7 @@ class Oracle:
             self._model = at_opset(model, _OLDEST_OPSET)
         except LowcastError:
             self._model = model
-        self._evaluators: dict[ir.Node, Evaluator] = {}
+        self._evaluators: dict[ir.Node, NodeEvaluator] = {}
         self._constants_by_draws: dict[int, _Constants] = {}
         self._is_large = is_large(self._model)
         self._fixed = fixed_values(self._model.graph, given_shapes=True)
@@ -103,7 +103,7 @@ class Oracle:
             if op(node) in CONTROL_FLOW:
                 return ControlFlow(node, partial(self._run_body, scope, run), run.rounding).run(inputs)
             if node not in self._evaluators:
-                self._evaluators[node] = Evaluator(node, self._model.opset_imports)
+                self._evaluators[node] = NodeEvaluator(node, self._model.opset_imports)
             return run.rounding.results(node, self._evaluators[node], inputs)
         except OracleError:
             raise

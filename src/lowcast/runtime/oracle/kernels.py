@@ -1,4 +1,4 @@
-"""The ops that `onnx.reference` computes too slowly, in float32, or by another opset's rules.
+"""The oracle's own kernels, for ops that `onnx.reference` computes too slowly, in float32, or by other rules.
 
 Each computes in the float type of its inputs.
 """
@@ -16,6 +16,8 @@ from lowcast.graph import windows
 
 @dataclass(frozen=True)
 class Call:
+    """What a kernel is told beside its inputs."""
+
     attributes: dict[str, Any]
     opset: int
     nudge: float = 0.0
@@ -24,7 +26,7 @@ class Call:
 
 Kernel = Callable[..., Array]
 KERNELS: dict[str, Kernel] = {}
-"""For nodes with one result."""
+"""By op type. Each serves only nodes with one result."""
 
 
 def _kernel(*op_types: str) -> Callable[[Kernel], Kernel]:
@@ -66,7 +68,8 @@ def _max_pool(call: Call, x: Array) -> Array:
 
 @_kernel("AveragePool")
 def _average_pool(call: Call, x: Array) -> Array:
-    ones, padding = np.ones((1, 1, *x.shape[2:]), x.dtype), call.attributes.get("count_include_pad", 0)
+    ones = np.ones((1, 1, *x.shape[2:]), x.dtype)
+    padding = call.attributes.get("count_include_pad", 0)
     return windows.pool(x, call.attributes, np.add, 0, 0) / windows.pool(ones, call.attributes, np.add, padding, 0)
 
 
@@ -141,7 +144,7 @@ def _batch_norm(call: Call, x: Array, *statistics: Array) -> Array:
 
 @_kernel("Pad")
 def _pad(call: Call, x: Array, pads: Any = None, fill: Any = None, axes: Any = None) -> Array:
-    """Negative pads crop."""
+    """Unlike the reference, this takes negative pads, which crop."""
     pads = call.attributes["pads"] if pads is None else pads
     widths = np.zeros((x.ndim, 2), np.int64)
     widths[slice(None) if axes is None else axes] = np.reshape(pads, (2, -1)).T
@@ -162,7 +165,7 @@ _kernel("Transpose")(lambda call, x: x.transpose(call.attributes.get("perm")))
 
 
 def _centred(integers: Array, zero: Array | None, axis: int) -> Array:
-    """In float64, which holds any int32 sum exactly."""
+    """Subtract the zero point, in float64, which holds any int32 sum exactly."""
     wide = integers.astype(np.float64)
     if zero is None:
         return wide

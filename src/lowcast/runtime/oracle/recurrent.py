@@ -27,35 +27,40 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
 
 
 def recur(op_type: str, attributes: Mapping[str, Any], inputs: list[Any]) -> list[Array]:
-    inputs = inputs + [None] * (8 - len(inputs))
-    x, weights, recurrences, biases, lengths, *starts, peepholes = inputs
-    if batch_first := attributes.get("layout", 0):
-        x, starts = x.swapaxes(0, 1), [None if each is None else each.swapaxes(0, 1) for each in starts]
-    (steps, batch, _), (directions, gates, size) = x.shape, recurrences.shape
+    """Run the op, and return every step's hidden state, the last hidden state and the last cell state."""
+    x, weights, recurrences, biases, lengths, *initial, peepholes = inputs + [None] * (8 - len(inputs))
+    batch_first = attributes.get("layout", 0)
+    if batch_first:
+        x = x.swapaxes(0, 1)
+        initial = [None if each is None else each.swapaxes(0, 1) for each in initial]
+    steps, batch, _ = x.shape
+    directions, gates, size = recurrences.shape
     lengths = np.full(batch, steps) if lengths is None else lengths
-    hidden, cell = (np.zeros((directions, batch, size), x.dtype) if each is None else each.copy() for each in starts)
-    sequence, functions = (
-        np.zeros((steps, directions, batch, size), x.dtype),
-        _activations(op_type, attributes, directions),
-    )
-    for side in range(directions):
-        bias = np.zeros(2 * gates, x.dtype) if biases is None else biases[side]
-        peephole = np.zeros(3 * size, x.dtype) if peepholes is None else peepholes[side]
-        step = _Step(
-            attributes, recurrences[side], bias[gates:], peephole, [next(functions) for _ in _DEFAULTS[op_type]]
-        )
-        fed = x @ weights[side].T + bias[:gates]
-        for time in reversed(range(steps)) if side or attributes.get("direction") == "reverse" else range(steps):
+    hidden, cell = (np.zeros((directions, batch, size), x.dtype) if each is None else each.copy() for each in initial)
+    sequence = np.zeros((steps, directions, batch, size), x.dtype)
+    activations = _activations(op_type, attributes, directions)
+
+    for direction in range(directions):
+        bias = np.zeros(2 * gates, x.dtype) if biases is None else biases[direction]
+        peephole = np.zeros(3 * size, x.dtype) if peepholes is None else peepholes[direction]
+        functions = [next(activations) for _ in _DEFAULTS[op_type]]
+        cells = _Cells(attributes, recurrences[direction], bias[gates:], peephole, functions)
+        step = {"RNN": cells.rnn, "GRU": cells.gru, "LSTM": cells.lstm}[op_type]
+        fed = x @ weights[direction].T + bias[:gates]
+        backwards = direction == 1 or attributes.get("direction") == "reverse"
+        for time in reversed(range(steps)) if backwards else range(steps):
             live = time < lengths
-            new = getattr(step, op_type.lower())(fed[time], hidden[side], cell[side])
-            hidden[side, live], cell[side, live] = new[0][live], new[1][live]
-            sequence[time, side, live] = hidden[side, live]
+            new_hidden, new_cell = step(fed[time], hidden[direction], cell[direction])
+            hidden[direction, live] = new_hidden[live]
+            cell[direction, live] = new_cell[live]
+            sequence[time, direction, live] = new_hidden[live]
     if batch_first:
         return [sequence.transpose(2, 0, 1, 3), hidden.swapaxes(0, 1), cell.swapaxes(0, 1)]
     return [sequence, hidden, cell]
 
 
 def _activations(op_type: str, attributes: Mapping[str, Any], directions: int) -> Iterator[Activation]:
+    """The activations in order, each with as many of the listed alphas and betas as it takes."""
     given = [iter(attributes.get(name, ())) for name in ("activation_alpha", "activation_beta")]
     for name in attributes.get("activations") or _DEFAULTS[op_type] * directions:
         function, defaults = _ACTIVATIONS[name.lower()]
@@ -63,7 +68,9 @@ def _activations(op_type: str, attributes: Mapping[str, Any], directions: int) -
         yield lambda x, function=function, parameters=parameters: function(x, *parameters)  # type: ignore[misc]
 
 
-class _Step:
+class _Cells:
+    """One step of each op in one direction: from the weighted input and the two states to the new states."""
+
     def __init__(
         self,
         attributes: Mapping[str, Any],
@@ -72,8 +79,11 @@ class _Step:
         peephole: Array,
         functions: list[Activation],
     ) -> None:
-        self._attributes, self._recurrence, self._bias = attributes, recurrence, bias
-        self._peephole, self._functions = np.split(peephole, 3), functions
+        self._attributes = attributes
+        self._recurrence = recurrence
+        self._bias = bias
+        self._peephole = np.split(peephole, 3)
+        self._functions = functions
 
     def _gate(self, which: int, x: Array) -> Array:
         limit = self._attributes.get("clip", np.inf)
@@ -83,7 +93,8 @@ class _Step:
         return self._gate(0, fed + hidden @ self._recurrence.T + self._bias), cell
 
     def gru(self, fed: Array, hidden: Array, cell: Array) -> tuple[Array, Array]:
-        size, own = hidden.shape[1], hidden @ self._recurrence.T + self._bias
+        size = hidden.shape[1]
+        own = hidden @ self._recurrence.T + self._bias
         update, reset = np.split(self._gate(0, (fed + own)[:, : 2 * size]), 2, axis=1)
         if self._attributes.get("linear_before_reset"):
             recalled = reset * own[:, 2 * size :]

@@ -1,4 +1,10 @@
-"""Stand in for any order of summation and any good approximation by noise of their size (Monte Carlo arithmetic)."""
+"""The draws: runs of each node with noise that stands for its rounding (Monte Carlo arithmetic).
+
+The noise has the size that any order of summation and any good approximation could give. Most ops simply run on each
+draw of their inputs, and their results get noise of their own. A step function, such as a quantiser or a comparison,
+flips only rarely, and a few random draws would miss that. So its draws are pushed to the two ends of what its inputs
+may be.
+"""
 
 import math
 from typing import Any
@@ -11,7 +17,7 @@ from lowcast.formats.floats import FLOAT32, FloatFormat
 from lowcast.graph import walk
 from lowcast.graph.ops import DECISIONS, SHAPE_ONLY, is_exact, is_heavy, op
 from lowcast.runtime.oracle.estimate import Estimate, jitter_of
-from lowcast.runtime.oracle.evaluate import WIDENED, Evaluator, as_float
+from lowcast.runtime.oracle.evaluate import WIDENED, NodeEvaluator, as_float
 
 TIE = 1 / 16
 """Within this many steps of a tie, a quantiser may go either way: integer kernels round biases and multipliers."""
@@ -28,133 +34,162 @@ _QUANTISING = frozenset({"QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv
 _STEPS = DECISIONS | _QUANTISING | {"Ceil", "Floor", "Hardmax", "Mod", "Round", "Sign", "ThresholdedRelu", "TopK"}
 _RANKING = frozenset({"ArgMax", "ArgMin", "Hardmax", "TopK"})
 _PARAMETERS = {"Range": (0, 1, 2), "Resize": (1, 2), "Upsample": (1,), "OneHot": (0, 1), "Pow": (1,)}
+"""The positions of float inputs that are settings, and get no noise."""
 _TABLE = 1 << 18
 _NOISE = np.random.default_rng(0).uniform(-1, 1, 2 * _TABLE).astype(np.float32)
 _NOISE += np.sign(_NOISE) / 2  # never near zero, so that even one draw tells
 
 
 def format_of(value: ir.Value) -> FloatFormat | None:
+    """The value's format, if it is a float of 16 bits or more."""
     dtype = np.dtype(value.dtype.numpy()) if value.dtype else None
     return FloatFormat.of(dtype) if dtype in WIDENED else None
 
 
 class Rounding:
-    """Makes the draws of one run."""
+    """Makes the estimates of one run. The noise is seeded, so a verdict can be repeated."""
 
     def __init__(self, draws: int) -> None:
         self.draws = draws
         self._random = np.random.default_rng(0)
 
     def constant(self, value: ir.Value, contents: Any) -> Estimate:
+        """The estimate of a value that rounding does not touch."""
         limits = format_of(value)
-        draws = (as_float(contents, _carrier(limits)),) * self.draws if self.draws else ()
+        draws = (as_float(contents, _draw_type(limits)),) * self.draws if self.draws else ()
         return Estimate(as_float(contents, np.float64), draws, limits, certain=True)
 
     def given(self, value: ir.Value, contents: Any) -> Estimate:
-        """Noise on inputs lets an op be as wrong as its condition number makes it."""
+        """The estimate of an input. Its noise lets an op be as wrong as the op's condition number makes it."""
         known = self.constant(value, contents)
         if known.number_format is None or not known.draws:
             return known
         draws = tuple(self._rounded(draw, known.number_format) for draw in known.draws)
         return Estimate(known.exact, draws, known.number_format, given=True)
 
-    def results(self, node: ir.Node, evaluate: Evaluator, inputs: list[Estimate | None]) -> list[Estimate]:
+    def results(self, node: ir.Node, evaluate: NodeEvaluator, inputs: list[Estimate | None]) -> list[Estimate]:
+        """Run a node on the exact inputs and on each draw."""
         exact = evaluate([None if each is None else each.exact for each in inputs])
-        outputs = list(zip(node.outputs, exact, strict=False))
         known = [each for each in inputs if each is not None]
         if any(each.draws is None for each in known):
-            return [Estimate(as_float(result, np.float64), None) for _, result in outputs]
-        steps = _is_step(node, known)
-        rounds = not (steps or is_exact(node) or op(node) in ("DequantizeLinear", "ConstantOfShape"))
-        rounds &= any(format_of(value) for value in node.outputs)
-        settled = all(each.certain for each in known) and not rounds and op(node) not in _QUANTISING
-        if not self.draws or settled or op(node) in SHAPE_ONLY:
-            return [self.constant(value, result) for value, result in outputs]
+            return [_open(result) for result in exact]
+        steps = _is_step_function(node, known)
+        rounds = not steps and _rounds_its_result(node)
+        is_certain = all(each.certain for each in known) and not rounds and op(node) not in _QUANTISING
+        if not self.draws or is_certain or op(node) in SHAPE_ONLY:
+            return [self.constant(value, result) for value, result in zip(node.outputs, exact, strict=False)]
         try:
-            drawn = [self._draw(node, evaluate, inputs, index, steps=steps) for index in range(self.draws)]
+            runs = [self._draw(node, evaluate, inputs, index, steps=steps) for index in range(self.draws)]
         except Exception:  # a step function went the other way, and took an index or a shape with it
-            return [Estimate(as_float(result, np.float64), None) for _, result in outputs]
+            return [_open(result) for result in exact]
+
         stepped = steps or (not rounds and all(each.stepped or each.certain for each in known))
-        found = []
-        for position, (value, result) in enumerate(outputs):
-            limits, result = format_of(value), as_float(result, np.float64)
-            draws = [as_float(results[position], _carrier(limits)) for results in drawn]
-            if isinstance(result, np.ndarray) and any(draw.shape != result.shape for draw in draws):
-                found.append(Estimate(result, None))
-                continue
-            if rounds and limits is not None and isinstance(result, np.ndarray):
-                floor = _absolute_error(node, known, result) * min(jitter_of(limits), jitter_of(FLOAT32))
-                draws = [self._rounded(draw, limits, floor) for draw in draws]
-            same = limits is None and isinstance(result, np.ndarray) and all(np.array_equal(d, result) for d in draws)
-            found.append(Estimate(result, tuple(draws), limits, certain=same, stepped=stepped or limits is None))
-        return found
+        estimates = []
+        for position, (value, result) in enumerate(zip(node.outputs, exact, strict=False)):
+            limits = format_of(value)
+            result = as_float(result, np.float64)
+            draws = [as_float(run[position], _draw_type(limits)) for run in runs]
+            if not isinstance(result, np.ndarray):  # a sequence or an optional
+                estimates.append(Estimate(result, tuple(draws), limits, stepped=stepped or limits is None))
+            elif any(draw.shape != result.shape for draw in draws):
+                estimates.append(_open(result))
+            elif limits is None:
+                certain = all(np.array_equal(draw, result) for draw in draws)
+                estimates.append(Estimate(result, tuple(draws), certain=certain, stepped=True))
+            else:
+                if rounds:
+                    floor = _absolute_error(node, known, result) * min(jitter_of(limits), jitter_of(FLOAT32))
+                    draws = [self._rounded(draw, limits, floor) for draw in draws]
+                estimates.append(Estimate(result, tuple(draws), limits, stepped=stepped))
+        return estimates
 
     def _draw(
-        self, node: ir.Node, evaluate: Evaluator, inputs: list[Estimate | None], index: int, *, steps: bool
+        self, node: ir.Node, evaluate: NodeEvaluator, inputs: list[Estimate | None], index: int, *, steps: bool
     ) -> list[Any]:
-        """Before a step function, draws go to the two ends of what is allowed, since a rare flip would be missed."""
-        sign, arrays = (-1) ** index, list[Any]()
+        """Run the node for one draw. A step function's inputs are pushed up in even draws, and down in odd ones."""
+        sign = (-1) ** index
+        arrays: list[Any] = []
         for position, each in enumerate(inputs):
             if each is None or each.draws is None:
                 arrays.append(None)
-            elif each.number_format and (steps or position in _PARAMETERS.get(op(node), ())):
-                reach = self._reach(node, inputs, position) * sign if steps else 0
-                arrays.append(np.asarray(each.exact + reach, np.float64 if steps else each.draws[index].dtype))
+            elif each.number_format and steps:
+                arrays.append(np.asarray(each.exact + sign * self._reach(node, inputs, position), np.float64))
+            elif each.number_format and position in _PARAMETERS.get(op(node), ()):
+                arrays.append(np.asarray(each.exact, each.draws[index].dtype))
             else:
                 arrays.append(each.draws[index])
         return evaluate(arrays, nudge=sign * TIE)
 
     def _reach(self, node: ir.Node, inputs: list[Estimate | None], position: int) -> Any:
+        """How far each element of a step function's input may be from its exact value."""
         source = inputs[position]
         assert source is not None and source.number_format is not None
-        if position and op(node) not in DECISIONS:
+        if position and op(node) not in DECISIONS:  # a setting, such as a scale
             return 0
         # Backends may pass on more digits than a 16-bit output shows.
-        sure = source.certain or (source.given and source.number_format.dtype.itemsize > 2)
-        reach = 0 if sure else np.nan_to_num(source.tolerance, posinf=FLOAT32.largest)
+        is_known = source.certain or (source.given and source.number_format.dtype.itemsize > 2)
+        reach = 0 if is_known else np.nan_to_num(source.tolerance, posinf=FLOAT32.largest)
         if op(node) == "QuantizeLinear" and (scale := inputs[1]) is not None:
-            slack = 0 if source.certain else 0.5 if _follows_a_table(node) else TIE
+            slack = 0.0
+            if not source.certain:
+                slack = 0.5 if _follows_a_table(node) else TIE
             return reach + source.rtol * np.abs(source.exact) + slack * scale.exact.min()
         if op(node) == "DynamicQuantizeLinear" and source.exact.size:  # its range must stay as it is
             low, high = source.exact.min(), source.exact.max()
             return ((low < source.exact) & (source.exact < high)) * (reach + TIE * (high - low) / 255)
-        if op(node) in _RANKING:
+        if op(node) in _RANKING:  # moving all elements the same way would keep their order
             return reach * self._noise(source.exact.shape)
-        # A whole number in float64 comes from exact arithmetic, as on sizes, or from a clamp.
+        # A whole number in float64 comes from exact arithmetic, as on sizes, or from a clamp. The two sides of a
+        # comparison move apart.
         return reach * (source.exact != np.rint(source.exact)) * (-1) ** position
 
     def _rounded(self, draw: Any, limits: FloatFormat, floor: float = 0.0) -> Any:
+        """Add noise in proportion to each element, and `floor` to all, and store the result in the format."""
         if not isinstance(draw, np.ndarray):
             return draw
         size = np.abs(draw)
         # Noise must not tip a mask's lowest value into infinity, nor turn a flag of 1 into one that leaks the mask.
-        size = np.where((size < limits.largest / 2) & (size != 1), size * jitter_of(limits), 0) + floor
-        noisy = np.asarray(draw + size * self._noise(draw.shape), draw.dtype)
+        spread = np.where((size < limits.largest / 2) & (size != 1), size * jitter_of(limits), 0) + floor
+        noisy = np.asarray(draw + spread * self._noise(draw.shape), draw.dtype)
         return limits.store(noisy).astype(draw.dtype, copy=False)
 
     def _noise(self, shape: tuple[int, ...]) -> Array:
-        start, size = int(self._random.integers(_TABLE)), math.prod(shape)
-        return np.resize(_NOISE[start : start + min(size, _TABLE - 5)], shape)
+        """Numbers of about unit size from a fixed table, which is much quicker than drawing them."""
+        start = int(self._random.integers(_TABLE))
+        period = min(math.prod(shape), _TABLE - 5)  # a prime, so that repeats do not line up with a tensor's axes
+        return np.resize(_NOISE[start : start + period], shape)
+
+
+def _open(result: Any) -> Estimate:
+    return Estimate(as_float(result, np.float64), None)
+
+
+def _rounds_its_result(node: ir.Node) -> bool:
+    copies = is_exact(node) or op(node) in ("DequantizeLinear", "ConstantOfShape")
+    return not copies and any(format_of(value) for value in node.outputs)
 
 
 def _follows_a_table(quantiser: ir.Node) -> bool:
-    """Integer kernels look these functions up, and may be a step off anywhere."""
+    """Whether it quantises a function that integer kernels look up in a table, which may be a step off anywhere."""
     before = walk.inputs_of(quantiser)[0].producer()
     curved = before is not None and (op(before) in APPROXIMATED or op(before) == "Softmax")
     return before is not None and curved and any(op(each) == "DequantizeLinear" for each in before.predecessors())
 
 
-def _carrier(limits: FloatFormat | None) -> Any:
+def _draw_type(limits: FloatFormat | None) -> Any:
     return np.float64 if limits is not None and limits.dtype.itemsize == 8 else np.float32
 
 
-def _is_step(node: ir.Node, inputs: list[Estimate]) -> bool:
+def _is_step_function(node: ir.Node, inputs: list[Estimate]) -> bool:
     from_float = any(each.number_format for each in inputs)
     return from_float and (op(node) in _STEPS or (op(node) == "Cast" and format_of(node.outputs[0]) is None))
 
 
 def _absolute_error(node: ir.Node, inputs: list[Estimate], result: Array) -> float:
-    """In units of rounding: what a kernel may add to any element, however small that is."""
+    """The error that a kernel may give any element, however small that is, in units of rounding.
+
+    It grows with the square root of the number of terms in each sum.
+    """
     sizes = [each.exact.size for each in inputs[:2] if isinstance(each.exact, np.ndarray)]
     if not sizes or not result.size:
         return 0.0

@@ -21,7 +21,7 @@ from lowcast.graph import walk
 from lowcast.graph.infer import type_name
 from lowcast.graph.ops import SHAPE_ONLY, op
 from lowcast.graph.opset import opset_of
-from lowcast.runtime.oracle.evaluate import Evaluator
+from lowcast.runtime.oracle.evaluate import NodeEvaluator
 from lowcast.support.errors import one_line
 
 
@@ -85,7 +85,7 @@ class _Importer:
         elif op(node) in SHAPE_ONLY:
             results = [sizes.of_shape(node, list(arrays[0].shape if arrays else given[0].ty.shape))]
         elif len(arrays) == len(given) and not any(each.dtype == object for each in arrays):
-            exact = Evaluator(node, self.model.opset_imports)(operands)
+            exact = NodeEvaluator(node, self.model.opset_imports)(operands)
             results = [np.asarray(x, type_name(v.dtype)) for x, v in zip(exact, walk.outputs_of(node), strict=False)]
         elif len(arrays) == len(given) and (found := sizes.evaluate(node, arrays)) is not None:
             results = [found]
