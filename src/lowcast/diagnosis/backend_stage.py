@@ -8,6 +8,7 @@ effect on the outputs, and each is shrunk to a reproducer.
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -91,11 +92,13 @@ class _Evidence:
         self.samples_run = 0
         self._model = model
         self._backend = backend
-        run = backend.open(model, stored)
-        self._launch: Callable[[Tensors], Seen] = lambda sample: {name: [got] for name, got in run(sample).items()}
+        self._run = backend.open(model, stored)
+        self._run_showing_guilty: Callable[[Tensors], Seen] | None = None
         self._guilty: Guilty = {}
         self._usual_errors: dict[str, float] = {}
+        """By tensor, the largest error that an examination has shown to be rounding."""
         self._unjudged_noise: dict[str, float] = {}
+        """By sample, the noise of outputs that could not be judged."""
         self._has_crashed = False
 
     def add_sample(self, sample: Tensors, label: str) -> bool:
@@ -120,7 +123,7 @@ class _Evidence:
             self._add_non_finite(case, label, outputs)
 
         if self._update_guilty():
-            self._launch = case.observer(self._backend, boundaries_in(self._guilty))
+            self._run_showing_guilty = case.observer(self._backend, boundaries_in(self._guilty))
             if found.reproduced and boundaries_in(self._guilty) <= found.seen.keys():
                 self._take_as_usual(case, found.seen)
         elif faults_before == len(self.suspects) + len(self.located):
@@ -128,6 +131,7 @@ class _Evidence:
                 self._unjudged_noise[label] = case.noise_of(outputs)
             else:
                 self._take_as_usual(case, seen)
+        # A fault that was not narrowed down to any nodes cannot be told from others on later samples.
         return all(each.nodes for each in self.located)
 
     def doubts(self) -> tuple[str, ...]:
@@ -142,6 +146,12 @@ class _Evidence:
             "outputs as far, so the estimate of its error is too wide to judge the backend by."
         )
         return (doubt,)
+
+    def _launch(self, sample: Tensors) -> Seen:
+        if self._run_showing_guilty is not None:
+            with suppress(LaunchError):  # the backend may only be unable to show those tensors
+                return self._run_showing_guilty(sample)
+        return {name: [got] for name, got in self._run(sample).items()}
 
     def _is_unusual(self, case: Case, seen: Seen) -> bool:
         # In a quantised model, rounding alone moves the outputs as much as many a fault does.
@@ -188,8 +198,6 @@ class _Evidence:
         """Returns whether to go on. A crash may depend on the sample, so only a second one ends the search."""
         if self._has_crashed:
             return False
-        if self._guilty and case.on(self._backend) is None:  # it was only the tensors that were shown
-            return True
         _check_sample(case, label, error)
         if error.cause == "hang":  # checked before a search in which every launch might wait
             _check_runs_at_all(self._backend, error)
@@ -199,6 +207,7 @@ class _Evidence:
         return error.cause == "crash"
 
     def _add_hidden_fault(self, case: Case, label: str, outputs: Tensors, found: Examination) -> None:
+        """Look for a fault that no view showed, unless the known ones account for the run's error."""
         if self._guilty and case.noise_of(outputs) <= _UNUSUAL * found.noise_shown:
             return
         hidden = locate_hidden(case, label, self._backend, outputs, found)
