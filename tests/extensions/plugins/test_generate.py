@@ -5,6 +5,8 @@ import onnx
 import pytest
 
 import lowcast
+from lowcast.extensions.plugins.projects import BOUNDS_CHECK
+from lowcast.extensions.plugins.sources import check
 from tests.models import graph, normal, on_disk
 
 pytestmark = pytest.mark.usefixtures("cpu_only")
@@ -71,6 +73,15 @@ def test_a_size_too_short_for_the_op_is_refused_only_at_run_time():
     assert lowcast.plugin(model, "out", ops="Pad", names={"Pad": "s"}).plugins[0].inputs == ("float[a, b]",)
 
 
+def test_a_reshape_that_does_not_fit_the_open_sizes_is_refused_at_run_time(tools):
+    model = graph("(float[n,4] x) => (float[4] y) { e = Exp(x)  y = Reshape(e, flat) }", flat=[4])
+    (made,) = lowcast.plugin(model, "out", nodes=["e_Exp", "y_Reshape"], data={"x": normal(1, 4)}).plugins
+    assert BOUNDS_CHECK.build(Path("out/check"), tools) is None
+    library = np.ctypeslib.load_library(BOUNDS_CHECK.name, "out/check")
+    with pytest.raises(RuntimeError, match="cannot run"):
+        check.run(library, made.name, False, [normal(2, 4), normal(4)])
+
+
 def test_a_group_is_one_launch_where_it_can_be():
     text = "(float[n,8] x) => (float[8,n] y) { a = Exp(x)  b = Add(a, x)  y = Transpose(b) }"
     assert lowcast.plugin(graph(text), "out", nodes=["a_Exp", "b_Add", "y_Transpose"]).plugins[0].launches == 1
@@ -80,6 +91,39 @@ def test_an_op_that_tvm_lacks_comes_from_its_onnx_definition():
     assert (
         lowcast.plugin(graph("(float[n,8] x) => (float[n,8] y) { y = Celu(x) }"), "out", ops="Celu").verdict == "pass"
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ports", "node", "constants"),
+    [
+        ("float[n,t,5] x", "y, at = TopK<axis=1, largest=0>(x, k)", {"k": [3]}),
+        ("float[n,t,1] x", "y = STFT(x, hop, window)", {"hop": 4, "window": np.hanning(20).astype(np.float32)}),
+        ("float[n,t,2] x", "y = DFT<inverse=1>(x)", {}),
+        ("float[n,2,5,5] x", "y = Det(x)", {}),
+        ("float[n,3,h,w] x", "y = CenterCropPad<axes=[2,3]>(x, size)", {"size": [5, 40]}),
+        (
+            "float[n,8,12] x",
+            "y = Col2Im<strides=[2,1], pads=[0,0,1,0]>(x, image, block)",
+            {"image": [5, 5], "block": [2, 2]},
+        ),
+        (
+            "float[n,4,6,6] x, float[n,16,3,5] offsets",
+            "y = DeformConv<group=2, offset_group=2, strides=[2,1]>(x, w, offsets, bias)",
+            {"w": normal(6, 2, 2, 2), "bias": normal(6)},
+        ),
+        (
+            "uint8[n,4,h,7] x",
+            'sums = ConvInteger<group=2, auto_pad="SAME_LOWER", strides=[2,1]>(x, w, zero)  y = Cast<to=1>(sums)',
+            {"w": np.arange(48, dtype=np.uint8).reshape(4, 2, 3, 2), "zero": np.uint8(3)},
+        ),
+    ],
+)
+def test_lowcasts_own_definitions_take_open_sizes_and_attributes(ports, node, constants):
+    model = graph(f"({ports}) => (float[?] y) {{ {node} }}", opset=19, **constants)
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    result = lowcast.plugin(model, "out", nodes=[each.name for each in model.graph.node])
+    assert not result.refused and result.plugins[0].batches == (1, 5, 33)
 
 
 @pytest.mark.parametrize(

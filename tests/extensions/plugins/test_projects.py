@@ -65,6 +65,13 @@ def test_the_library_matches_onnx_runtimes_own_kernels(made, library, batch):
         np.testing.assert_allclose(mine, theirs, atol=1e-5, strict=True)
 
 
+def test_the_report_times_each_plugin_beside_its_original(made, library):
+    report = json.loads((made.output / "report.json").read_text())
+    for each in report["plugins"]:
+        is_slower = each["milliseconds"] > 1.1 * each["original_milliseconds"] > 0
+        assert is_slower == any(note.startswith(f"{each['name']} is slower") for note in report["notes"])
+
+
 def test_the_same_library_serves_float16(made, library):
     swapped = onnx.load(made.model)
     for info in (*swapped.graph.input, *swapped.graph.output):
@@ -152,4 +159,4 @@ def test_the_tensorrt_wrapper_enqueues_the_right_kernels(made, tools):
     source, folder = Path(__file__).with_name("through_tensorrt.cu"), made.output / "check"
     library = projects.Library("wrapped.so", str(source), (*NVCC_FLAGS, "-I../tensorrt"), for_gpu=True)
     assert library.build(folder, tools, tools.tensorrt) is None
-    assert projects.failures(folder, library, sorted(folder.glob("trials/*.npz"))) == {}
+    assert projects.run_trials(folder, library, sorted(folder.glob("trials/*.npz"))).wrong == {}

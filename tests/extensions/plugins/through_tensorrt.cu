@@ -11,9 +11,9 @@ struct Tensor {
 
 #define EXPORTED extern "C" __attribute__((visibility("default")))
 
-EXPORTED int lowcast_has_device() {
+EXPORTED const char* lowcast_variant(int variant) {
   int count = 0;
-  return !cudaGetDeviceCount(&count) && count;
+  return variant == 0 && !cudaGetDeviceCount(&count) && count ? "TensorRT's calls" : nullptr;
 }
 
 template <class Plugin>
@@ -59,6 +59,6 @@ const char* dispatch(lowcast::List<Each...>, const char* name, bool half, Tensor
   return error;
 }
 
-EXPORTED const char* lowcast_run(const char* name, int half, Tensor* tensors, int, float*) {
+EXPORTED const char* lowcast_run(const char* name, int, int half, Tensor* tensors, int, float*) {
   return dispatch(lowcast::Plugins{}, name, half, tensors);
 }

@@ -19,17 +19,20 @@ _OLDEST_OPSET = 13  # before it, several ops meant something else
 
 
 def expanded(model: ir.Model, inputs: Sequence[Port], is_known: Callable[[ir.Node], bool], *, every: bool) -> ir.Model:
-    """The ops that are not known, or at first `every` op."""
+    """A copy in which the ops that are not known are replaced by their definitions, as far as they have any.
+
+    With `every`, the model's own ops are replaced even if they are known.
+    """
     with suppress(InputError):
         model = at_opset(_shaped(model, inputs), _OLDEST_OPSET)
     for depth in range(_DEEPEST):
-        nodes = (node for node in model.graph if (every and not depth) or not is_known(node))
-        if not (op_types := sorted({(node.domain, node.op_type) for node in nodes if _has_definition(node)})):
+        nodes = list(model.graph) if every and depth == 0 else [node for node in model.graph if not is_known(node)]
+        op_types = sorted({(node.domain, node.op_type) for node in nodes if _has_definition(node)})
+        if not op_types:
             break
         try:
-            proto = onnx.shape_inference.infer_shapes(
-                to_proto(_shaped(model, inputs))
-            )  # some definitions depend on types and ranks
+            # Some definitions depend on types and ranks.
+            proto = onnx.shape_inference.infer_shapes(to_proto(_shaped(model, inputs)))
             model = load(onnx.inliner.inline_selected_functions(proto, op_types, inline_schema_functions=True)).model
         except (InputError, RuntimeError, ValueError, onnx.checker.ValidationError):
             break

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from lowcast.graph import edit, walk
 from lowcast.graph.cut import ancestors, cut, fixed_values, needs
-from lowcast.graph.ops import op
+from lowcast.graph.ops import SHAPE_ONLY, op
 from lowcast.graph.walk import name_of
 from lowcast.runtime.emulator import widened
 from lowcast.support.errors import InputError, did_you_mean
@@ -18,10 +18,10 @@ _BAKED = 16  # elements; a larger constant is an input of the plugin, so that no
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
 SETTINGS: dict[str, tuple[int, ...]] = {
     "AffineGrid": (1,), "CenterCropPad": (1,), "Col2Im": (1, 2), "ConstantOfShape": (0,), "CumProd": (1,),
-    "CumSum": (1,), "Dropout": (1, 2), "Expand": (1,), "MaxUnpool": (2,), "OneHot": (1,), "Pad": (1, 2, 3),
-    "Range": (0, 1, 2), "Reshape": (1,), "Resize": (1, 2, 3), "Slice": (1, 2, 3, 4), "Split": (1,), "Squeeze": (1,),
-    "Tile": (1,), "TopK": (1,), "Trilu": (1,), "Unsqueeze": (1,), "Upsample": (1,),
-    **{f"Reduce{name}": (1,) for name in _REDUCTIONS},
+    "CumSum": (1,), "DFT": (1, 2), "Dropout": (1, 2), "Expand": (1,), "MaxUnpool": (2,), "OneHot": (1,),
+    "Pad": (1, 2, 3), "Range": (0, 1, 2), "Reshape": (1,), "Resize": (1, 2, 3), "Slice": (1, 2, 3, 4),
+    "Split": (1,), "Squeeze": (1,), "STFT": (1, 3), "Tile": (1,), "TopK": (1,), "Trilu": (1,), "Unsqueeze": (1,),
+    "Upsample": (1,), **{f"Reduce{name}": (1,) for name in _REDUCTIONS},
 }
 """The operands that shape an op's loops, and so must be known when its kernel is generated."""
 # fmt: on
@@ -29,10 +29,12 @@ SETTINGS: dict[str, tuple[int, ...]] = {
 
 @dataclass(frozen=True)
 class Group:
+    """The nodes that become one plugin."""
+
     nodes: tuple[ir.Node, ...]
     """Those that the plugin replaces."""
     members: tuple[ir.Node, ...]
-    """With those that work out their settings from constants and shapes."""
+    """Those, and the nodes that work out their settings from constants and shapes."""
     inputs: tuple[ir.Value, ...]
     outputs: tuple[ir.Value, ...]
 
@@ -41,7 +43,7 @@ class Group:
         return tuple(map(name_of, self.nodes))
 
     def alone(self, model: ir.Model) -> ir.Model:
-        """In float32, with no shapes, and with no trace of the names, so that like groups come out equal."""
+        """The group as a model in float32, with no shapes and no trace of its names, so that like groups are equal."""
         part = cut(model, self.members, self.outputs, {})
         held = {value.name: value for value in (*part.graph.inputs, *part.graph.initializers.values())}
         for value in (held[each.name] for each in self.inputs if each.is_initializer()):
@@ -64,9 +66,56 @@ class Group:
         return part
 
 
-def select(model: ir.Model, names: Collection[str], op_types: Collection[str], notes: list[str]) -> list[Group]:
-    """Named nodes that touch make one group. Each node of a type is one by itself."""
-    everything, graph = {name_of(node): node for node in walk.nodes(model.graph)}, model.graph
+@dataclass(frozen=True)
+class Selection:
+    groups: list[Group]
+    notes: list[str]
+    """Which nodes of the chosen types were passed over, and why."""
+
+
+def select(model: ir.Model, names: Collection[str], op_types: Collection[str]) -> Selection:
+    """Named nodes that touch make one group, and each other node of the given types makes one by itself."""
+    graph = model.graph
+    _check_choice(graph, names, op_types)
+    notes = []
+    if inner := sum(node.op_type in op_types and node.graph is not graph for node in walk.nodes(graph)):
+        notes.append(f"{inner} nodes of that type are inside an If, Loop or Scan, and stay as they are.")
+    parts: list[set[ir.Node]] = []
+    for node in graph:
+        if node.name in names:
+            touching = [part for part in parts if part & {*node.predecessors()}]
+            parts = [*(part for part in parts if part not in touching), {node}.union(*touching)]
+
+    for_shapes = shape_nodes(graph)
+    of_type = [node for node in graph if node.op_type in op_types and node.name not in names]
+    for_data = [node for node in of_type if node not in for_shapes]
+    if for_data and len(for_data) < len(of_type):
+        passed_over = [name_of(node) for node in of_type if node in for_shapes]
+        notes.append(
+            f"{len(passed_over)} nodes of that type, such as '{passed_over[0]}', only compute shapes, which a TensorRT "
+            "plugin cannot. They stay as they are."
+        )
+    parts += [{node} for node in for_data or of_type]
+    fixed = fixed_values(graph, given_shapes=True)
+    return Selection([_group(graph, part, fixed) for part in parts], notes)
+
+
+def shape_nodes(graph: ir.Graph) -> set[ir.Node]:
+    """The nodes that work out another node's sizes or axes from nothing but shapes and constants."""
+    fixed = fixed_values(graph, given_shapes=True)
+    settings = [value for node in walk.nodes(graph) for value in settings_of(node)]
+    measured = {value for node in graph if op(node) in SHAPE_ONLY for value in walk.inputs_of(node)} - fixed
+    return {node for node in ancestors(settings, measured) if fixed.issuperset(node.outputs)}
+
+
+def settings_of(node: ir.Node) -> list[ir.Value]:
+    """The node's operands that `SETTINGS` lists."""
+    operands = (walk.operand(node, position) for position in SETTINGS.get(op(node), ()))
+    return [value for value in operands if value is not None]
+
+
+def _check_choice(graph: ir.Graph, names: Collection[str], op_types: Collection[str]) -> None:
+    everything = {name_of(node): node for node in walk.nodes(graph)}
     for name in names:
         if name not in everything:
             raise InputError(f"The model has no node '{name}'.{did_you_mean(name, everything)}")
@@ -75,27 +124,20 @@ def select(model: ir.Model, names: Collection[str], op_types: Collection[str], n
                 f"'{name}' is inside an If, Loop or Scan. Cut its branch out first, with `lowcast extract`."
             )
     present = {node.op_type for node in graph}
-    for op_type in (each for each in op_types if each not in present):
-        raise InputError(f"The model's main graph has no {op_type} node.{did_you_mean(op_type, present)}")
-    if inner := sum(node.op_type in op_types and node.graph is not graph for node in everything.values()):
-        notes.append(f"{inner} nodes of that type are inside an If, Loop or Scan, and stay as they are.")
-    parts: list[set[ir.Node]] = []
-    for node in graph:
-        if node.name in names:
-            touching = [part for part in parts if part & {*node.predecessors()}]
-            parts = [*(part for part in parts if part not in touching), {node}.union(*touching)]
-    parts += [{node} for node in graph if node.op_type in op_types and node.name not in names]
-    fixed = fixed_values(graph, given_shapes=True)
-    return [_group(graph, part, fixed) for part in parts]
+    for op_type in op_types:
+        if op_type not in present:
+            raise InputError(f"The model's main graph has no {op_type} node.{did_you_mean(op_type, present)}")
 
 
 def _group(graph: ir.Graph, chosen: set[ir.Node], fixed: set[ir.Value]) -> Group:
+    """`fixed` are the values that depend on nothing but constants and shapes."""
     nodes = [node for node in graph if node in chosen]
-    for between in (node for node in ancestors(needs(nodes)) if node in chosen):
+    if looping := [node for node in ancestors(needs(nodes)) if node in chosen]:
         raise InputError(
-            f"The group is not closed: '{between.name}' feeds it again through nodes that are not named. Name them too."
+            f"The group is not closed: '{looping[0].name}' feeds it again through nodes that are not named. "
+            "Name them too."
         )
-    settings = {value for node in nodes for at in SETTINGS.get(op(node), ()) if (value := walk.operand(node, at))}
+    settings = {value for node in nodes for value in settings_of(node)}
     data = {value for node in graph for value in walk.inputs_of(node) if value not in fixed}
     helpers = set(ancestors(settings & fixed, data))
     members = [node for node in graph if node in chosen or node in helpers]
@@ -112,16 +154,19 @@ def _group(graph: ir.Graph, chosen: set[ir.Node], fixed: set[ir.Value]) -> Group
 
 def swapped(model: ir.Model, plugins: Sequence[tuple[Group, str]], ranks: Mapping[str, int], domain: str) -> ir.Model:
     """A copy with one node for each group, whose op type is its plugin's name."""
-    graph = (model := model.clone()).graph
+    model = model.clone()
+    graph = model.graph
     model.opset_imports[domain] = 1
-    nodes, values = {node.name: node for node in graph}, {value.name: value for value in walk.values(graph)}
+    nodes = {node.name: node for node in graph}
+    values = {value.name: value for value in walk.values(graph)}
     for group, name in plugins:
         old = [nodes[each.name] for each in group.nodes]
         inputs = [values[each.name] for each in group.inputs]
         new = ir.node(name, inputs, domain=domain, num_outputs=len(group.outputs), name=old[-1].name)
         graph.insert_after(old[-1], new)
         for each, result in zip(group.outputs, new.outputs, strict=True):
-            value, values[each.name] = values[each.name], result
+            value = values[each.name]
+            values[each.name] = result
             # Runtimes cannot infer what a custom op gives.
             result.name, result.type = value.name, value.type
             result.shape = value.shape or ir.Shape([None] * ranks[name_of(each)])

@@ -1,7 +1,11 @@
-"""Learn the real values at a group, and which of their sizes vary, by running only what comes before it."""
+"""Learn the real values at a group's inputs, and which of their sizes vary.
+
+Only the nodes before the group are run: on a few samples, and again with each open axis of the model made longer.
+Sizes that change together become one open size of the plugin.
+"""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -16,23 +20,34 @@ from lowcast.graph.cut import ancestors, cut
 from lowcast.graph.walk import name_of
 from lowcast.runtime.backends.base import Runner
 from lowcast.runtime.emulator import Emulator
+from lowcast.runtime.observer import Observer
 from lowcast.runtime.oracle.interpreter import Oracle
 from lowcast.support import progress
 from lowcast.support.errors import InputError, RunError
 
 _SAMPLES = 3
 _GROWTHS = ((1, 2, 8), (64, 32))
-"""Of an open axis: a small and a large one, which downsampling cannot absorb, each the first that the model takes."""
+"""An open axis grows a little, and by more than downsampling can absorb. Each time, the first that runs is used."""
 
 
 @dataclass(frozen=True)
 class Runs:
+    """The tensors that reach the groups."""
+
     values: list[Tensors]
-    """The first is from the first sample as it is."""
+    """One set for each run. The first is from the first sample as it is."""
     batch: int
-    """Of the first."""
-    doubled: Tensors | None
-    """With twice that batch, if the model takes it."""
+    """The batch size of the first run."""
+    doubled: int | None
+    """Which run has twice that batch, if the model takes it."""
+
+
+@dataclass(frozen=True)
+class Seen:
+    """A group's inputs in one run, and the open sizes that they have."""
+
+    sizes: tuple[int, ...]
+    inputs: list[Array]
 
 
 @dataclass(frozen=True)
@@ -40,78 +55,89 @@ class Shapes:
     """One guess at a plugin's input shapes."""
 
     inputs: tuple[tuple[int, ...], ...]
-    """As in `Port`."""
-    seen: list[tuple[tuple[int, ...], list[Array]]]
-    """For each run, the open sizes and the inputs."""
+    """The shapes, with open sizes written as in `Port`."""
+    seen: list[Seen]
     per_row: dict[int, int]
     """The open sizes that grow with the batch, and what each is for a batch of 1."""
     guessed: bool = False
-    """Whether the model never varies them."""
+    """Whether the batch was opened although the model never varies it."""
 
 
 def observe(model: ir.Model, groups: Sequence[Group], samples: Sequence[Tensors], emulator: Emulator) -> Runs:
     wanted = list(dict.fromkeys(value for group in groups for value in group.inputs if value.producer() is not None))
-    before = set(ancestors(wanted))
-    part, ports = cut(model, [node for node in model.graph if node in before], wanted, {}), inputs_of(model)
-    inner = runner(part, emulator, samples[0]) if wanted else lambda _: {}
-
-    def run(sample: Tensors) -> Tensors:
-        return sample | inner(sample)
-
+    inner = _reader(model, wanted, emulator, samples[0])
     try:
-        values = [run(sample) for sample in progress.track(samples[:_SAMPLES], "Learning shapes")]
+        values = [sample | inner(sample) for sample in progress.track(samples[:_SAMPLES], "Learning shapes")]
     except RunError as error:
         raise InputError(f"The nodes before the plugin do not run on these inputs. Check --data. {error}") from error
-    first, doubled = next((port for port in ports if port.shape), None), None
+    ports = inputs_of(model)
+    first = next((port for port in ports if port.shape), None)
     batch = samples[0][first.name].shape[0] if first else 1
+    doubled = None
     for axes in _open_axes(ports):
         is_batch = first is not None and (first.name, 0) in axes
         for growths in [(batch,)] if is_batch else _GROWTHS:
-            for growth in growths:
-                with suppress(RunError):
-                    values.append(run(_grown(samples[0], axes, growth)))
-                    doubled = values[-1] if is_batch and doubled is None else doubled
-                    break
+            run = _first_that_runs(inner, (_grown(samples[0], axes, growth) for growth in growths))
+            if run is None:
+                continue
+            if is_batch and doubled is None:
+                doubled = len(values)
+            values.append(run)
     return Runs(values, batch, doubled)
 
 
-def runner(model: ir.Model, emulator: Emulator, sample: Tensors) -> Runner:
-    """The emulator, or else the oracle: plugins are often for ops that the runtime lacks."""
-    with suppress(RunError):
-        (run := emulator.open(model))(sample)
-        return run
-    return Oracle(model).exact
-
-
 def guesses(group: Group, runs: Runs) -> Iterator[Shapes]:
-    """The most general first."""
+    """The shapes that the group's plugin might take, with the most general first."""
     arrays = [[_array(value, run) for value in group.inputs] for run in runs.values]
     if len({tuple(array.ndim for array in run) for run in arrays}) > 1:
         raise InputError(
             f"The inputs of '{group.names[0]}' change rank from sample to sample, which no plugin can take."
         )
+    # The history of an axis is its size in each run.
     histories = [list(zip(*(run[port].shape for run in arrays), strict=True)) for port in range(len(group.inputs))]
     # No axis is meant to be always empty: data decides its size, and these samples happen to give none.
     varying = list(dict.fromkeys(sizes for sizes in itertools.chain(*histories) if len(set(sizes)) > 1 or 0 in sizes))
     shapes = tuple(
         tuple(~varying.index(sizes) if sizes in varying else sizes[0] for sizes in each) for each in histories
     )
-    seen = [(tuple(sizes[at] for sizes in varying), run) for at, run in enumerate(arrays)]
-    twice = next((at for at, run in enumerate(runs.values) if run is runs.doubled), 0)
-    per_row = {
-        index: sizes[0] // runs.batch
-        for index, sizes in enumerate(varying)
-        if sizes[twice] == 2 * sizes[0] > 0 and not sizes[0] % runs.batch
-    }
-    leading = [
-        value.const_value is None and shape[:1] == (runs.batch,)
+    seen = [Seen(tuple(sizes[at] for sizes in varying), run) for at, run in enumerate(arrays)]
+    if runs.doubled is not None:
+        per_row = {
+            index: sizes[0] // runs.batch
+            for index, sizes in enumerate(varying)
+            if sizes[runs.doubled] == 2 * sizes[0] > 0 and sizes[0] % runs.batch == 0
+        }
+        yield Shapes(shapes, seen, per_row)
+        return
+
+    # The model's batch is baked in, but the ops may take any.
+    new = len(varying)
+    opened = tuple(
+        (~new, *shape[1:]) if value.const_value is None and shape[:1] == (runs.batch,) else shape
         for value, shape in zip(group.inputs, shapes, strict=True)
-    ]
-    if runs.doubled is None and any(leading):
-        new = len(varying)
-        opened = tuple((~new, *shape[1:]) if lead else shape for shape, lead in zip(shapes, leading, strict=True))
-        yield Shapes(opened, [((*sizes, runs.batch), run) for sizes, run in seen], {new: 1}, guessed=True)
-    yield Shapes(shapes, seen, per_row)
+    )
+    if opened != shapes:
+        yield Shapes(opened, [Seen((*each.sizes, runs.batch), each.inputs) for each in seen], {new: 1}, guessed=True)
+    yield Shapes(shapes, seen, {})
+
+
+def _reader(model: ir.Model, wanted: Sequence[ir.Value], emulator: Emulator, sample: Tensors) -> Runner:
+    """Read tensors in the emulator, or else in the oracle, since plugins are often for ops that the runtime lacks."""
+    if not wanted:
+        return lambda _: {}
+    with suppress(RunError):
+        observer = Observer(model, emulator, [name_of(value) for value in wanted], outputs=False)
+        observer(sample)
+        return observer
+    before = set(ancestors(wanted))
+    return Oracle(cut(model, [node for node in model.graph if node in before], wanted, {})).exact
+
+
+def _first_that_runs(inner: Runner, samples: Iterable[Tensors]) -> Tensors | None:
+    for sample in samples:
+        with suppress(RunError):
+            return sample | inner(sample)
+    return None
 
 
 def _array(value: ir.Value, run: Tensors) -> Array:
@@ -120,16 +146,20 @@ def _array(value: ir.Value, run: Tensors) -> Array:
 
 
 def _open_axes(ports: Sequence[Input]) -> list[list[tuple[str, int]]]:
-    """Those of one name together. Those without one go with the same axis of other inputs, and then alone."""
-    found: dict[object, list[tuple[str, int]]] = {}
+    """The sets of axes that grow together.
+
+    Axes of one name do. An axis without a name is tried with the same axis of the other inputs, and then alone.
+    """
+    named: dict[str, list[tuple[str, int]]] = {}
+    unnamed: dict[int, list[tuple[str, int]]] = {}
     for port in ports:
         for axis, size in enumerate(port.shape or ()):
-            if isinstance(size, str):
-                found.setdefault(axis if size == "?" else size, []).append((port.name, axis))
-    return [
-        *found.values(),
-        *([each] for key, axes in found.items() if isinstance(key, int) and axes[1:] for each in axes),
-    ]
+            if size == "?":
+                unnamed.setdefault(axis, []).append((port.name, axis))
+            elif isinstance(size, str):
+                named.setdefault(size, []).append((port.name, axis))
+    alone = [[each] for axes in unnamed.values() if len(axes) > 1 for each in axes]
+    return [*named.values(), *unnamed.values(), *alone]
 
 
 def _grown(sample: Tensors, axes: Sequence[tuple[str, int]], growth: int) -> Tensors:

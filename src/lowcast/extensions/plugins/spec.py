@@ -17,22 +17,30 @@ class UnsupportedError(Exception):
 
 @dataclass(frozen=True)
 class Port:
+    """An input or an output of a plugin."""
+
     dtype: np.dtype[Any]
     shape: tuple[int, ...] = ()
-    """Of an input. -1 is the first size that is given at run time, -2 the second, and so on."""
+    """An input's shape. The open size number n, which is given at run time, stands as ~n: that is -1, -2 and so on."""
     is_real: bool = False
     """Whether it takes float32 and float16 alike."""
 
     @property
     def computed(self) -> str:
+        """The type in which kernels hold its values."""
         return "float32" if self.dtype == np.float16 else self.dtype.name
 
     def stored(self, half: bool) -> np.dtype[Any]:
-        return np.dtype(np.float16 if half else np.float32) if self.is_real else self.dtype
+        """Its type in memory, when the plugin is called with float16 or with float32."""
+        if not self.is_real:
+            return self.dtype
+        return np.dtype(np.float16 if half else np.float32)
 
 
 @dataclass(frozen=True)
 class Spec:
+    """All that a kernel is generated from."""
+
     model: ir.Model
     """The nodes alone, in float32, under names that say only their position."""
     inputs: tuple[Port, ...]
@@ -42,9 +50,14 @@ class Spec:
     def has_real(self) -> bool:
         return any(port.is_real for port in self.inputs)
 
+    @property
+    def open_sizes(self) -> int:
+        """How many sizes are given at run time."""
+        return len({size for port in self.inputs for size in port.shape if size < 0})
+
     @cached_property
     def digest(self) -> str:
-        """Equal for nodes that one plugin can serve."""
+        """A hash that is equal for nodes that one plugin can serve."""
         graph = to_proto(self.model).graph.SerializeToString(deterministic=True)
         ports = [(port.stored(half=False).name, port.shape, port.is_real) for port in (*self.inputs, *self.outputs)]
         return hashlib.sha256(graph + repr((ports, sorted(self.model.opset_imports.items()))).encode()).hexdigest()
@@ -54,4 +67,6 @@ class Spec:
 class Kernel:
     name: str
     source: str
+    """The C++ of a struct called Plugin_NAME."""
     launches: int
+    """How many launches it takes on a GPU."""

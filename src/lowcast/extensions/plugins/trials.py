@@ -1,8 +1,12 @@
-"""Inputs on which to try a plugin, each with the range in which the oracle says that every result must lie."""
+"""Inputs on which to try a plugin, each with the range in which the oracle says that every result must lie.
+
+The inputs are the real ones, and others drawn from them: at other batch sizes, with short open axes, and with values
+that kernels often get wrong.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -21,7 +25,6 @@ BATCHES = (1, 5, 33)
 _MOST_ELEMENTS = 1 << 25  # in the inputs of a trial that is made up
 _DRAWS = 3
 _ENOUGH, _MOST_ROUNDS = 200, 12  # elements, for a small input to meet every hard value
-_SHORT = "open axes of"  # at which an error will do, but a wrong result will not
 _HARD = (0, 0.5, 1, 1.5, 2.5, 1e-3, 30, 100)
 """Ties, and where exponentials overflow."""
 
@@ -31,36 +34,63 @@ class Trial:
     label: str
     batch: int | None
     arrays: Tensors
-    """As check.py reads them."""
+    """The arrays that check.py reads."""
+
+    @property
+    def elements(self) -> int:
+        return sum(array.size for name, array in self.arrays.items() if name.startswith(("input", "low")))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays.values())
+
+
+@dataclass(frozen=True)
+class _Case:
+    """Inputs, which become one trial for each float type."""
+
+    label: str
+    inputs: list[Array]
+    batch: int | None = None
+    may_refuse: bool = False
+    """Whether the plugin may answer that it cannot run at these sizes. A wrong result never passes."""
 
 
 def trials_for(spec: Spec, shapes: Shapes) -> list[Trial]:
-    oracle, found = Oracle(spec.model), list[Trial]()
-    names = [name_of(value) for value in spec.model.graph.inputs]
-    for label, batch, inputs in _inputs(spec, shapes):
-        for half in (False, True)[: 1 + spec.has_real]:
-            with np.errstate(over="ignore"):
-                stored = [x.astype(port.stored(half)) for x, port in zip(inputs, spec.inputs, strict=True)]
-            wide = {name: x.astype(port.computed) for name, x, port in zip(names, stored, spec.inputs, strict=True)}
-            if half and any(np.isinf(x).sum() > np.isinf(y).sum() for x, y in zip(stored, inputs, strict=True)):
-                continue  # these values are not for float16
+    """The trials of a plugin, of which the first is the first sample's real values."""
+    oracle = Oracle(spec.model)
+    trials = list[Trial]()
+    for case in _cases(spec, shapes):
+        for half in (False, True) if spec.has_real else (False,):
             try:
-                estimates = oracle.estimate(wide, _DRAWS).values()
+                trial = _trial(spec, oracle, case, half=half)
             except RunError as error:
-                if not found:
+                if not trials:
                     raise UnsupportedError(f"it cannot be verified. {error}") from error
                 break  # the ops do not take such inputs
-            arrays = {"label": np.array(f"{label}{' in float16' * half}"), "half": np.array(half)}
-            arrays["may_refuse"] = np.array(label.startswith(_SHORT))
-            arrays |= {f"input{index}": x for index, x in enumerate(stored)}
-            for index, (estimate, port) in enumerate(zip(estimates, spec.outputs, strict=True)):
-                arrays[f"low{index}"], arrays[f"high{index}"] = _bounds(estimate, port.stored(half))
-            found.append(Trial(str(arrays["label"]), batch, arrays))
-    return found
+            if trial is not None:
+                trials.append(trial)
+    return trials
+
+
+def _trial(spec: Spec, oracle: Oracle, case: _Case, *, half: bool) -> Trial | None:
+    """Returns None if the case's values are too large for float16."""
+    with np.errstate(over="ignore"):
+        stored = [x.astype(port.stored(half)) for x, port in zip(case.inputs, spec.inputs, strict=True)]
+    if half and any(np.isinf(x).sum() > np.isinf(y).sum() for x, y in zip(stored, case.inputs, strict=True)):
+        return None
+    ports = zip(spec.model.graph.inputs, stored, spec.inputs, strict=True)
+    estimates = oracle.estimate({name_of(value): x.astype(port.computed) for value, x, port in ports}, _DRAWS)
+    label = f"{case.label} in float16" if half else case.label
+    arrays = {"label": np.array(label), "half": np.array(half), "may_refuse": np.array(case.may_refuse)}
+    arrays |= {f"input{index}": x for index, x in enumerate(stored)}
+    for index, (estimate, port) in enumerate(zip(estimates.values(), spec.outputs, strict=True)):
+        arrays[f"low{index}"], arrays[f"high{index}"] = _bounds(estimate, port.stored(half))
+    return Trial(label, case.batch, arrays)
 
 
 def _bounds(estimate: Estimate, dtype: np.dtype[np.generic]) -> tuple[Array, Array]:
-    """Those of float32 arithmetic, rounded once to the type in which the result is stored."""
+    """The lowest and highest results of float32 arithmetic, rounded once to the type in which they are stored."""
     if estimate.draws is None:
         raise UnsupportedError("rounding can change the shape of its result")
     exact, slack = np.asarray(estimate.exact), estimate.tolerance
@@ -76,50 +106,67 @@ def _bounds(estimate: Estimate, dtype: np.dtype[np.generic]) -> tuple[Array, Arr
         return low, high
 
 
-def _inputs(spec: Spec, shapes: Shapes) -> Iterator[tuple[str, int | None, list[Array]]]:
-    sizes, real = shapes.seen[0]
-    for index, (_, arrays) in enumerate(dict(shapes.seen[::-1]).items()):
-        yield f"real values {index + 1}", None, arrays
+def _cases(spec: Spec, shapes: Shapes) -> Iterator[_Case]:
+    of_each_shape: dict[tuple[int, ...], list[Array]] = {}
+    for seen in shapes.seen:
+        of_each_shape.setdefault(seen.sizes, seen.inputs)
+    for number, inputs in enumerate(of_each_shape.values(), start=1):
+        yield _Case(f"real values {number}", inputs)
+    sizes, real = shapes.seen[0].sizes, shapes.seen[0].inputs
     random = np.random.default_rng(0)
 
-    def made_up(sizes: Sequence[int], *, hard: bool = False) -> list[Array] | None:
+    def made_up(case: _Case, sizes: Sequence[int], *, hard: bool = False) -> Iterator[_Case]:
+        """The case with inputs of these sizes, unless they would be too large."""
         wanted = [tuple(sizes[~size] if size < 0 else size for size in port.shape) for port in spec.inputs]
-        if sum(np.prod(shape) for shape in wanted) > max(_MOST_ELEMENTS, 2 * sum(x.size for x in real)):
-            return None
-        known = dict(zip(spec.model.graph.inputs, wanted, strict=True))
-        return [_drawn(value, x, known, random, hard=hard) for value, x in zip(known, real, strict=True)]
+        if sum(map(math.prod, wanted)) <= max(_MOST_ELEMENTS, 2 * sum(x.size for x in real)):
+            known = dict(zip(spec.model.graph.inputs, wanted, strict=True))
+            inputs = [_drawn(value, x, known, random, hard=hard) for value, x in zip(known, real, strict=True)]
+            yield replace(case, inputs=inputs)
 
     def at_batch(batch: int) -> list[int]:
         return [shapes.per_row[index] * batch if index in shapes.per_row else size for index, size in enumerate(sizes)]
 
-    planned: list[tuple[str, int | None, list[Array] | None]]
-    planned = [(f"batch {batch}", batch, made_up(at_batch(batch))) for batch in BATCHES if shapes.per_row]
-    rounds = min(math.ceil(_ENOUGH / max(real[0].size, 1)), _MOST_ROUNDS)
-    planned += [("hard values", None, made_up(at_batch(2), hard=True)) for _ in range(rounds)]
-    for short in (1, 2, 3) if len(sizes) > len(shapes.per_row) else ():
-        shortened = [size if index in shapes.per_row else short for index, size in enumerate(at_batch(2))]
-        planned.append((f"{_SHORT} {short}", None, made_up(shortened)))
-    planned += [] if sizes else [("shuffled values", None, made_up(sizes))]
-    yield from ((label, batch, arrays) for label, batch, arrays in planned if arrays is not None)
+    if shapes.per_row:
+        for batch in BATCHES:
+            yield from made_up(_Case(f"batch {batch}", [], batch), at_batch(batch))
+    for _ in range(min(math.ceil(_ENOUGH / max(real[0].size, 1)), _MOST_ROUNDS)):
+        yield from made_up(_Case("hard values", []), at_batch(2), hard=True)
+    if len(sizes) > len(shapes.per_row):
+        for short in (1, 2, 3):
+            shortened = [size if index in shapes.per_row else short for index, size in enumerate(at_batch(2))]
+            yield from made_up(_Case(f"open axes of {short}", [], may_refuse=True), shortened)
+    if not sizes:
+        yield from made_up(_Case("shuffled values", []), sizes)
 
 
 def _drawn(
     value: ir.Value, real: Array, shapes: dict[ir.Value, tuple[int, ...]], random: np.random.Generator, *, hard: bool
 ) -> Array:
-    """From among the real values, which keeps within the op's domain. Indices cover their whole range."""
-    shape, nodes = shapes[value], [use.node for use in value.uses()]
+    """Draw an input from among its real values, which keeps within the op's domain. Indices cover their whole range."""
+    shape, kind = shapes[value], real.dtype.kind
     if (limit := _index_limit(value, shapes)) is not None:
-        return np.asarray(random.integers(0 if real.dtype.kind == "u" else -limit, limit, shape)).astype(real.dtype)
-    pool = np.array([False, True]) if real.dtype == bool else real.ravel() if real.size else np.ones(1, real.dtype)
+        return np.asarray(random.integers(0 if kind == "u" else -limit, limit, shape)).astype(real.dtype)
+    pool = real.ravel() if real.size else np.ones(1, real.dtype)
+    if kind == "b":
+        pool = np.array([False, True])
     drawn = np.asarray(random.choice(pool, shape))
     if hard and is_float(real.dtype):
-        special = [*_HARD, *[np.inf] * all(is_exact(node) or op(node) in DECISIONS for node in value.graph or ())]
-        special += [np.nan] * all(op(node) == "IsNaN" for node in nodes)
+        special = _hard_values(value)
         signed = np.resize(random.permutation([*special, *np.negative(special)]), shape)
         return np.where(random.random(shape) < 0.75, signed, drawn).astype(real.dtype)
-    if hard and real.dtype.kind in "iu" and pool.min() == pool.max():  # as when inputs are made up
-        return np.asarray(random.integers(1, 8, shape) * random.choice([1, -1][: 1 + (real.dtype.kind == "i")], shape))
+    if hard and kind in "iu" and pool.min() == pool.max():  # as when inputs are made up
+        return np.asarray(random.integers(1, 8, shape) * random.choice([1, -1] if kind == "i" else [1], shape))
     return drawn
+
+
+def _hard_values(value: ir.Value) -> list[float]:
+    """Infinity and NaN are among them only where ONNX says what the ops make of those."""
+    special = list(_HARD)
+    if all(is_exact(node) or op(node) in DECISIONS for node in value.graph or ()):
+        special.append(np.inf)
+    if all(op(use.node) == "IsNaN" for use in value.uses()):
+        special.append(np.nan)
+    return special
 
 
 def _index_limit(value: ir.Value, shapes: dict[ir.Value, tuple[int, ...]]) -> Array | None:

@@ -1,6 +1,9 @@
-"""A small ONNX model as TVM loop nests, in which the open sizes stay symbols."""
+"""Have TVM write a small ONNX model as loop nests, in which the open sizes stay symbols.
 
-import math
+Nodes are taken one at a time. Those that work on constants and shapes are evaluated here. The rest go to lowcast's
+own definition of the op if there is one, and otherwise to TVM's converter.
+"""
+
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,7 +19,7 @@ from tvm.relax.frontend.onnx import onnx_frontend
 from lowcast.extensions.plugins.generate import sizes
 from lowcast.extensions.plugins.generate.definitions import DEFINITIONS
 from lowcast.extensions.plugins.groups import SETTINGS
-from lowcast.extensions.plugins.spec import Port, UnsupportedError
+from lowcast.extensions.plugins.spec import Spec, UnsupportedError
 from lowcast.graph import walk
 from lowcast.graph.infer import type_name
 from lowcast.graph.ops import SHAPE_ONLY, op
@@ -34,27 +37,29 @@ class Imported:
 
 
 def is_known(node: ir.Node) -> bool:
+    """Whether the op can be imported without being expanded into simpler ones."""
     return op(node) in DEFINITIONS or node.op_type in onnx_frontend._get_convert_map()
 
 
-def import_model(model: ir.Model, inputs: Sequence[Port]) -> Imported:
-    count = max((~size for port in inputs for size in port.shape), default=-1) + 1
-    symbols = [tirx.Var(f"size{index}", "int64") for index in range(max(count, 0))]
+def import_model(model: ir.Model, spec: Spec) -> Imported:
+    symbols = [tirx.Var(f"size{index}", "int64") for index in range(spec.open_sizes)]
     parameters = [
         relax.Var(f"in{index}", relax.TensorType([symbols[~n] if n < 0 else n for n in port.shape], port.computed))
-        for index, port in enumerate(inputs)
+        for index, port in enumerate(spec.inputs)
     ]
-    builder, failure = relax.BlockBuilder(), None
+    builder = relax.BlockBuilder()
+    failure = None
     importer = _Importer(builder, model, dict(zip(model.graph.inputs, parameters, strict=True)))
     with warnings.catch_warnings(action="ignore"), builder.function("main", parameters):
         try:
             for node in model.graph:
                 importer.add(node)
             results = [importer.expression(value) for value in model.graph.outputs]
-        except Exception as error:  # TVM's, of any class; the function must still be closed
-            theirs = UnsupportedError(f"TVM cannot lower {node.op_type} here: {one_line(error, 200)}")
-            results, failure = [], error if isinstance(error, UnsupportedError) else theirs
-        builder.emit_func_output(relax.Tuple(results))
+        except UnsupportedError as error:
+            failure = error
+        except Exception as error:  # TVM's, of any class
+            failure = UnsupportedError(f"TVM cannot lower {node.op_type} here: {one_line(error, 200)}")
+        builder.emit_func_output(relax.Tuple([] if failure else results))  # the function must be closed in any case
     if failure is not None:
         raise failure
     try:
@@ -73,6 +78,7 @@ class _Importer:
     conditions: list[Any] = field(default_factory=list)
 
     def add(self, node: ir.Node) -> None:
+        """Make the node's results known."""
         operands = [None if value is None else self._held(value) for value in node.inputs]
         given = [each for each in operands if each is not None]
         arrays = [each for each in given if isinstance(each, np.ndarray)]
@@ -92,11 +98,8 @@ class _Importer:
         else:
             results = self._converted(node, operands)
         self.known |= zip(node.outputs, results, strict=False)
-        if op(node) == "Reshape" and not isinstance(given[0], np.ndarray):
-            self.conditions.append(tirx.EQ(*(_count(each.ty.shape) for each in (given[0], results[0]))))
-
-        if op(node) == "Pad" and node.attributes.get_string("mode") in ("reflect", "wrap"):
-            self.conditions += _longer_than_pads(list(given[0].ty.shape), *operands[1:])
+        if not isinstance(results[0], np.ndarray) and not isinstance(given[0], np.ndarray):
+            self.conditions += _conditions(node, operands, results[0])
 
     def expression(self, value: ir.Value) -> Any:
         held = self._held(value)
@@ -112,25 +115,11 @@ class _Importer:
     def _converted(self, node: ir.Node, operands: list[Any]) -> list[Any]:
         inputs = onnx_frontend.onnx_input(None if value is None else self.expression(value) for value in node.inputs)
         if op(node) in DEFINITIONS:
-            attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-            settings = {
-                at: each.tolist()
-                for at, each in enumerate(operands)
-                if at in SETTINGS.get(op(node), ()) and each is not None
-            }
-            arguments = [settings.get(at, each) for at, each in enumerate(inputs)]
-            result = self.builder.call_te(
-                lambda *given: DEFINITIONS[op(node)](attributes, *given), *arguments, primfunc_name_hint=node.op_type
-            )
-        elif not is_known(node):
-            raise UnsupportedError(f"neither TVM nor ONNX defines {op(node)} in simpler terms")
+            result = self._by_definition(node, operands, inputs)
+        elif is_known(node):
+            result = self._by_tvm(node, inputs)
         else:
-            protos = map(ir.serde.serialize_attribute, node.attributes.values())
-            attributes = {proto.name: onnx.helper.get_attribute_value(proto) for proto in protos}
-            attributes = {name: tuple(item) if isinstance(item, list) else item for name, item in attributes.items()}
-            attributes["tvm_custom"] = {"name": node.op_type, "num_outputs": len(node.outputs)}
-            convert = onnx_frontend._get_convert_map()[node.op_type].get_converter(opset_of(self.model))
-            result = convert(self.builder, inputs, attributes, [{}, {}])
+            raise UnsupportedError(f"neither TVM nor ONNX defines {op(node)} in simpler terms")
         result = self.builder.normalize(relax.Tuple(list(result)) if isinstance(result, list | tuple) else result)
         if isinstance(result, tvm.ir.GenericConst):
             return [result.value.numpy()]
@@ -139,13 +128,42 @@ class _Importer:
             return [self.builder.emit(relax.TupleGetItem(result, index)) for index in range(len(result.ty.fields))]
         return [result]
 
+    def _by_definition(self, node: ir.Node, operands: list[Any], inputs: Sequence[Any]) -> Any:
+        schema = onnx.defs.get_schema(node.op_type, opset_of(self.model))
+        defaults = (each.default_value for each in schema.attributes.values() if each.default_value.name)
+        attributes = {proto.name: ir.serde.deserialize_attribute(proto).value for proto in defaults}
+        attributes |= {name: attribute.value for name, attribute in node.attributes.items()}
+        settings = SETTINGS.get(op(node), ())
+        arguments = [
+            operand.tolist() if position in settings and operand is not None else inputs[position]
+            for position, operand in enumerate(operands)
+        ]
+        define = DEFINITIONS[op(node)]
+        return self.builder.call_te(lambda *given: define(attributes, *given), *arguments, primfunc_name_hint=op(node))
+
+    def _by_tvm(self, node: ir.Node, inputs: Sequence[Any]) -> Any:
+        protos = map(ir.serde.serialize_attribute, node.attributes.values())
+        attributes = {proto.name: onnx.helper.get_attribute_value(proto) for proto in protos}
+        attributes = {name: tuple(item) if isinstance(item, list) else item for name, item in attributes.items()}
+        attributes["tvm_custom"] = {"name": node.op_type, "num_outputs": len(node.outputs)}
+        convert = onnx_frontend._get_convert_map()[node.op_type].get_converter(opset_of(self.model))
+        return convert(self.builder, inputs, attributes, [{}, {}])
+
+
+def _conditions(node: ir.Node, operands: Sequence[Any], result: Any) -> list[Any]:
+    """What must hold of the sizes for the node's loops to stay within its first operand."""
+    if op(node) == "TopK":
+        return [tirx.LE(new, old) for new, old in zip(result.ty.shape, operands[0].ty.shape, strict=True)]
+    if op(node) == "Pad" and node.attributes.get_string("mode") in ("reflect", "wrap"):
+        return _longer_than_pads(list(operands[0].ty.shape), *operands[1:])
+    return []
+
 
 def _longer_than_pads(shape: list[Any], pads: Any, _: Any = None, axes: Any = None) -> list[Any]:
-    widest = zip(range(len(shape)) if axes is None else axes.tolist(), pads.reshape(2, -1).max(0).tolist(), strict=True)
+    padded = range(len(shape)) if axes is None else axes.tolist()
+    widest = pads.reshape(2, -1).max(axis=0).tolist()
     return [
-        tirx.LT(tirx.const(pad, "int64"), shape[at]) for at, pad in widest if not isinstance(shape[at], tirx.IntImm)
+        tirx.LT(tirx.const(pad, "int64"), shape[axis])
+        for axis, pad in zip(padded, widest, strict=True)
+        if not isinstance(shape[axis], tirx.IntImm)
     ]
-
-
-def _count(shape: Any) -> Any:
-    return math.prod(shape, start=tirx.const(1, "int64"))

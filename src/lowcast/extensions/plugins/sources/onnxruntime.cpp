@@ -45,10 +45,10 @@ OrtStatus* compute(void*, OrtKernelContext* context) {
     RETURN_IF_FAILED(api->KernelContext_GetOutput(context, port, call.outputs[port].dims, call.outputs[port].rank, &value));
     RETURN_IF_FAILED(api->GetTensorMutableData(value, &outputs[port]));
   }
-  Device device{spread, context};
-  Plugin::template run<Real>(device, call.sizes, inputs, outputs);
-  if (!device.error()) return nullptr;
-  call.refuse(device.error(), 0, 0, 0);
+  Cpu cpu{kBestInstructionSet, spread, context};
+  Plugin::template run<Real>(cpu, call.sizes, inputs, outputs);
+  if (cpu.faulted == kNoFault) return nullptr;
+  call.refuse(describe_fault(cpu.faulted), 0, 0, 0);
   return api->CreateStatus(ORT_INVALID_ARGUMENT, call.error);
 }
 

@@ -1,4 +1,5 @@
-// What generated kernels need, on the CPU and under nvcc. Written by lowcast.
+// What every generated kernel needs, on the CPU and under nvcc: types, shapes, and arithmetic that cannot trap.
+// Written by lowcast.
 #pragma once
 
 #include <math.h>
@@ -49,31 +50,39 @@ constexpr Type type_of(const Port& port) {
   return port.type != kReal ? port.type : std::is_same<Real, float>::value ? kFloat : kHalf;
 }
 
+// The same bits as another type.
+template <class To, class From>
+LOWCAST_INLINE To bits_as(From value) {
+  To result;
+  memcpy(&result, &value, sizeof result);
+  return result;
+}
+
 #ifdef __CUDACC__
 using Half = __half;
 #else
+// Conversions compute every case and then choose, so that loops over them vectorise.
 struct Half {
   uint16_t bits;
 
+  Half() = default;
+
   explicit Half(float value) {
-    uint32_t word, sign;
-    memcpy(&word, &value, 4);
-    sign = word >> 16 & 0x8000, word &= 0x7fffffff;
-    if (word >= 0x477ff000) {  // 65520 and up
-      bits = sign | (word > 0x7f800000 ? 0x7e00 : 0x7c00);
-    } else if (word < 0x38800000) {  // subnormal
-      bits = sign | uint16_t(nearbyintf(fabsf(value) * 0x1p24f));
-    } else {
-      bits = sign | (word - 0x38000000 + 0xfff + (word >> 13 & 1)) >> 13;
-    }
+    const int32_t magnitude = bits_as<int32_t>(value) & 0x7fffffff;
+    const int32_t normal = (magnitude - 0x38000000 + 0xfff + (magnitude >> 13 & 1)) >> 13;
+    // Adding 0.5 rounds to a multiple of 2^-24, which is the step of the subnormals.
+    const int32_t subnormal = bits_as<int32_t>(fabsf(value) + 0.5f) - 0x3f000000;
+    int32_t rounded = magnitude < 0x38800000 ? subnormal : normal;
+    rounded = magnitude >= 0x477ff000 ? 0x7c00 : rounded;  // 65520 and up
+    rounded = magnitude > 0x7f800000 ? 0x7e00 : rounded;   // NaN
+    bits = uint16_t(rounded | (bits_as<int32_t>(value) >> 16 & 0x8000));
   }
 
   operator float() const {
-    uint32_t word = uint32_t(bits & 0x7fff) << 13;
-    float value;
-    memcpy(&value, &word, 4);
-    value = word >= 0x0f800000 ? (bits & 0x3ff ? NAN : INFINITY) : value * 0x1p112f;
-    return bits & 0x8000 ? -value : value;
+    const int32_t word = bits, magnitude = word & 0x7fff;
+    int32_t wide = (magnitude << 13) + (magnitude >= 0x7c00 ? 0x70000000 : 0x38000000);
+    wide = magnitude < 0x400 ? bits_as<int32_t>(float(magnitude) * 0x1p-24f) : wide;
+    return bits_as<float>(uint32_t(wide) | uint32_t(word & 0x8000) << 16);
   }
 };
 #endif
@@ -92,10 +101,31 @@ template <class T> LOWCAST_INLINE T floor_rest(T a, T b) { return rest(a, b) + (
 
 LOWCAST_INLINE Index wrapped(Index index, Index size) { return index < 0 ? index + size : index; }
 
+// Splits the last coordinate off a flat position. Dividing is several times faster in 32 bits.
+LOWCAST_INLINE Index take_last(Index& position, Index extent) {
+  const Index others = (position | extent) >> 32 ? position / extent : uint32_t(position) / uint32_t(extent);
+  const Index last = position - others * extent;
+  position = others;
+  return last;
+}
+
+// The ways in which a reduction can combine its elements in any order.
+struct Sum { template <class T> LOWCAST_INLINE T of(T a, T b) { return T(a + b); } };
+struct Product { template <class T> LOWCAST_INLINE T of(T a, T b) { return T(a * b); } };
+struct Least { template <class T> LOWCAST_INLINE T of(T a, T b) { return least(a, b); } };
+struct Most { template <class T> LOWCAST_INLINE T of(T a, T b) { return most(a, b); } };
+
+enum Fault { kNoFault, kOutOfRange, kOutOfMemory };
+
+inline const char* describe_fault(int fault) {
+  if (fault == kNoFault) return nullptr;
+  return fault == kOutOfRange ? "an index is out of range" : "out of memory";
+}
+
 // For an index that comes from data. One out of range touches no other memory, and raises the fault.
 LOWCAST_INLINE Index checked(Index index, Index size, int* fault) {
-  if (index >= 0 && index < size) return index;
-  *fault = 1;
+  if (uint64_t(index) < uint64_t(size)) return index;
+  *fault = kOutOfRange;
   return 0;
 }
 
@@ -106,6 +136,7 @@ LOWCAST_INLINE Index checked(Index index, Index size, int* fault) {
 #define LOWCAST_AT(index, size) (index)
 #endif
 
+// An atomic maximum.
 static inline LOWCAST_KERNEL void keep_largest(int32_t& slot, int32_t value) {
 #ifdef __CUDACC__
   atomicMax(&slot, value);
@@ -174,94 +205,11 @@ auto with_real(bool half, Visit visit) {
   return visit(static_cast<float*>(nullptr));
 }
 
-#ifdef __CUDACC__
-
-template <class Kernel>
-__global__ void over_elements(Index count, Index columns, Kernel kernel) {
-  for (Index at = Index(blockIdx.x) * blockDim.x + threadIdx.x; at < count; at += Index(gridDim.x) * blockDim.x) {
-    const Index row = count <= UINT32_MAX ? uint32_t(at) / uint32_t(columns) : at / columns;  // 32 bits divide faster
-    kernel(row, at - row * columns, at - row * columns + 1);
-  }
-}
-
-// Without a workspace it launches nothing, and only counts the bytes that one needs.
-struct Device {
-  char* workspace = nullptr;
-  cudaStream_t stream = nullptr;
-  size_t bytes = 256;  // the first hold the fault
-
-  int* fault() { return reinterpret_cast<int*>(workspace); }
-
-  template <class T>
-  T* scratch(Index count) {
-    const size_t start = bytes;
-    bytes += (count * sizeof(T) + 256) / 256 * 256;
-    return workspace ? reinterpret_cast<T*>(workspace + start) : nullptr;
-  }
-
-  template <class Kernel>
-  void launch(Index rows, Index columns, Index, Kernel kernel) {
-    if (!workspace || rows <= 0 || columns <= 0) return;
-    const Index blocks = (rows * columns + 255) / 256;
-    over_elements<<<blocks < 1 << 20 ? blocks : 1 << 20, 256, 0, stream>>>(rows * columns, columns, kernel);
-  }
-};
-
-#else
-
-struct Device {
-  // Runs task(state, 0) to task(state, count - 1) on the host's threads, if it lends any.
-  void (*spread)(void* pool, void (*task)(void*, size_t), size_t count, void* state) = nullptr;
-  void* pool = nullptr;
-  void** blocks = nullptr;
-  int faulted = 0;
-  bool exhausted = false;
-
-  ~Device() {
-    while (void** block = blocks) blocks = static_cast<void**>(*block), free(block);
-  }
-
-  int* fault() { return &faulted; }
-
-  template <class T>
-  T* scratch(Index count) {
-    void** block = static_cast<void**>(malloc(64 + count * sizeof(T)));
-    if (!block) return exhausted = true, nullptr;
-    *block = blocks, blocks = block;
-    return reinterpret_cast<T*>(reinterpret_cast<char*>(block) + 64);
-  }
-
-  // `cost` is about how many steps one element takes.
-  template <class Kernel>
-  void launch(Index rows, Index columns, Index cost, Kernel kernel) {
-    if (exhausted || rows <= 0 || columns <= 0) return;
-    const Index count = rows * columns, worthwhile = count * cost / 32768;
-    struct Work {
-      Kernel kernel;
-      Index count, columns, tasks;
-    } work{kernel, count, columns, spread ? most<Index>(1, least<Index>(least<Index>(worthwhile, count), 64)) : 1};
-    auto task = [](void* state, size_t number) {
-      const Work work = *static_cast<Work*>(state);
-      Index at = work.count * number / work.tasks, left = work.count * (number + 1) / work.tasks - at;
-      for (Index row = at / work.columns, begin = at % work.columns; left > 0; ++row, begin = 0) {
-        const Index end = least(work.columns, begin + left);
-        work.kernel(row, begin, end);
-        left -= end - begin;
-      }
-    };
-    work.tasks > 1 ? spread(pool, task, work.tasks, &work) : task(&work, 0);
-  }
-
-  const char* error() const { return exhausted ? "out of memory" : faulted ? "an index is out of range" : nullptr; }
-};
-
-#endif
-
 // Where a result is built up before it is stored: the output itself, unless that has a narrower type.
-template <class T, class Stored>
+template <class T, class Device, class Stored>
 T* working_copy(Device& device, Stored* output, Index count) {
   if constexpr (std::is_same<T, Stored>::value) return output;
-  else return device.scratch<T>(count);
+  else return device.template scratch<T>(count);
 }
 
 template <class... Plugins>

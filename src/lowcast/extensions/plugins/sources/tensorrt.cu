@@ -1,6 +1,10 @@
 // The kernels as TensorRT plugins (IPluginV3), each with version "1" and no namespace.
 #include <NvInferRuntime.h>
 
+#if NV_TENSORRT_MAJOR < 10
+#error "These plugins need TensorRT 10 or later, which brought IPluginV3."
+#endif
+
 #include <new>
 
 #include "kernels.h"
@@ -22,12 +26,9 @@ DataType data_type(const lowcast::Port& port, bool half) {
   switch (port.type) {
     case lowcast::kReal: return half ? DataType::kHALF : DataType::kFLOAT;
     case lowcast::kHalf: return DataType::kHALF;
-    case lowcast::kUint8: return DataType::kUINT8;
-    case lowcast::kInt8: return DataType::kINT8;
     case lowcast::kInt32: return DataType::kINT32;
     case lowcast::kInt64: return DataType::kINT64;
-    case lowcast::kBool: return DataType::kBOOL;
-    default: return DataType::kFLOAT;  // lowcast writes no plugin here whose types TensorRT lacks
+    default: return DataType::kFLOAT;  // lowcast writes no plugin here with a type that TensorRT's plugins cannot take
   }
 }
 
@@ -119,7 +120,7 @@ class Wrapper final : public IPluginV3, IPluginV3OneCore, IPluginV3OneBuild, IPl
         if (size < 0 && inputs[port].max.d[axis] > sizes[~size]) sizes[~size] = inputs[port].max.d[axis];
       }
     }
-    lowcast::Device counter;
+    lowcast::Gpu counter;
     run(counter, inputs[first_real()].desc.type, sizes, nowhere, nowhere);
     return counter.bytes;
   }
@@ -134,7 +135,7 @@ class Wrapper final : public IPluginV3, IPluginV3OneCore, IPluginV3OneBuild, IPl
     lowcast::Call<Plugin> call;
     if (bind(call, described)) return -1;
     if (!workspace) return fail("A lowcast plugin was given no workspace.");
-    lowcast::Device device{static_cast<char*>(workspace), stream};
+    lowcast::Gpu device{static_cast<char*>(workspace), stream};
     run(device, described[first_real()].type, call.sizes, inputs, outputs);
     const cudaError_t status = cudaGetLastError();
     return status == cudaSuccess ? 0 : fail(cudaGetErrorString(status));
@@ -154,7 +155,7 @@ class Wrapper final : public IPluginV3, IPluginV3OneCore, IPluginV3OneBuild, IPl
     return call.bind(shapes) ? 0 : fail(call.error);
   }
 
-  static void run(lowcast::Device& device, DataType real, const Index* sizes, const void* const* in, void* const* out) {
+  static void run(lowcast::Gpu& device, DataType real, const Index* sizes, const void* const* in, void* const* out) {
     lowcast::with_real<Plugin>(real == DataType::kHALF, [&](auto* type) {
       Plugin::template run<std::remove_pointer_t<decltype(type)>>(device, sizes, in, out);
     });

@@ -1,53 +1,60 @@
-"""Resize with any axis open. Small launches first work out each axis's taps, so that the main one only adds them up."""
+"""Resize with any axis open, as one pass for each axis that changes.
 
-import itertools
-import math
-from collections.abc import Mapping, Sequence
+Small stages first work out each axis's taps: where a result reads, and with what weight. The passes only add them up.
+"""
+
+from collections.abc import Sequence
 from fractions import Fraction
+from functools import reduce
 from typing import Any
 
 import numpy as np
 from tvm import te, tirx
 
-from lowcast.extensions.plugins.generate.program import Expr
+from lowcast.extensions.plugins.generate.definitions.building import Attributes, Expr, Tensor, index, trusted, with_item
 from lowcast.extensions.plugins.spec import UnsupportedError
 
-Tensor = Any
 _FINEST = 1024  # the denominator of a scale that is exact
 _TAPS = {"nearest": (0,), "linear": (0, 1), "cubic": (-1, 0, 1, 2)}
 
 
-def resize(attributes: Mapping[str, Any], x: Tensor, *settings: Any) -> Tensor:
-    _, scales, sizes = (*settings, None, None)[:3]
+def resize(attributes: Attributes, x: Tensor, roi: Any = None, scales: Any = None, sizes: Any = None) -> Tensor:
     plain = attributes.get("keep_aspect_ratio_policy", "stretch") == "stretch" and not attributes.get("antialias")
     if not plain or attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize" or "int" in str(x.dtype):
         raise UnsupportedError("it is a Resize that crops, antialiases, keeps the aspect ratio or takes integers")
-    shape, taps = list(x.shape), {}
-    for axis, wanted in zip(attributes.get("axes", range(x.ndim)), sizes or scales or (), strict=True):
-        old = shape[axis := axis % x.ndim]
-        shape[axis] = new = (wanted if sizes else _scaled(old, wanted)) + tirx.const(0, "int64")
-        if not (old.same_as(new) or str(old) == str(new)) or (not sizes and wanted != 1):
-            scale = _wide(new) / _wide(old) if sizes else _wide(wanted)
-            taps[axis] = _taps(attributes, old, new, scale, x.dtype)
+    axes = [axis % x.ndim for axis in attributes.get("axes", range(x.ndim))]
+    wanted = dict(zip(axes, sizes or scales or (), strict=True))
+    result = te.compute(x.shape, lambda *at: x(*at))
+    # The pass along the last axis must gather, so it goes first, while an enlarged image is still small.
+    for axis in sorted(wanted, reverse=True):
+        old = x.shape[axis]
+        new = index(0) + (wanted[axis] if sizes else _scaled(old, wanted[axis]))
+        is_unchanged = str(old) == str(new) if sizes else wanted[axis] == 1
+        if not is_unchanged:
+            scale = _wide(new) / _wide(old) if sizes else _wide(wanted[axis])
+            result = _along(result, axis, *_taps(attributes, old, new, scale, x.dtype))
+    return result
 
+
+def _along(x: Tensor, axis: int, positions: Tensor, weights: Tensor | None) -> Tensor:
     def element(*at: Expr) -> Expr:
-        terms = []
-        for chosen in itertools.product(range(len(_TAPS[attributes.get("mode", "nearest")])), repeat=len(taps)):
-            source, weights = list(at), []
-            for (axis, (positions, shares)), tap in zip(taps.items(), chosen, strict=True):
-                source[axis] = positions(tap, at[axis])
-                weights += [] if shares is None else [shares(tap, at[axis])]
-            terms.append(math.prod(weights, start=x(*source)))
-        return sum(terms[1:], terms[0])
+        taps = range(int(positions.shape[0]))
+        values = [x(*with_item(at, axis, trusted(positions(tap, at[axis])))) for tap in taps]
+        if weights is None:
+            return values[0]
+        return reduce(tirx.Add, (values[tap] * weights(tap, at[axis]) for tap in taps))
 
-    return te.compute(shape, element)
+    return te.compute(with_item(x.shape, axis, positions.shape[1]), element)
 
 
 def _scaled(size: Expr, scale: float) -> Expr:
+    """Ten times 0.7 is 7 in ONNX Runtime, and 6 by ONNX's rule. A scale that can fall out like that is refused."""
     numerator, denominator = Fraction(scale).as_integer_ratio()
-    known = size.value if isinstance(size, tirx.IntImm) else None
-    # Ten times 0.7 is 7 in ONNX Runtime, and 6 by ONNX's rule.
-    if denominator > _FINEST if known is None else int(np.float32(known * scale)) != int(known * scale):
+    if isinstance(size, tirx.IntImm):
+        is_disputed = int(np.float32(size.value * scale)) != int(size.value * scale)
+    else:
+        is_disputed = denominator > _FINEST
+    if is_disputed:
         raise UnsupportedError(f"runtimes disagree on the size that a scale of {scale:g} gives; export it with sizes")
     return size if scale == 1 else size * numerator // denominator
 
@@ -56,7 +63,7 @@ def _wide(number: Any) -> Expr:
     return tirx.const(number, "float64") if isinstance(number, int | float) else number.astype("float64")
 
 
-def _taps(attributes: Mapping[str, Any], old: Expr, new: Expr, scale: Expr, dtype: Any) -> tuple[Tensor, Tensor]:
+def _taps(attributes: Attributes, old: Expr, new: Expr, scale: Expr, dtype: Any) -> tuple[Tensor, Tensor]:
     """Where each result reads along the axis, and with what weight. Nearest has no weights."""
     mode = attributes.get("mode", "nearest")
     offsets = _TAPS[mode]
@@ -67,7 +74,7 @@ def _taps(attributes: Mapping[str, Any], old: Expr, new: Expr, scale: Expr, dtyp
 
     def position(tap: Expr, at: Expr) -> Expr:
         first = _nearest(attributes.get("nearest_mode"), source(at)) if mode == "nearest" else tirx.floor(source(at))
-        return tirx.max(tirx.min(first.astype("int64") + tap + offsets[0], old - 1), tirx.const(0, "int64"))
+        return tirx.max(tirx.min(first.astype("int64") + tap + offsets[0], old - 1), index(0))
 
     def weight(offset: Expr, at: Expr) -> Expr:
         place = tirx.floor(source(at)) + _wide(offset)
@@ -80,7 +87,7 @@ def _taps(attributes: Mapping[str, Any], old: Expr, new: Expr, scale: Expr, dtyp
         total = sum(weight(offset, at) for offset in offsets) if attributes.get("exclude_outside") else 1
         return (weight(tap + offsets[0], at) / total).astype(dtype)
 
-    shape: Sequence[Expr] = [tirx.const(len(offsets), "int64"), new]
+    shape: Sequence[Expr] = [index(len(offsets)), new]
     return te.compute(shape, position), None if mode == "nearest" else te.compute(shape, share)
 
 
