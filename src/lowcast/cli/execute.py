@@ -37,6 +37,7 @@ class _Console(Console):
 
 
 def execute(command: str, options: dict[str, Any]) -> int:
+    gc.freeze()  # what the imports made lives to the end
     gc.set_threshold(200_000)  # graphs are many small objects, which the default would scan again and again
     stdout = _standard_output()
     stderr = _Console(stderr=True, highlight=False)

@@ -69,6 +69,27 @@ class Score:
         damage = {index: (sample[name].broken, sample[name].noise) for index, sample in self.samples.items()}
         return sorted(damage, key=damage.__getitem__, reverse=True)
 
+    def telling_samples(self) -> list[int]:
+        """All the samples, starting with those that show most noise for their size, and so for a run's time."""
+        name = self.worst_output
+        density = {
+            index: (sample[name].broken, sample[name].noise / max(sample[name].elements, 1))
+            for index, sample in self.samples.items()
+        }
+        return sorted(density, key=density.__getitem__, reverse=True)
+
+    def as_if_exact(self) -> "Score":
+        """The score that a candidate would have on these samples if it gave the reference's very answers."""
+        return Score(
+            {
+                index: {
+                    name: Agreement(signal=each.signal, energy=each.signal, dot=each.signal, elements=each.elements)
+                    for name, each in sample.items()
+                }
+                for index, sample in self.samples.items()
+            }
+        )
+
     @cached_property
     def uncertainty(self) -> float:
         """The standard error of the worst output's noise, as a share of it, by the jackknife over samples."""

@@ -1,5 +1,7 @@
 """The values that a quantised tensor can take."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -54,6 +56,18 @@ class Grid:
         mine, theirs = ((each.scale.ravel().tolist(), each.zero.ravel().tolist(), each.dtype) for each in (self, other))
         return mine == theirs
 
+    def fits(self, shape: Sequence[int]) -> bool:
+        """Whether the scales and zero points are as many as a tensor of that shape needs."""
+        if self.axis is None:
+            return self.zero.size == self.scale.size == 1
+        if not -len(shape) <= self.axis < len(shape) or self.zero.shape != self.scale.shape:
+            return False
+        if not self.block:
+            return self.scale.shape == (shape[self.axis],)
+        blocks = list(shape)
+        blocks[self.axis] = math.ceil(shape[self.axis] / self.block)
+        return list(self.scale.shape) == blocks
+
     def spread(self, parameter: Array, shape: tuple[int, ...]) -> Array:
         """A scale or zero point, ready to broadcast against a tensor of that shape."""
         if self.axis is None or (parameter.size == 1 and not self.block):
@@ -70,4 +84,8 @@ class Grid:
 
     def dequantise(self, stored: Array) -> Array:
         scale, zero = (self.spread(each.astype(np.float32), stored.shape) for each in (self.scale, self.zero))
-        return np.asarray((stored.astype(np.float32) - zero) * scale)
+        real = np.array(stored, np.float32)
+        if zero.any():
+            real -= zero
+        real *= scale
+        return real

@@ -177,6 +177,15 @@ def prune(graph: ir.Graph) -> None:
         for inner in (inner for body in bodies for inner in walk.nodes(body)):
             inner.resize_inputs(0)
         graph.remove(node, safe=True)
+    _drop_own_unused_constants(graph)
+
+
+def drop_unused_constants(graph: ir.Graph) -> None:
+    for scope in walk.graphs(graph):
+        _drop_own_unused_constants(scope)
+
+
+def _drop_own_unused_constants(graph: ir.Graph) -> None:
     for name, value in list(graph.initializers.items()):
         if not value.uses() and not value.is_graph_output():
             del graph.initializers[name]

@@ -1,22 +1,23 @@
 """Measure what a change to a few nodes does to the outputs, running only what lies downstream of it.
 
-The model is cut into consecutive blocks, and each keeps an open session. The tensors that cross each cut are stored
+The model is cut into consecutive blocks, and each keeps an open session. The tensors that cross each cut are kept
 once for each sample. A trial then lowers and opens only the blocks that hold the changed nodes, starts from the
-tensors stored before them, and finishes in the sessions that are already open.
+tensors kept before them, and finishes in the sessions that are already open.
 """
 
 import math
+import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from itertools import accumulate, pairwise
 
 import onnx_ir as ir
 
-from lowcast.data.spool import Spool
 from lowcast.evaluate.agreement import Agreement
 from lowcast.evaluate.score import Score
-from lowcast.formats.arrays import Array, Tensors
+from lowcast.formats.arrays import Tensors
 from lowcast.formats.precisions import FULL
 from lowcast.graph import walk
 from lowcast.graph.cut import ancestors, cut, fixed_values
@@ -30,17 +31,8 @@ from lowcast.runtime.workload import Workload
 from lowcast.support.errors import RunError
 from lowcast.support.threads import map_concurrently
 
-_MOST_BLOCKS = 24
+_MOST_BLOCKS = 16
 _FEWEST_NODES = 4  # in a block
-
-
-@dataclass(frozen=True)
-class _Call:
-    """One call of the unchanged model."""
-
-    inputs: Tensors
-    results: Spool
-    """What each block handed on."""
 
 
 class Blocks:
@@ -69,17 +61,16 @@ class Blocks:
         self._starts = self._choose_cuts(macs)
         self._block_of: dict[str, set[int]] = {}
         self._runners: list[Runner] = []
-        self._maker: dict[str, int] = {}
-        """The block that gives each tensor which crosses a cut."""
         frugal = is_large(model)
         for block in range(len(self._starts) - 1):
             part = self._part(block, block)
             self._runners.append(emulator.open_fused(part, frugal=frugal))
-            self._maker |= dict.fromkeys(map(name_of, part.graph.outputs), block)
             for node in walk.nodes(part.graph):
                 self._block_of.setdefault(name_of(node), set()).add(block)
-        self._outputs = [name_of(value) for value in graph.outputs if value.name in self._maker]
-        self._calls: dict[int, list[_Call]] = {}
+        self._outputs = [name_of(value) for value in graph.outputs if value.producer() is not None]
+        self._editing = threading.Lock()
+        """Trials run side by side, but take turns at graph work, since their models share tensors."""
+        self._calls: dict[int, list[Tensors]] = {}
 
     def noise(
         self, apply: Callable[[ir.Model, Plan], ir.Model], plan: Plan, nodes: Collection[str], samples: Sequence[int]
@@ -89,38 +80,32 @@ class Blocks:
         if not blocks or not self._outputs:
             return 0.0
         first, last = min(blocks), max(blocks)
-        missing = [index for index in samples if index not in self._calls]
-        self._calls |= zip(missing, map_concurrently(self._record, missing), strict=True)
+        with self._editing:
+            missing = [index for index in samples if index not in self._calls]
+            self._calls |= zip(missing, map_concurrently(self._record, missing), strict=True)
         calls = [call for index in samples for call in self._calls[index]]
-        part = self._part(first, last)
-        ranges = {
-            name: self._input_ranges[name] for name in map(name_of, part.graph.inputs) if name in self._input_ranges
-        }
-        plan = replace(plan, lower_io=False, nodes={**plan.nodes, **self._added}, ranges={**ranges, **plan.ranges})
         try:
-            changed = self._emulator.open(apply(part, plan))
-            agreements = map_concurrently(lambda call: self._compare(call, changed, first, last), calls)
+            with self._editing:
+                changed = self._open_changed(apply, plan, first, last)
+            agreements = map_concurrently(partial(self._compare, [changed, *self._runners[last + 1 :]]), calls)
             return Score(dict(enumerate(agreements))).relative_noise
         except RunError:  # rounding changed a shape or an index
             return math.inf
 
-    def _record(self, index: int) -> list[_Call]:
-        calls = []
-        for inputs in self._workload.calls(index):
-            call = _Call(inputs, Spool())
-            tensors = dict(inputs)
-            for run in self._runners:
-                call.results.append(results := run(tensors))
-                tensors |= results
-            calls.append(call)
-        return calls
+    def _open_changed(self, apply: Callable[[ir.Model, Plan], ir.Model], plan: Plan, first: int, last: int) -> Runner:
+        part = self._part(first, last)
+        inputs = map(name_of, part.graph.inputs)
+        ranges = {name: self._input_ranges[name] for name in inputs if name in self._input_ranges}
+        plan = replace(plan, lower_io=False, nodes={**plan.nodes, **self._added}, ranges={**ranges, **plan.ranges})
+        return self._emulator.open(apply(part, plan))
 
-    def _compare(self, call: _Call, changed: Runner, first: int, last: int) -> dict[str, Agreement]:
-        tensors = _Stored(call, self._maker)
-        for run in (changed, *self._runners[last + 1 :]):
-            tensors |= run(tensors)
-        expected = _Stored(call, self._maker)
-        return {name: Agreement.between(expected[name], tensors[name]) for name in self._outputs}
+    def _record(self, index: int) -> list[Tensors]:
+        """For each call that the sample makes of the unchanged model, its inputs and all that crosses a cut."""
+        return [_run_in_turn(self._runners, inputs) for inputs in self._workload.calls(index)]
+
+    def _compare(self, runners: Sequence[Runner], recorded: Tensors) -> dict[str, Agreement]:
+        tensors = _run_in_turn(runners, recorded)
+        return {name: Agreement.between(recorded[name], tensors[name]) for name in self._outputs}
 
     def _part(self, first: int, last: int) -> ir.Model:
         """The blocks from `first` to `last`, as one model that gives all that is read after them."""
@@ -165,14 +150,9 @@ class Blocks:
         ]
 
 
-class _Stored(Tensors):
-    """The tensors of a recorded call, each read from its spool when it is first asked for."""
-
-    def __init__(self, call: _Call, maker: Mapping[str, int]) -> None:
-        super().__init__(call.inputs)
-        self._results, self._maker = call.results, maker
-
-    def __missing__(self, name: str) -> Array:
-        for key, array in self._results[self._maker[name]].items():
-            self.setdefault(key, array)
-        return self[name]
+def _run_in_turn(runners: Sequence[Runner], known: Tensors) -> Tensors:
+    """Return the known tensors, with those that the runners compute added or put in their place."""
+    tensors = dict(known)
+    for run in runners:
+        tensors |= run(tensors)
+    return tensors

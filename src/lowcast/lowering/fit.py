@@ -43,24 +43,27 @@ def fit(build_space: SpaceBuilder, draft: Draft, request: Request, evaluator: Ev
     # Where an earlier step has missed the tolerance, widening what this one lowers cannot mend that.
     in_reach = draft.score is None or tolerance.met_by(draft.score) or space.purpose == "optional"
     searching = evaluator is not None and request.widen and in_reach
-    found = search(space, trials, Goal(tolerance, split.tuning)) if searching else Found({}, space.groups)
+    goal = Goal(tolerance, split.tuning)
+    found = search(space, trials, goal) if searching else Found({}, space.groups)
     result = _verified(space, trials, found, split, request, evaluator)
 
     if searching and found.reached and split.held_back and result.score and not tolerance.met_by(result.score):
-        samples = split.tuning + split.held_back
+        goal = Goal(tolerance, split.tuning + split.held_back, also_alone=split.held_back)
         # Calibrating again would leave no sample to show what unseen ones lose, so it is done only for a NaN.
         if space.cheap_to_rebuild or result.score.broken:
-            space = build_space(draft, request, evaluator, samples)
+            space = build_space(draft, request, evaluator, goal.samples)
             trials = Trials(space, request.emulator, evaluator)
         else:
             space = replace(space, groups=found.groups)
-        found = search(space, trials, Goal(tolerance, samples, split.held_back))
+        found = search(space, trials, goal)
         result = replace(_verified(space, trials, found, split, request, evaluator), held_back=False).noting(
             f"The first plan fell short on the {len(split.held_back)} samples held back, so the search took them in "
             "too. The figures are no longer from unseen samples: check on more with `lowcast compare`."
         )
     if not found.reached:
-        result = replace(result, notes=(_why_unreachable(space, request, trials.best_sqnr_db), *result.notes))
+        result = replace(
+            result, notes=(_why_unreachable(space, request, trials.best_sqnr_db(goal.samples)), *result.notes)
+        )
     return result
 
 

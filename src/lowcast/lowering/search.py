@@ -22,9 +22,11 @@ from lowcast.support import progress
 from lowcast.support.bisection import first_true
 
 _SCAN_SAMPLES = 2
-_FIRST_GROUPS = 8  # of each family
-_MOST_SPLITS = 32
-_NEGLIGIBLE_COST = 0.003  # as a share of the model; a smaller saving is not worth a trial
+_FIRST_GROUPS = 6  # of each family
+_MOST_SPLITS = 13
+_NEGLIGIBLE_NOISE = 0.005  # as a share of all
+_NEGLIGIBLE_COST = 0.002  # as a share of the model; a smaller saving is not worth a trial
+_SAMPLES_AT_A_TIME = 4
 _MOST_RETURNS = 3  # trials spent on taking costly groups back
 
 
@@ -57,38 +59,45 @@ def search(space: Space, trials: Trials, goal: Goal) -> Found:
         return Found({}, space.groups)
     if not space.costs:
         return Found({}, (), reached=False)
-    groups = _measure_groups(space, trials, start, goal.tolerance, margin)
+    groups = _measure_groups(space, trials, start)
     top = space.rungs - 1
     for ceiling in (top - 1, top) if space.last_resort else (top,):
         for asked in (margin, 1.0):
-
-            def passes(widened: Widened, asked: float = asked) -> bool:
-                progress.announce("Searching for the cheapest plan", trials.count)
-                return goal.met_by(trials.score(widened, goal.samples), asked)
-
+            passes = partial(_passes, trials, goal, start, asked)
             guess = _predict_count(groups, start, goal.tolerance, asked)
             if (widened := _climb(space, groups, ceiling, passes, guess)) is not None:
                 return Found(widened, groups)
     if space.purpose == "optional":
         return Found(_on_rung(space, groups, top), groups)
+    trials.score(_on_rung(space, groups[:-1], top), goal.samples)  # in full, so that the user learns how far it gets
     return Found({}, groups, reached=False)
 
 
-def _measure_groups(space: Space, trials: Trials, start: Score, tolerance: Tolerance, margin: float) -> list[Group]:
-    scanner = Scanner(space, trials.executor, start.worst_samples()[:_SCAN_SAMPLES])
+def _passes(trials: Trials, goal: Goal, start: Score, margin: float, widened: Widened) -> bool:
+    """Run the worst samples first, and give up as soon as exact answers on all the others would not be enough."""
+    progress.announce("Searching for the cheapest plan", trials.count)
+    worst_first = start.worst_samples()
+    if not start.broken:
+        for count in range(_SAMPLES_AT_A_TIME, len(worst_first) // 2 + 1, _SAMPLES_AT_A_TIME):
+            so_far = trials.score(widened, worst_first[:count])
+            if so_far.broken or not goal.met_by(start.as_if_exact() | Score(so_far.samples), margin):
+                return False
+    return goal.met_by(trials.score(widened, goal.samples), margin)
+
+
+def _measure_groups(space: Space, trials: Trials, start: Score) -> list[Group]:
+    scanner = Scanner(space, trials.executor, start.telling_samples()[:_SCAN_SAMPLES])
     # Nodes may break the output only together, and to find those the halving must start from the whole.
     count = 1 if start.broken else _FIRST_GROUPS
     groups = space.groups or first_groups(scanner, space.families or [list(space.costs)], count)
+    return ranked(split_groups(scanner, groups, _worth_splitting, _MOST_SPLITS))
 
-    def worth_splitting(groups: list[Group]) -> Group | None:
-        # Splitting pays only where it may spare some cost: among the groups that are likely to be widened.
-        order = ranked(groups)
-        needed = _predict_count(order, start, tolerance, margin)
-        likely = order if needed is None else order[: 2 * needed + 1]
-        splittable = [each for each in likely if len(each.nodes) > 1 and each.noise and each.cost > _NEGLIGIBLE_COST]
-        return max(splittable, key=lambda group: group.noise * math.sqrt(group.cost), default=None)
 
-    return ranked(split_groups(scanner, groups, worth_splitting, _MOST_SPLITS))
+def _worth_splitting(groups: Sequence[Group]) -> Group | None:
+    """Splitting pays where a group is both noisy and costly."""
+    least = _NEGLIGIBLE_NOISE * sum(group.noise for group in groups if group.noise < BREAKS_WITH_OTHERS)
+    splittable = [group for group in groups if len(group.nodes) > 1 and group.noise > least]
+    return max(splittable, key=lambda group: group.noise * math.sqrt(group.cost), default=None)
 
 
 def _predict_count(groups: Sequence[Group], start: Score, tolerance: Tolerance, margin: float) -> int | None:

@@ -5,7 +5,7 @@ of trials does not grow with the model.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -37,27 +37,29 @@ class Scanner:
 
     def __init__(self, space: Space, executor: Executor, samples: Sequence[int]) -> None:
         self._space, self._executor, self._samples = space, executor, tuple(samples)
-        self._measured = 0
+        self._trials_run = 0
         self._shared_plan = Lazy.of(space.draft.plan)
         self._widest = {node: Choice(space.options[node][-1]) for node in space.costs}
         self._widest |= dict.fromkeys(sorted(space.forced), Choice(FULL))
 
-    def noise(self, nodes: Sequence[str], ranges: Mapping[str, Range]) -> float:
-        """The noise of some nodes, with these ranges in place of the plan's."""
-        return next(self._run([self._trial(tuple(nodes), ranges)]))
+    def noises(self, nodes: Sequence[str], ranges: Sequence[Mapping[str, Range]]) -> list[float]:
+        """The noise of some nodes under each of several tables of ranges."""
+        return self._run([self._trial(tuple(nodes), table) for table in ranges])
 
     def measure(self, groups: Sequence[Sequence[str]]) -> list[Group]:
         noises = self._run([self._trial(tuple(nodes), {}) for nodes in groups])
-        measured = []
-        for nodes in groups:
-            progress.announce("Measuring sensitivity", self._measured)
-            self._measured += 1
-            measured.append(Group(tuple(nodes), next(noises), sum(self._space.costs[node] for node in nodes)))
-        return measured
+        costs = [sum(self._space.costs[node] for node in nodes) for nodes in groups]
+        return list(map(Group, map(tuple, groups), noises, costs))
 
-    def _run(self, trials: list[_Trial]) -> Iterator[float]:
+    def _run(self, trials: list[_Trial]) -> list[float]:
         shared = self._space.blocks, self._space.apply, self._shared_plan
-        return self._executor.map(_noise, trials, *shared, cached_types=())
+        results = self._executor.map(_noise, trials, *shared, cached_types=(), concurrently=True)
+        noises = []
+        progress.announce("Measuring sensitivity", self._trials_run)
+        for noise in results:
+            noises.append(noise)
+            self._trials_run += 1
+        return noises
 
     def _trial(self, nodes: tuple[str, ...], ranges: Mapping[str, Range]) -> _Trial:
         lowered = set(nodes)

@@ -1,12 +1,13 @@
 """A space: the choices that one search makes, what each costs, and how choices become a plan and a model."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import onnx_ir as ir
 
 from lowcast.evaluate.evaluator import Evaluator
+from lowcast.evaluate.score import Score
 from lowcast.lowering.blocks import Blocks
 from lowcast.lowering.draft import Draft
 from lowcast.plan import Choice, Plan, Range
@@ -47,6 +48,8 @@ class Space:
     """The nodes of `costs`, split so that those in one family cost about alike. By default they are one family."""
     groups: Sequence[Group] = ()
     """Their sensitivity, if building the space has measured it already."""
+    first_score: Score = field(default_factory=lambda: Score({}))
+    """Of the plan that widens nothing, on the samples that building the space has run it on."""
     last_resort: bool = False
     """Whether the widest option is used only if those below it cannot meet the tolerance."""
     purpose: Literal["required", "optional"] = "required"
@@ -75,4 +78,4 @@ def blocks_of(
 ) -> Lazy[Blocks]:
     """The draft's model in blocks. Nothing is cut or opened until a search asks, which takes an evaluator."""
     workload = None if evaluator is None else evaluator.shared_workload
-    return Lazy(Blocks, draft.model, emulator.portable, workload, draft.macs, input_ranges or {})
+    return Lazy(Blocks, draft.model, emulator.for_tasks, workload, draft.macs, input_ranges or {})

@@ -27,7 +27,7 @@ class _Built:
 class Trials:
     def __init__(self, space: Space, emulator: Emulator, evaluator: Evaluator | None) -> None:
         self._space, self._emulator, self._evaluator = space, emulator, evaluator
-        self._scores: dict[_Key, Score] = {}
+        self._scores: dict[_Key, Score] = {_key({}): space.first_score}
         self._latest: _Built | None = None
         """Only one session stays open, since each holds a copy of the weights."""
 
@@ -40,9 +40,10 @@ class Trials:
     def count(self) -> int:
         return len(self._scores)
 
-    @property
-    def best_sqnr_db(self) -> float:
-        return max((score.sqnr_db for score in self._scores.values()), default=-math.inf)
+    def best_sqnr_db(self, samples: Sequence[int]) -> float:
+        """The best of the plans that were run on all these samples."""
+        complete = [score for score in self._scores.values() if score.samples.keys() >= set(samples)]
+        return max((score.only(samples).sqnr_db for score in complete), default=-math.inf)
 
     def model(self, widened: Widened) -> Lazy[ir.Model]:
         return self._built(widened).model

@@ -14,8 +14,9 @@ import onnx_ir as ir
 
 from lowcast.formats.floats import BFLOAT16, FLOAT16, FLOAT32
 from lowcast.graph import edit, walk
-from lowcast.graph.ops import CONTROL_FLOW, INTEGER_MATRIX, QUANTISERS, SHAPE_ONLY, TYPE_ATTRIBUTES, is_exact, op
-from lowcast.graph.opset import at_opset, one_opset_earlier
+from lowcast.graph.ops import CONTROL_FLOW, QUANTISERS, SHAPE_ONLY, TYPE_ATTRIBUTES, is_exact, op
+from lowcast.graph.opset import at_opset, one_opset_earlier, opset_of
+from lowcast.graph.qdq import grid_of, is_dequantiser
 from lowcast.graph.skeleton import is_weight
 from lowcast.graph.tensors import converted, is_large
 from lowcast.passes.draws import with_fixed_draws
@@ -24,10 +25,11 @@ from lowcast.runtime.arithmetic.rewrite import compute_types_of, with_arithmetic
 from lowcast.runtime.arithmetic.unsigned import make_weights_unsigned
 from lowcast.runtime.backends.base import Runner
 from lowcast.runtime.backends.frugal import frugal_session
-from lowcast.runtime.backends.ort import OnnxRuntime, Session, literally
+from lowcast.runtime.backends.ort import Session, literally
 from lowcast.runtime.backends.portable import feeder, with_portable_io
 from lowcast.runtime.tasks import Lazy
 from lowcast.support.errors import InputError, RunError
+from lowcast.support.threads import CORES_PER_THREAD
 from lowcast.targets import Target
 from lowcast.targets.compute import INPUT_TYPES
 from lowcast.targets.resolver import ComputeTypeResolver, by_input_type
@@ -35,6 +37,7 @@ from lowcast.targets.resolver import ComputeTypeResolver, by_input_type
 _WIDE = ir.DataType.FLOAT
 _HALVES = {ir.DataType.FLOAT16: FLOAT16, ir.DataType.BFLOAT16: BFLOAT16}
 _FLOAT8 = {dtype for dtype in ir.DataType if dtype.name.startswith("FLOAT8")}
+_WIDE_TYPES = {ir.DataType[name] for name in ("FLOAT", "DOUBLE", "INT32", "INT64", "BOOL", "STRING")}
 _OLDEST_OPSET = 7  # ONNX Runtime has no kernels for earlier ones
 
 
@@ -43,15 +46,17 @@ class Emulator:
     target: Target
     resolver: ComputeTypeResolver | None = None
     """Without one, matrix ops compute in float32, as a reference's must."""
+    shares_cores: bool = False
+    """Whether each run leaves cores for others. That gets more samples through than giving each run all cores."""
 
     @property
     def literal(self) -> "Emulator":
         return Emulator(self.target)
 
     @property
-    def portable(self) -> "Emulator":
-        """One that chooses the same compute types where this process's guard and environment do not hold."""
-        return Emulator(self.target, self.resolver and _settled(self.resolver))
+    def for_tasks(self) -> "Emulator":
+        """One whose samples run side by side, and perhaps where this process's guard and environment do not hold."""
+        return Emulator(self.target, self.resolver and _settled(self.resolver), shares_cores=True)
 
     @property
     def most_exact(self) -> "Emulator":
@@ -67,36 +72,58 @@ class Emulator:
         return "emulator"
 
     def open(self, model: ir.Model) -> Runner:
-        emulated = at_opset(with_fixed_draws(self.spelled_out(model)), _OLDEST_OPSET)
+        emulated = with_fixed_draws(self.spelled_out(model))
+        if emulated is model and _is_all_wide(model) and opset_of(model) >= _OLDEST_OPSET:
+            return self._literal_session(model)  # which spares copying a graph that needs no edit
+        emulated = at_opset(emulated, _OLDEST_OPSET)
         make_weights_unsigned(emulated)
         if self.resolver is not None:
             edit.prune(emulated.graph)
-        _Widening(emulated, self.target, _widened_on_use(emulated) if is_large(emulated) else ()).run()
-        session, rounded = _literal_session(with_portable_io(emulated)), feeder(model)
+        if is_large(emulated):
+            _Widening(emulated, self.target, spared=_widened_on_use(emulated)).run()
+        else:
+            _dequantise_weights(emulated)
+            _Widening(emulated, self.target, spared=()).run()
+        session = self._literal_session(with_portable_io(emulated))
+        rounded = feeder(model)
         return lambda sample: session(rounded(sample))
 
     def later(self, model: ir.Model | Lazy[ir.Model]) -> Lazy[Runner]:
         """`open`, for tasks."""
         if self.resolver is not None and isinstance(model, ir.Model):
             compute_types_of(model, self.resolver)  # for its errors, which belong here
-        return Lazy(Emulator.open, self.portable, model)
+        return Lazy(Emulator.open, self.for_tasks, model)
 
     def open_fused(self, model: ir.Model, *, frugal: bool) -> Runner:
         """Like `open`, but a model with nothing to emulate gets ONNX Runtime's optimisations, which may hide a fault.
 
         Use it for estimates, and never for a verdict. A `frugal` session holds no copy of the weights.
         """
-        has_halves = any(value.dtype in _HALVES for value in walk.values(model.graph))
-        has_integers = any(node.op_type in QUANTISERS | INTEGER_MATRIX for node in walk.nodes(model.graph))
-        if not (has_halves or has_integers) and self.spelled_out(model) is model:
+        if _is_all_wide(model) and self.spelled_out(model) is model:
             with suppress(RunError):
-                return frugal_session(model) if frugal else OnnxRuntime().open(model)
+                return frugal_session(model) if frugal else Session(model, configure=self._share_cores)
         return self.open(model)
 
+    def _literal_session(self, model: ir.Model) -> Runner:
+        def configure(options: Any) -> None:
+            literally(options)
+            options.enable_mem_pattern = False  # planning one takes time with the square of the tensors that are alive
+            if not large:  # whose runs take turns
+                self._share_cores(options)
 
-def _configure(options: Any) -> None:
-    literally(options)
-    options.enable_mem_pattern = False  # planning one takes time with the square of the tensors that are alive
+        large = is_large(model)
+        try:
+            return (frugal_session if large else Session)(model, configure=configure)
+        except RunError as error:
+            if (earlier := one_opset_earlier(model, str(error))) is None:
+                raise
+        return self._literal_session(earlier)
+
+    def _share_cores(self, options: Any) -> None:
+        if self.shares_cores:
+            options.intra_op_num_threads = CORES_PER_THREAD
+            # An arena keeps what it has used, and of a search's many sessions most are idle.
+            options.enable_cpu_mem_arena = options.enable_mem_pattern = False
 
 
 def _settled(resolver: ComputeTypeResolver) -> ComputeTypeResolver:
@@ -108,13 +135,26 @@ def _settled(resolver: ComputeTypeResolver) -> ComputeTypeResolver:
     return ComputeTypeResolver(resolver.target, chosen, resolver.most_exact)
 
 
-def _literal_session(model: ir.Model) -> Runner:
-    try:
-        return (frugal_session if is_large(model) else Session)(model, configure=_configure)
-    except RunError as error:
-        if (earlier := one_opset_earlier(model, str(error))) is None:
-            raise
-    return _literal_session(earlier)
+def _is_all_wide(model: ir.Model) -> bool:
+    """Whether the model has no tensor of a type that the emulator treats specially."""
+    return all(value.dtype is None or value.dtype in _WIDE_TYPES for value in walk.values(model.graph))
+
+
+def _dequantise_weights(model: ir.Model) -> None:
+    """Do once what DequantizeLinear would do to each weight on every run."""
+    for node in filter(is_dequantiser, walk.nodes(model.graph)):
+        source, result = walk.inputs_of(node)[0], node.outputs[0]
+        if source.const_value is None or result.dtype != _WIDE or result.is_graph_output():
+            continue
+        grid = grid_of(node)
+        if grid is not None and grid.fits(source.const_value.shape.numpy()):
+            graph = edit.graph_of(node)
+            constant = ir.Value(name=result.name)
+            edit.set_contents(constant, ir.Tensor(grid.dequantise(source.const_value.numpy())))
+            result.replace_all_uses_with(constant)
+            graph.remove(node, safe=True)
+            graph.initializers.add(constant)
+    edit.drop_unused_constants(model.graph)
 
 
 def widened(model: ir.Model) -> ir.Model:

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import copy_context
 from typing import TypeVar
 
 from threadpoolctl import threadpool_limits
@@ -14,6 +15,7 @@ R = TypeVar("R")
 
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _THREADS = min(_CORES, 4)  # each holds a sample's activations, so more would cost memory
+CORES_PER_THREAD = _CORES // _THREADS
 
 
 def map_concurrently(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
@@ -22,7 +24,7 @@ def map_concurrently(function: Callable[[T], R], items: Iterable[T]) -> Iterator
     started: deque[Future[R]] = deque()
     try:
         for item in items:
-            started.append(pool.submit(function, item))
+            started.append(pool.submit(copy_context().run, function, item))
             if len(started) >= 2 * _THREADS:
                 yield started.popleft().result()
         while started:
@@ -31,8 +33,22 @@ def map_concurrently(function: Callable[[T], R], items: Iterable[T]) -> Iterator
         pool.shutdown(cancel_futures=True)
 
 
+def one_ahead(items: Iterable[T]) -> Iterator[T]:
+    """Yield the items, while another thread makes the next. No item may be None."""
+    iterator, context = iter(items), copy_context()
+
+    def make_next() -> T | None:
+        return context.run(lambda: next(iterator, None))
+
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(make_next)
+        while (item := coming.result()) is not None:
+            coming = pool.submit(make_next)
+            yield item
+
+
 @contextmanager
 def sharing_blas_threads() -> Iterator[None]:
     """Within the block, each of those threads gets its share of the cores for matrix products, and no more."""
-    with threadpool_limits(_CORES // _THREADS, user_api="blas"):
+    with threadpool_limits(CORES_PER_THREAD, user_api="blas"):
         yield

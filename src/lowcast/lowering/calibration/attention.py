@@ -23,6 +23,8 @@ from lowcast.plan import Smoothing
 _KEY_POWERS = ((0.0, 0.0), (0.5, 0.5), (0.75, 0.25), (0.25, 0.75))
 _VALUE_POWERS = (0.5, 0.75, 1.0)
 _ADDED_OPS = 4
+_STEPS = 255
+_SAMPLED_QUERIES = 16
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,29 @@ class _Candidate:
     noise: float
 
 
+class _RowErrors:
+    """How the rounding errors in a row of probabilities add up.
+
+    Many small probabilities all round to zero, so a long row loses weight, and with it a part of the values' mean.
+    """
+
+    def __init__(self) -> None:
+        self._of_sums = self._of_elements = 0.0
+
+    def add(self, probabilities: Array) -> None:
+        rows = probabilities[..., :: probabilities.shape[-2] // _SAMPLED_QUERIES + 1, :]
+        step = rows.max(initial=0) / _STEPS
+        if step > 0:
+            errors = np.rint(rows / step) * step - rows
+            self._of_sums += float(np.square(errors.sum(-1)).sum())
+            self._of_elements += float(np.square(errors).sum())
+
+    @property
+    def coherence(self) -> float:
+        """The error energy of a row's sum, over what it would be if the errors were independent."""
+        return self._of_sums / self._of_elements if self._of_elements else 1.0
+
+
 class AttentionCalibrator:
     """The operands are queries and keys for "scores", and probabilities and values for "values"."""
 
@@ -39,6 +64,7 @@ class AttentionCalibrator:
         self.tensors = [name_of(value) for value in walk.inputs_of(node)]
         self._node, self._kind = name_of(node), kind
         self._first, self._second = Channels(), Channels()
+        self._row_errors = _RowErrors()
         self._layouts: set[tuple[int, ...] | None] = set()
         """The shapes [heads, 1, features] that were seen, and None for operands without heads."""
 
@@ -57,6 +83,7 @@ class AttentionCalibrator:
             self._first.add(_rows_of_all_heads(first))
         else:
             self._first.add_whole(first)
+            self._row_errors.add(first)
 
     def decide(self, settings: Settings) -> Finding:
         """Operands without one fixed layout get no finding, and so plain ranges in the second pass."""
@@ -83,12 +110,14 @@ class AttentionCalibrator:
         key_mean, key_variance = keys.bulk.mean(0), keys.bulk.var(0)
         query_energy = (queries.bulk**2).mean(0)
         query_spans = relative_spans(np.maximum(queries.high, -queries.low))
-        key_fits = [settings.plain_fit(keys, query_energy)]
+        key_fits = [settings.fitter(keys, query_energy).fit()]
+        centred_keys = settings.fitter(keys, query_energy, key_mean)
         for power, query_power in _KEY_POWERS:
-            key_fits.append(settings.fit(keys, query_energy, key_mean, power_of_spans(power, query_spans**query_power)))
+            key_fits.append(centred_keys.fit(power_of_spans(power, query_spans**query_power)))
+        query_fitter = settings.fitter(queries, key_variance)
 
         def with_queries(key_fit: Fit) -> _Candidate:
-            query_fit = settings.fit(queries, key_variance, np.zeros_like(key_mean), lambda _: 1 / key_fit.factor)
+            query_fit = query_fitter.fit(lambda _: 1 / key_fit.factor)
             return _Candidate(query_fit, key_fit, query_fit.noise + key_fit.noise)
 
         return [with_queries(key_fit) for key_fit in key_fits]
@@ -96,16 +125,18 @@ class AttentionCalibrator:
     def _for_values(self, settings: Settings) -> list[_Candidate]:
         """The plain candidate comes first."""
         probabilities, values = self._first, self._second
-        probability_fit = settings.plain_fit(probabilities)
-        mean, ones = values.bulk.mean(0), np.ones(values.count, np.float32)
-        value_fits = [settings.plain_fit(values)]
-        value_fits += [settings.fit(values, ones, mean, power_of_spans(power)) for power in _VALUE_POWERS]
+        probability_fit = settings.fit_operand(probabilities, rounding_weight=self._row_errors.coherence)
+        mean, variance = values.bulk.mean(0), float(values.bulk.var(0).sum())
+        centred_values = settings.fitter(values, shift=mean)
+        value_fits = [settings.fitter(values).fit()]
+        value_fits += [centred_values.fit(power_of_spans(power)) for power in _VALUE_POWERS]
         # The probabilities' noise is multiplied by the values, and the values' by the probabilities.
-        probability_noise = probability_fit.noise / probabilities.count
+        probability_noise = settings.fit_operand(probabilities).noise / probabilities.count
         probability_energy = float((probabilities.bulk**2).mean())
         candidates = []
         for fit in value_fits:
-            value_energy = float(((values.bulk - fit.shift) ** 2).mean(0).sum())
+            offset_energy = float(np.square(mean - fit.shift).sum())
+            value_energy = variance + offset_energy * self._row_errors.coherence
             noise = fit.noise * probability_energy + probability_noise * value_energy
             candidates.append(_Candidate(probability_fit, fit, noise))
         return candidates

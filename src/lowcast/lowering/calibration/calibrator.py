@@ -10,7 +10,7 @@ from lowcast.formats.arrays import Array
 from lowcast.formats.precisions import Precision
 from lowcast.lowering.calibration.channels import Channels
 from lowcast.lowering.calibration.gptq import Moments
-from lowcast.lowering.calibration.ranges import Factors, Fit, least_squares, range_by
+from lowcast.lowering.calibration.ranges import Fit, RangeFitter, range_by
 from lowcast.passes.masks import MASK_THRESHOLD
 from lowcast.plan import Range, Smoothing
 from lowcast.targets.scheme import Scheme
@@ -31,13 +31,20 @@ class Settings:
         """The factor by which an added float op must cut a layer's noise to be worth its time."""
         return 1.3 if self.scheme.placement == "kernels" else 1.05
 
-    def fit(self, channels: Channels, importance: Array, shift: Array, factors: Factors) -> Fit:
-        return least_squares(channels, importance, shift, factors, symmetric=self.precision.activations.symmetric)
+    def fitter(self, channels: Channels, importance: Array | None = None, shift: Array | None = None) -> RangeFitter:
+        """By default, all channels matter alike and none is shifted."""
+        importance = np.ones(channels.count, np.float32) if importance is None else importance
+        shift = np.zeros(channels.count, np.float32) if shift is None else shift
+        return RangeFitter(channels, importance, shift, symmetric=self.precision.activations.symmetric)
 
-    def plain_fit(self, channels: Channels, importance: Array | None = None) -> Fit:
-        """The best range without any smoothing."""
+    def fit_operand(self, channels: Channels, rounding_weight: float = 1.0) -> Fit:
+        """Fit a whole tensor whose large values are summed with others, as attention's probabilities are.
+
+        No normalisation scales an error in one of those down, so none is discounted.
+        """
         ones = np.ones(channels.count, np.float32)
-        return self.fit(channels, ones if importance is None else importance, np.zeros_like(ones), np.ones_like)
+        symmetric = self.precision.activations.symmetric
+        return RangeFitter(channels, ones, np.zeros_like(ones), symmetric=symmetric, discounts_outliers=False).fit(rounding_weight=rounding_weight)
 
     def range_of(self, channels: Channels, fit: Fit) -> Range:
         low, high = range_by(self.method, channels, fit)
@@ -71,10 +78,10 @@ class Calibrator(Protocol):
 class TensorCalibrator:
     """Chooses one range for all the elements of a tensor. Where an attention mask passes, its values are left out."""
 
-    def __init__(self, name: str, *, masked: bool) -> None:
+    def __init__(self, name: str, *, masked: bool, only_an_operand: bool) -> None:
         self.tensors = [name]
         self._channels = Channels()
-        self._masked = masked
+        self._masked, self._only_an_operand = masked, only_an_operand
         self._lowest = self._highest = 0.0
         """With the mask's values."""
 
@@ -91,7 +98,7 @@ class TensorCalibrator:
         return Finding(tensor_ranges={self.tensors[0]: self._range(settings) if self._channels.folds else None})
 
     def _range(self, settings: Settings) -> Range:
-        fit = settings.plain_fit(self._channels)
+        fit = settings.fit_operand(self._channels) if self._only_an_operand else settings.fitter(self._channels).fit()
         if not self._masked:
             return settings.range_of(self._channels, fit)
         # Masked scores saturate at the bottom of the range. A tensor that holds only the mask keeps its own.

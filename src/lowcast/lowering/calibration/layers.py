@@ -61,7 +61,7 @@ class LayerInputCalibrator:
         def noise(fit: Fit) -> float:
             return fit.noise + weights.noise(fit.factor, variance, settings.precision.weights.bounds[1])
 
-        plain = settings.plain_fit(self._channels, weights.importance)
+        plain = settings.fitter(self._channels, weights.importance).fit()
         candidates = [(plain, 0)]
         if settings.smooths:
             candidates += self._smoothed_fits(weights, settings)
@@ -80,10 +80,10 @@ class LayerInputCalibrator:
         mean = self._channels.bulk.mean(0)
         fits = []
         for shifted, added_ops in self._added_ops.items():
-            shift = mean if shifted else np.zeros_like(mean)
+            fitter = settings.fitter(self._channels, weights.importance, mean if shifted else None)
             for power, weight_power in _POWERS:
                 factors = power_of_spans(power, weights.spans**weight_power)
-                fits.append((settings.fit(self._channels, weights.importance, shift, factors), added_ops))
+                fits.append((fitter.fit(factors), added_ops))
         return fits
 
 

@@ -30,7 +30,7 @@ from lowcast.runtime.tasks import Lazy
 from lowcast.runtime.workload import Workload
 from lowcast.support import progress
 from lowcast.support.errors import RunError
-from lowcast.support.threads import map_concurrently, sharing_blas_threads
+from lowcast.support.threads import map_concurrently, one_ahead, sharing_blas_threads
 
 _MOST_ADDED_OPS = 3  # that count against smoothing one tensor
 
@@ -60,10 +60,12 @@ class CalibrationRun:
             return []
         # All tensors are read, so that whether loops can be observed does not depend on the share.
         names = [name for calibrator in calibrators for name in calibrator.tensors]
+        observations = one_ahead(self._observations(model, workload, names))
+        activity = "Calibrating" if self.seen is None else "Calibrating the smoothed tensors"
         with sharing_blas_threads():
-            for observation in self._observations(model, workload, names):
-                for _ in map_concurrently(partial(_show, observation), own):
-                    pass
+            for place, observation in observations:
+                progress.announce(activity, place, len(self.samples))
+                list(map_concurrently(partial(_show, observation), own))
             findings = map_concurrently(self._decide, own)
             return [next(findings) for _ in progress.track(own, "Choosing ranges")]
 
@@ -71,19 +73,19 @@ class CalibrationRun:
         with np.errstate(over="ignore", invalid="ignore"):  # a candidate that overflows just loses
             return calibrator.decide(self.settings)
 
-    def _observations(self, model: ir.Model, workload: Workload, names: list[str]) -> Iterator[Observation]:
-        observer = Observer(model, self.emulator, names, outputs=False)
-        activity = "Calibrating" if self.seen is None else "Calibrating the smoothed tensors"
-        for index in progress.track(self.samples, activity):
+    def _observations(self, model: ir.Model, workload: Workload, names: list[str]) -> Iterator[tuple[int, Observation]]:
+        """Each call's observation, with its sample's place among the samples."""
+        observer = Observer(model, self.emulator.for_tasks, names, outputs=False)
+        for place, index in enumerate(self.samples):
             for inputs in workload.calls(index):
                 try:
                     observation = observer.observe(inputs)
                 except RunError:  # a loop can hand out only tensors of one size
                     nesting = walk.Nesting(model.graph)
                     looped = {value.name for value in walk.values(model.graph) if nesting.in_loop(value)}
-                    observer = Observer(model, self.emulator, [name for name in names if name not in looped])
+                    observer = Observer(model, self.emulator.for_tasks, [name for name in names if name not in looped])
                     observation = observer.observe(inputs)
-                yield observation
+                yield place, observation
 
     def _calibrators(self, model: ir.Model) -> list[Calibrator]:
         placement = placement_of(model, self.plan)
@@ -157,7 +159,10 @@ def _for_other_tensors(model: ir.Model, placement: Placement, covered: Collectio
         return []
     mask_paths = find_masks(walk.Flow(model.graph), MASK_THRESHOLD, infinite=True).values()
     masked = {value for path in mask_paths for node in path for value in node.outputs}
-    return [TensorCalibrator(name_of(value), masked=value in masked) for value in wanted]
+    return [
+        TensorCalibrator(name_of(value), masked=value in masked, only_an_operand=value not in placement.results)
+        for value in wanted
+    ]
 
 
 def _follows_its_group(value: ir.Value, placement: Placement, inherited: Collection[ir.Value]) -> bool:

@@ -1,4 +1,8 @@
-"""Choose the range that a tensor's 8-bit grid covers."""
+"""Choose the range that a tensor's 8-bit grid covers.
+
+The usual method is least squares with cross-validation: one fold of the samples proposes candidate ranges, and the
+other shows the clipping and rounding error that each would have on inputs that it has not seen.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,10 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from lowcast.formats.arrays import Array
-from lowcast.lowering.calibration.channels import Channels
+from lowcast.lowering.calibration.channels import Channels, Tail
 
 Factors = Callable[[Array], Array]
-"""What to divide each channel by, given its span."""
+"""Takes each channel's span, and gives what to divide that channel by."""
 
 _STEPS = 255
 _REACHES = np.array([1.4, 1.2, 1.0, 0.87, 0.75, 0.62, 0.5, 0.35, 0.2], np.float32)  # of the extreme that was seen
@@ -28,57 +32,84 @@ class Fit:
     high: float
     least: float
     most: float
+    """The extremes that were seen."""
     noise: float
     """The weighted mean squared error that is expected on unseen samples."""
 
 
-def least_squares(channels: Channels, importance: Array, shift: Array, factors: Factors, *, symmetric: bool) -> Fit:
-    """Each fold's extremes set the factors and the candidate ranges, and the other fold shows the error."""
-    centred = channels.bulk - shift
-    busy, energy, usual = (centred != 0).mean(0), (centred**2).mean(0), float(np.median(centred**2 @ importance))
-    noise = np.zeros((len(_REACHES), len(_REACHES)))
-    for fitted, tried in zip(channels.folds, channels.folds[::-1], strict=True):
-        factor, ends = _factor_and_ends(fitted.tails[0].extreme, -fitted.tails[1].extreme, shift, factors, symmetric)
-        above, below = (_REACHES * end for end in ends)
-        clipped_above, clipped_below = (
-            tail.clipping(
-                reach[:, None] * factor + centre,
-                importance * _discount(importance * (tail.values - centre) ** 2, usual),
-            )
-            for tail, reach, centre in zip(tried.tails, (above, below), (shift, -shift), strict=True)
-        )
-        span = 2 * np.maximum.outer(above, below) if symmetric else np.add.outer(above, below)
-        # Zeros are exact, and what is far smaller than a step errs only by its own size.
-        rounding = np.minimum((span[..., None] / _STEPS * factor) ** 2 / 12 * busy, 4 * energy) @ importance
-        noise += (rounding + np.add.outer(clipped_above, clipped_below)) / len(channels.folds)
-    # A tie means that one end holds nothing to clip.
-    noise *= 1 + 1e-6 * np.add.outer(abs(_REACHES - 1), abs(_REACHES - 1))
-    up, down = np.unravel_index(np.nan_to_num(noise, nan=np.inf).argmin(), noise.shape)
-    factor, (most, least) = _factor_and_ends(channels.high, channels.low, shift, factors, symmetric)
-    reach_up, reach_down = float(_REACHES[up]), float(_REACHES[down])
-    return Fit(shift, factor, -least * reach_down, most * reach_up, -least, most, float(noise[up, down]))
+@dataclass(frozen=True)
+class _Scaled:
+    factor: Array
+    above: float
+    below: float
+    """How far the scaled tensor reaches on each side of zero."""
+
+
+class RangeFitter:
+    """Fits ranges to one tensor, less a shift, under any number of candidate factors.
+
+    `importance` weighs each channel's error. With `discounts_outliers`, clipping a row that is far larger than usual
+    counts only against that row's own size, as it does after a normalisation.
+    """
+
+    def __init__(
+        self, channels: Channels, importance: Array, shift: Array, *, symmetric: bool, discounts_outliers: bool = True
+    ) -> None:
+        self._channels, self._importance, self._shift, self._symmetric = channels, importance, shift, symmetric
+        squares = np.square(channels.bulk - shift)
+        self._nonzero_share = (squares != 0).mean(0)
+        self._energy = squares.mean(0)
+        usual = float(np.median(squares @ importance)) if discounts_outliers else 0.0
+
+        def weights(tail: Tail, centre: Array) -> Array:
+            return np.asarray(tail.shares * importance * _discount(importance * (tail.values - centre) ** 2, usual))
+
+        self._tail_weights = [(weights(fold.upper, shift), weights(fold.lower, -shift)) for fold in channels.folds]
+
+    def fit(self, factors: Factors = np.ones_like, rounding_weight: float = 1.0) -> Fit:
+        """`rounding_weight` is above 1 where rounding errors add up to more than independent ones would."""
+        folds, shift = self._channels.folds, self._shift
+        noise = np.zeros((len(_REACHES), len(_REACHES)))  # by reach above zero, then below
+        for fitted, tried, (upper, lower) in zip(folds, folds[::-1], self._tail_weights[::-1], strict=True):
+            scaled = self._scaled(fitted.upper.extreme, -fitted.lower.extreme, factors)
+            above, below = _REACHES * scaled.above, _REACHES * scaled.below
+            clipped_above = tried.upper.clipping_error(above[:, None] * scaled.factor + shift, upper)
+            clipped_below = tried.lower.clipping_error(below[:, None] * scaled.factor - shift, lower)
+            span = 2 * np.maximum.outer(above, below) if self._symmetric else np.add.outer(above, below)
+            noise += rounding_weight * self._rounding_error(span, scaled.factor)
+            noise += np.add.outer(clipped_above, clipped_below)
+        noise /= len(folds)
+        # A tie means that one end holds nothing to clip, and then goes to the extreme that was seen.
+        noise *= 1 + 1e-6 * np.add.outer(abs(_REACHES - 1), abs(_REACHES - 1))
+        up, down = np.unravel_index(np.nan_to_num(noise, nan=np.inf).argmin(), noise.shape)
+        whole = self._scaled(self._channels.high, self._channels.low, factors)
+        low, high = -whole.below * float(_REACHES[down]), whole.above * float(_REACHES[up])
+        return Fit(shift, whole.factor, low, high, -whole.below, whole.above, float(noise[up, down]))
+
+    def _rounding_error(self, span: Array, factor: Array) -> Array:
+        """Zeros are exact, and what is far smaller than a step errs only by its own size."""
+        uniform = (span[..., None] / _STEPS) ** 2 * (factor**2 / 12 * self._nonzero_share).astype(np.float32)
+        return np.asarray(np.minimum(uniform, 4 * self._energy, out=uniform) @ self._importance)
+
+    def _scaled(self, high: Array, low: Array, factors: Factors) -> _Scaled:
+        above, below = np.maximum(high - self._shift, 0), np.maximum(self._shift - low, 0)
+        factor = factors(np.maximum(above, below) if self._symmetric else above + below)
+        return _Scaled(factor, float((above / factor).max()), float((below / factor).max()))
 
 
 def discounted_variance(channels: Channels, importance: Array) -> Array:
+    """Each channel's variance, with outsized rows counting no more than they do in a fit."""
     squares = (channels.bulk - np.median(channels.bulk, 0)) ** 2
     energies = squares @ importance
     return np.asarray(_discount(energies, float(np.median(energies))) @ squares / len(squares))
 
 
 def _discount(energy: Array, usual: float) -> Array:
-    """An error in a row that is far larger than usual counts against that row's own size, as after a normalisation."""
     return np.asarray(1 / np.maximum(energy / (usual * _OUTSIZED), 1)) if usual else np.ones_like(energy)
 
 
-def _factor_and_ends(
-    high: Array, low: Array, shift: Array, factors: Factors, symmetric: bool
-) -> tuple[Array, tuple[float, float]]:
-    above, below = np.maximum(high - shift, 0), np.maximum(shift - low, 0)
-    factor = factors(np.maximum(above, below) if symmetric else above + below)
-    return factor, (float((above / factor).max()), float((below / factor).max()))
-
-
 def range_by(method: str, channels: Channels, fit: Fit) -> tuple[float, float]:
+    """The range that a calibration method gives the tensor, once it is smoothed as in `fit`."""
     if method == "mse":
         return fit.low, fit.high
     if method == "minmax" or fit.least == fit.most:
@@ -88,7 +119,8 @@ def range_by(method: str, channels: Channels, fit: Fit) -> tuple[float, float]:
         shares = [1 - _PERCENTILE / 100, _PERCENTILE / 100]
         low, high = np.quantile(values, shares, weights=counts, method="inverted_cdf")
         return min(float(low), 0.0), max(float(high), 0.0)
-    limit = _least_divergence(np.abs(values), counts * (values != 0), _STEPS if fit.least == 0 else _STEPS // 2)
+    levels = _STEPS if fit.least == 0 else _STEPS // 2
+    limit = _least_divergence(np.abs(values), counts * (values != 0), levels)
     return max(fit.least, -limit), min(fit.most, limit)
 
 
@@ -99,7 +131,8 @@ def _least_divergence(sizes: Array, counts: Array, levels: int) -> float:
     def divergence(bins: int) -> float:
         clipped = histogram[:bins].copy()
         clipped[-1] += histogram[bins:].sum()
-        level, used = np.arange(bins) * levels // bins, clipped > 0
+        used = clipped > 0
+        level = np.arange(bins) * levels // bins
         merged = np.bincount(level, histogram[:bins])[level[used]] / np.bincount(level, used)[level[used]] + 1e-9
         p, q = clipped[used] / clipped.sum(), merged / merged.sum()
         return float(p @ np.log(p / q))

@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import partial
 
 from lowcast.evaluate.evaluator import Evaluator
+from lowcast.evaluate.score import Score
 from lowcast.graph import walk
 from lowcast.graph.walk import name_of
 from lowcast.lowering.sensitivity import Scanner, first_groups, split_groups
@@ -24,51 +25,62 @@ from lowcast.runtime.emulator import Emulator
 from lowcast.support import progress
 
 _RANKED_SAMPLES = 12  # that are run to find the worst
-_SCAN_SAMPLES = 2
-_REFINE_SAMPLES = 6
+_QUICK_SAMPLES = 2
+_CAREFUL_SAMPLES = 4
 _FIRST_GROUPS = 12
-_MOST_SPLITS = 20
+_MOST_SPLITS = 10  # in a round
 _MOST_NODES = 6
-_NOTABLE_SHARE = 0.06  # of the noise; removing less than this gains under 0.3 dB
+_NOTABLE_SHARE = 0.1  # of the noise; removing less than this gains under half a decibel
 _STRETCH = 1.4
 _REAL_GAIN = 0.9  # a smaller one may be the luck of rounding
+_LARGE_GAIN = 0.7  # after which a further step is worth trying
+_MOST_STEPS = 12
 
 
 def with_refined_ranges(space: Space, emulator: Emulator, evaluator: Evaluator, samples: Sequence[int]) -> Space:
     """Return the space with better ranges in its plan, and with the sensitivity that was measured on the way."""
     progress.announce("Trying the plan")
-    worst = Trials(space, emulator, evaluator).score({}, samples[:_RANKED_SAMPLES]).worst_samples()
-    scanner = Scanner(space, evaluator.executor, worst[:_SCAN_SAMPLES])
-    groups = first_groups(scanner, [list(space.costs)], _FIRST_GROUPS)
-    groups = split_groups(scanner, groups, _notable_run, _MOST_SPLITS)
+    score = Trials(space, emulator, evaluator).score({}, samples[:_RANKED_SAMPLES])
+    worst = score.telling_samples()
+    quick = Scanner(space, evaluator.executor, worst[:_QUICK_SAMPLES])
+    careful = Scanner(space, evaluator.executor, worst[:_CAREFUL_SAMPLES])
+    groups = first_groups(quick, [list(space.costs)], _FIRST_GROUPS)
 
-    scanner = Scanner(space, evaluator.executor, worst[:_REFINE_SAMPLES])
+    # Each gain raises the other nodes' shares of the noise, so what is notable is decided afresh in every round.
+    ranges = dict(space.draft.plan.ranges)
     owners = _owners_by_tensor(space)
-    refined: dict[str, Range] = {}
-    noisiest = [group for group in _notable(groups) if len(group.nodes) == 1][:_MOST_NODES]
-    for group in progress.track(noisiest, "Refining ranges"):
+    done: set[str] = set()
+    for _ in progress.track(range(_MOST_NODES), "Refining ranges"):
+        groups = split_groups(quick, groups, partial(_run_to_split, done), _MOST_SPLITS)
+        group = _noisiest_notable(groups, done)
+        if group is None or len(group.nodes) > 1:
+            break
+        (node,) = group.nodes
+        done.add(node)
         noise = group.noise
-        for tensor in [name for name, nodes in owners.items() if group.nodes[0] in nodes and name not in refined]:
-            refined[tensor], gain = _best_range(
-                scanner, owners[tensor], tensor, space.draft.plan.ranges[tensor], refined
-            )
+        for tensor in [name for name, nodes in owners.items() if node in nodes]:
+            ranges[tensor], gain = _best_range(quick, careful, owners.pop(tensor), tensor, ranges)
             noise *= gain
         groups[groups.index(group)] = replace(group, noise=noise)
-    plan = replace(space.draft.plan, ranges={**space.draft.plan.ranges, **refined})
+    if ranges == space.draft.plan.ranges:
+        return replace(space, groups=groups, first_score=Score({}) if score.broken else score)
+    plan = replace(space.draft.plan, ranges=ranges)
     return replace(
         space, draft=replace(space.draft, plan=plan), plan=partial(plan_with_precisions, plan), groups=groups
     )
 
 
-def _notable(groups: Sequence[Group]) -> list[Group]:
-    """The groups that cause a notable share of the noise, starting with the noisiest."""
+def _noisiest_notable(groups: Sequence[Group], done: set[str]) -> Group | None:
+    """The noisiest group that has not been refined, if it causes a notable share of the noise."""
     finite = [group for group in groups if math.isfinite(group.noise)]
     least = _NOTABLE_SHARE * sum(group.noise for group in finite)
-    return sorted((group for group in finite if group.noise > least), key=lambda group: -group.noise)
+    notable = [group for group in finite if group.noise > least and group.nodes[0] not in done]
+    return max(notable, key=lambda group: group.noise, default=None)
 
 
-def _notable_run(groups: Sequence[Group]) -> Group | None:
-    return next((group for group in _notable(groups) if len(group.nodes) > 1), None)
+def _run_to_split(done: set[str], groups: Sequence[Group]) -> Group | None:
+    group = _noisiest_notable(groups, done)
+    return group if group is not None and len(group.nodes) > 1 else None
 
 
 def _owners_by_tensor(space: Space) -> dict[str, list[str]]:
@@ -90,22 +102,33 @@ def _owners_by_tensor(space: Space) -> dict[str, list[str]]:
 
 
 def _best_range(
-    scanner: Scanner, nodes: Sequence[str], tensor: str, start: Range, refined: dict[str, Range]
+    quick: Scanner, careful: Scanner, nodes: Sequence[str], tensor: str, ranges: dict[str, Range]
 ) -> tuple[Range, float]:
-    """Return the tensor's best range, and the factor by which that changes the noise of its nodes."""
+    """Return the tensor's best range, and the factor by which that changes the noise of its nodes.
+
+    A direction is followed on more samples only if its first step helps on the very worst.
+    """
+    start = ranges[tensor]
 
     def stretched(factor: float) -> Range:
         reason = f"{start.reason}, times {factor:.2f} by the error at the outputs"
-        return replace(start, low=start.low * factor, high=start.high * factor, reason=reason)
+        return start if factor == 1 else replace(start, low=start.low * factor, high=start.high * factor, reason=reason)
 
-    def noise(factor: float) -> float:
-        return scanner.noise(nodes, refined | {tensor: stretched(factor)})
+    def noises(scanner: Scanner, *factors: float) -> list[float]:
+        return scanner.noises(nodes, [ranges | {tensor: stretched(factor)} for factor in factors])
 
-    best = 1.0
-    first = least = noise(best)
-    for step in (_STRETCH, 1 / _STRETCH):
-        while 0.01 < best < 8 and (found := noise(best * step)) < least * _REAL_GAIN:
-            best, least = best * step, found
-        if best != 1:
-            return stretched(best), least / first
-    return start, 1.0
+    as_it_is, wider, narrower = noises(quick, 1.0, _STRETCH, 1 / _STRETCH)
+    if not min(wider, narrower) < as_it_is * _REAL_GAIN:
+        return start, 1.0
+    step = _STRETCH if wider < narrower else 1 / _STRETCH
+    # Where a few huge values decide the noise, one step may be unlucky in rounding them, so two are tried.
+    factors = [1.0, step, step**2]
+    found = noises(careful, *factors)
+    while found[-1] < min(found[:-1]) * _LARGE_GAIN and len(factors) < _MOST_STEPS:
+        factors.append(factors[-1] * step)
+        found += noises(careful, factors[-1])
+    best = 0
+    for at in range(1, len(factors)):
+        if found[at] < found[best] * _REAL_GAIN:
+            best = at
+    return stretched(factors[best]), found[best] / found[0] if best else 1.0

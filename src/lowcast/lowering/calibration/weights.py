@@ -37,7 +37,7 @@ def fit_weights(layer: Layer, moments: Moments, smoothing: Smoothing | None, pla
     rounded = {_NEAREST: stored.nearest(weight / step)}
     if recipe.uses("feedback") and weight.shape[2] > 1:
         method = _FEEDBACK
-        hessian = _hessian(moments, factor, mean * (not corrects))
+        hessian = _hessian(moments, factor, mean)
         rounded[_FEEDBACK] = round_with_feedback(weight, step, hessian, stored.nearest)
     errors = {name: values * step - weight for name, values in rounded.items()}
     mean_errors = {name: mean @ error.swapaxes(1, 2) for name, error in errors.items()}
@@ -63,12 +63,16 @@ def _energy(error: Array) -> float:
 
 
 def _hessian(moments: Moments, factor: Array, mean: Array) -> Array:
-    """The second moments of the smoothed input, around `mean`, in blocks.
+    """The second moments of the smoothed input, in blocks.
 
+    They include the mean even where the bias will be corrected, since other inputs will have a somewhat other mean.
     The diagonal grows where there are few rows for so many inputs, since correlations are then mostly chance.
     """
     inverse, offset = in_blocks(1 / factor), in_blocks(mean)
-    hessian = moments.covariance() * inverse * inverse.swapaxes(1, 2)
+    hessian = moments.covariance()
+    if (inverse != 1).any():
+        hessian *= inverse
+        hessian *= inverse.swapaxes(1, 2)
     if offset.any():
         hessian += offset * offset.swapaxes(1, 2)
     diagonal = np.einsum("bii->bi", hessian)

@@ -110,7 +110,9 @@ def _touches_floats(node: ir.Node) -> bool:
 
 def _profile(model: Lazy[ir.Model], emulator: Emulator, evaluator: Evaluator, samples: Sequence[int]) -> Profile:
     def measure() -> Profile:
-        return Profile.pooled(evaluator.map_calls(Lazy(Profiler, model, emulator), samples, "Measuring ranges"))
+        return Profile.pooled(
+            evaluator.map_calls(Lazy(Profiler, model, emulator.for_tasks), samples, "Measuring ranges")
+        )
 
     depends_on = "profile", model, emulator, evaluator.shared_workload, samples
     return evaluator.executor.remember(measure, depends_on, (Profile,))
