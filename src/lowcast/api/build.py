@@ -32,7 +32,6 @@ from lowcast.extensions.pulsar2.processors import (
 )
 from lowcast.extensions.pulsar2.recipe import LADDER, emulator_of, pins_of, recipe_of
 from lowcast.extensions.pulsar2.schema import OutputProcessor
-from lowcast.formats.arrays import Tensors
 from lowcast.graph import walk
 from lowcast.graph.load import Loaded, load
 from lowcast.graph.qdq import is_dequantiser
@@ -45,7 +44,7 @@ from lowcast.plan.files import arrays_path
 from lowcast.runtime.emulator import Emulator
 from lowcast.runtime.workload import SingleCall, first_call
 from lowcast.support import progress
-from lowcast.support.errors import InputError, RunError, as_given
+from lowcast.support.errors import InputError, RunError
 from lowcast.support.files import PathLike, check_writable, paths_among, together, write_text
 
 _ADVISED = Tolerance(min_cosine=0.98)  # by Pulsar2's manual
@@ -94,66 +93,40 @@ def build(
 
     As in Pulsar2, the config alone sets each layer's type. With a tolerance, other layers are widened to meet it.
     """
-    request, asked = read_request(config, overrides or {}), tolerance_of(min_sqnr, min_cosine, None, None)
-    settings, source = request.config, _source(request)
-    files, notes, emulator = _Files.of(request, source, config), list(source.notes), emulator_of(settings)
-    progress.announce("Applying the config to the float model")
-    sized = patched(source.model, request, emulator.literal)
-    stages, outputs = stages_of(sized, settings), output_entries(sized, settings)
-    model, shape_notes = opened(sized, settings, emulator.literal)
-    notes += shape_notes
-    reference = with_processors(model, stages, outputs)
-    notes += [note for stage in stages.values() for note in stage.notes()]
-    pinned, evaluator = pins_of(model, settings, emulator.target, notes), None
-    if settings.quant.input_configs:
-        samples, data_notes = read_calibration(request, stages, model)
-        notes += data_notes
-        with as_given(source.label):
-            evaluator = Evaluator.against(emulator.literal.open(model), source.label, SingleCall(samples))
-    trials = _trials(request, sized, evaluator, notes)
+    request = read_request(config, overrides or {})
+    asked = tolerance_of(min_sqnr, min_cosine, None, None)
+    source = _source(request)
+    files = _Files.of(request, source, config)
+    emulator = emulator_of(request.config)
+    prepared = _apply_config(source, request, emulator)
+    pins = pins_of(prepared.model, request.config, emulator.target)
+    recipe, recipe_notes = recipe_of(request.config)
+    lowering = LoweringRequest(LADDER, emulator, asked or _ADVISED, pins, recipe, widen=bool(asked))
 
-    lowering = LoweringRequest(
-        LADDER, emulator, asked or _ADVISED, pinned, recipe_of(settings, notes), widen=bool(asked)
-    )
-    draft = lower_model(model, lowering, evaluator)
+    draft = lower_model(prepared.model, lowering, prepared.evaluator)
+
     progress.announce("Attaching the processors")
-    whole = with_processors(draft.model.value, stages, outputs)
-    score = None if evaluator is None else _score(reference, whole, stages, outputs, draft, evaluator, emulator)
-    shipped, output_notes = with_integer_outputs(whole, outputs)
-    notes += output_notes
-    if (complaint := checker_complaint(shipped)) is not None and checker_complaint(model) is None:
+    whole = with_processors(draft.model.value, prepared.stages, prepared.outputs)
+    score = _score_with_processors(prepared, whole, draft, emulator)
+    shipped, output_notes = with_integer_outputs(whole, prepared.outputs)
+    if (complaint := checker_complaint(shipped)) is not None and checker_complaint(prepared.model) is None:
         raise RunError(f"The result fails ONNX's checker, so it was not written: {complaint}")
-    quant, checks = settings.quant, list[Check]()
-    layers = (
-        analysis.precision_table(model, draft.model.value, quant, emulator, trials) if quant.precision_analysis else ()
-    )
-    if settings.onnx_opt.model_check:
-        checks.append(analysis.fold_check(model, draft.plan, emulator, trials[0]))
-    if settings.compiler.check:
-        checks.append(analysis.integer_check(draft.model.value, settings.compiler, emulator, trials))
-
+    analysed = _analyse(prepared, draft, request, emulator)
     measurements = lowering.tolerance.measure(score)
-    notes += reasons_unverified(measurements)
-    verdict = verdict_of(measurements)
-    if score is not None and draft.score is not None and score.sqnr_db < draft.score.sqnr_db - _PROCESSOR_LOSS_DB:
-        notes.append(
-            f"Without its processors the model gives {draft.score.sqnr_db:.1f} dB, so they cannot give it what it "
-            "was calibrated on. Check src_dtype, mean and std against the calibration data."
-        )
-    elif verdict == "fail" and not asked:
-        notes.append("With --min-cosine 0.98, lowcast finds the fewest layers to widen.")
+    notes = [*prepared.notes, *pins.notes, *recipe_notes, *output_notes, *analysed.notes]
+    notes += reasons_unverified(measurements) + _advice(score, draft, lowering)
+    # Checks can fail a build, but without data they cannot pass one.
+    if failed := [check for check in analysed.checks if not check.passed]:
+        measurements.append(Measurement.counting("failed checks", failed))
+    quant = request.config.quant
     result = BuildResult(
-        verdict=verdict_of(
-            [*measurements, Measurement.counting("failed checks", [c for c in checks if not c.passed])]
-            if measurements or not all(c.passed for c in checks)
-            else []
-        ),
+        verdict=verdict_of(measurements),
         sqnr_db=score.sqnr_db if score else None,
         cosine=score.cosine if score else None,
-        lowered=check_and_describe(draft, replace(source, model=model), lowering, evaluator),
+        lowered=check_and_describe(draft, replace(source, model=prepared.model), lowering, prepared.evaluator),
         analysis=quant.precision_analysis_method if quant.precision_analysis else None,
-        layers=layers,
-        checks=tuple(checks),
+        layers=analysed.layers,
+        checks=analysed.checks,
         no_effect=request.idle,
         notes=(*notes, _NOT_AXMODEL),
         output=files.model,
@@ -161,8 +134,47 @@ def build(
         _model=shipped,
     )
     with together():
-        files.write(result, model, reference)
+        files.write(result, prepared.model, prepared.reference)
     return result
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    """The float model as the config shapes it, and the data to calibrate it on."""
+
+    sized: ir.Model
+    """At the config's own input shapes."""
+    model: ir.Model
+    """What is quantised: the same, with the axes opened that the extra shapes vary."""
+    stages: Mapping[str, Stage]
+    outputs: Mapping[str, OutputProcessor]
+    reference: ir.Model
+    """`model` with its processors."""
+    evaluator: Evaluator | None
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Analysed:
+    layers: tuple[LayerPrecision, ...] = ()
+    checks: tuple[Check, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+def _apply_config(source: Loaded, request: Request, emulator: Emulator) -> _Prepared:
+    progress.announce("Applying the config to the float model")
+    config = request.config
+    sized = patched(source.model, request, emulator.literal)
+    stages, outputs = stages_of(sized, config), output_entries(sized, config)
+    model, shape_notes = opened(sized, config, emulator.literal)
+    reference = with_processors(model, stages, outputs)
+    notes = [*source.notes, *shape_notes, *(note for stage in stages.values() for note in stage.notes())]
+    evaluator = None
+    if config.quant.input_configs:
+        samples, data_notes = read_calibration(request, stages, model)
+        notes += data_notes
+        evaluator = Evaluator.against(emulator.literal.later(model), source.label, SingleCall(samples))
+    return _Prepared(sized, model, stages, outputs, reference, evaluator, tuple(notes))
 
 
 def _source(request: Request) -> Loaded:
@@ -181,50 +193,62 @@ def _source(request: Request) -> Loaded:
     return source
 
 
-def _trials(request: Request, model: ir.Model, evaluator: Evaluator | None, notes: list[str]) -> list[Tensors]:
-    """The samples for the analysis and the checks."""
-    config = request.config
-    if not (config.quant.precision_analysis or config.compiler.check or config.onnx_opt.model_check):
-        notes += ["quant.input_sample_dir has no effect without an analysis or a check."] * bool(
-            config.quant.input_sample_dir
-        )
-        return []
-    if config.quant.input_sample_dir:
-        return list(Samples(folder_samples(request.locate(config.quant.input_sample_dir), inputs_of(model)), model))
-    if evaluator is not None:
-        return [first_call(evaluator.workload, index) for index in range(min(len(evaluator), _ANALYSED))]
-    notes.append("There is no data, so the analysis and the checks ran on made-up inputs.")
-    return [made_up_sample(model, _MADE_UP_EXTENT)]
-
-
-def _score(
-    reference: ir.Model,
-    whole: ir.Model,
-    stages: Mapping[str, Stage],
-    outputs: Mapping[str, OutputProcessor],
-    draft: Draft,
-    evaluator: Evaluator,
-    emulator: Emulator,
-) -> Score:
-    """On the same samples as the quantised model alone, but as the device would be given them."""
-    assert draft.score is not None
-    chosen = draft.score.samples
-    given = Samples(
-        ({name: stages[name].source_of(x) for name, x in first_call(evaluator.workload, at).items()} for at in chosen),
-        whole,
-    )
-    if any(stage.loses_detail for stage in stages.values()):
-        evaluator = Evaluator.against(
-            emulator.literal.open(reference), "the float model with its processors", SingleCall(given)
-        )
+def _analyse(prepared: _Prepared, draft: Draft, request: Request, emulator: Emulator) -> _Analysed:
+    """Run the precision analysis and the checks that the config asks for."""
+    config, quant, evaluator = request.config, request.config.quant, prepared.evaluator
+    if not (quant.precision_analysis or config.compiler.check or config.onnx_opt.model_check):
+        unused = "quant.input_sample_dir has no effect without an analysis or a check."
+        return _Analysed(notes=(unused,) if quant.input_sample_dir else ())
+    notes = []
+    if quant.input_sample_dir:
+        found = folder_samples(request.locate(quant.input_sample_dir), inputs_of(prepared.sized))
+        samples = list(Samples(found, prepared.sized))
+    elif evaluator is not None:
+        samples = [first_call(evaluator.workload, index) for index in range(min(len(evaluator), _ANALYSED))]
     else:
-        orders = {name: entry.dst_perm for name, entry in outputs.items() if entry.dst_perm}
-        moved = (
-            {name: x.transpose(orders.get(name, range(x.ndim))) for name, x in evaluator.answers[at].items()}
-            for at in chosen
-        )
-        evaluator = Evaluator(SingleCall(given), list(moved))
+        samples = [made_up_sample(prepared.sized, _MADE_UP_EXTENT)]
+        notes.append("There is no data, so the analysis and the checks ran on made-up inputs.")
+    model, quantised = prepared.model, draft.model.value
+    layers = analysis.precision_table(model, quantised, quant, emulator, samples) if quant.precision_analysis else ()
+    checks = []
+    if config.onnx_opt.model_check:
+        checks.append(analysis.fold_check(model, draft.plan, emulator, samples[0]))
+    if config.compiler.check:
+        checks.append(analysis.integer_check(quantised, config.compiler, emulator, samples))
+    return _Analysed(layers, tuple(checks), tuple(notes))
+
+
+def _score_with_processors(prepared: _Prepared, whole: ir.Model, draft: Draft, emulator: Emulator) -> Score | None:
+    """Score the samples that the quantised model alone was scored on, but as the device would be given them."""
+    if prepared.evaluator is None or draft.score is None:
+        return None
+    workload, answers, stages = prepared.evaluator.workload, prepared.evaluator.answers, prepared.stages
+    chosen = list(draft.score.samples)
+    raw = ({name: stages[name].source_of(x) for name, x in first_call(workload, index).items()} for index in chosen)
+    given = SingleCall(Samples(raw, whole))
+    if any(stage.loses_detail for stage in stages.values()):
+        reference = emulator.literal.open(prepared.reference)
+        evaluator = Evaluator.against(reference, "the float model with its processors", given)
+    else:
+        orders = {name: entry.dst_perm for name, entry in prepared.outputs.items() if entry.dst_perm}
+        moved = [
+            {name: y.transpose(orders.get(name, range(y.ndim))) for name, y in answers[at].items()} for at in chosen
+        ]
+        evaluator = Evaluator(given, moved)
     return evaluator.score(emulator.open(whole), activity="Measuring with the processors")
+
+
+def _advice(score: Score | None, draft: Draft, lowering: LoweringRequest) -> list[str]:
+    if score is None or draft.score is None:
+        return []
+    if score.sqnr_db < draft.score.sqnr_db - _PROCESSOR_LOSS_DB:
+        return [
+            f"Without its processors the model gives {draft.score.sqnr_db:.1f} dB, so they cannot give it what it "
+            "was calibrated on. Check src_dtype, mean and std against the calibration data."
+        ]
+    if not lowering.widen and not lowering.tolerance.met_by(score):
+        return ["With --min-cosine 0.98, lowcast finds the fewest layers to widen."]
+    return []
 
 
 @dataclass(frozen=True)

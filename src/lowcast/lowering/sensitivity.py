@@ -55,9 +55,9 @@ class Scanner:
         shared = self._space.blocks, self._space.apply, self._shared_plan
         results = self._executor.map(_noise, trials, *shared, cached_types=(), concurrently=True)
         noises = []
-        progress.announce("Measuring sensitivity", self._trials_run)
-        for noise in results:
-            noises.append(noise)
+        for _ in trials:
+            progress.announce("Measuring sensitivity", self._trials_run)
+            noises.append(next(results))
             self._trials_run += 1
         return noises
 

@@ -115,7 +115,7 @@ class Plan(Document):
     rest: "Plan | None" = None
     """Its `precision` is the 16-bit float for nodes that cannot be quantised. Only version 1 kept more in it."""
     formats: Mapping[str, Precision] = field(default_factory=dict)
-    """What each name of a precision means. A built-in name that is absent has its usual meaning under `scheme`.
+    """The formats of each precision that the plan names. A built-in name always means what `scheme` makes of it.
 
     A plan without any is a plan of version 1.
     """
@@ -165,7 +165,7 @@ def built_in_precisions(plan: Plan) -> dict[str, Precision]:
 
 def named_precisions(plan: Plan) -> dict[str, Precision]:
     """Every precision that a node of this plan may name."""
-    return built_in_precisions(plan) | dict(plan.formats)
+    return dict(plan.formats) | built_in_precisions(plan)
 
 
 def default_precision(plan: Plan) -> Precision:
@@ -183,7 +183,7 @@ def names_in_use(plan: Plan) -> list[str]:
 def with_formats(plan: Plan) -> Plan:
     """Return the plan with the formats of every precision that it uses spelled out, as version 2 has them."""
     known = named_precisions(plan)
-    return replace(plan, formats={name: known[name] for name in names_in_use(plan) if name in known} | {**plan.formats})
+    return replace(plan, formats={name: known[name] for name in (*names_in_use(plan), *plan.formats) if name in known})
 
 
 def as_single_plans(plan: Plan) -> list[Plan]:

@@ -18,10 +18,11 @@ from lowcast.data.writers import write_npz
 from lowcast.formats.arrays import Tensors
 from lowcast.formats.floats import FLOAT32
 from lowcast.formats.precisions import LADDERS, Precision, half_ladders
-from lowcast.plan import TABLES, Plan, named_precisions, names_in_use, with_formats
+from lowcast.plan import TABLES, Plan, built_in_precisions, named_precisions, names_in_use, with_formats
 from lowcast.support.documents import bind, with_known_keys
 from lowcast.support.errors import InputError, did_you_mean
 from lowcast.support.files import as_written, read_json, together, write_text
+from lowcast.targets.scheme import meanings_of
 
 VERSION = 2
 _FIELDS = [field.name for field in fields(Plan)]
@@ -104,9 +105,21 @@ def _parse(document: Any, path: Path) -> Plan:
         _put_arrays_in(document, _read_arrays(arrays_path(path), str(digest)))
     rest = document.pop("rest", None)
     plan = replace(bind(Plan, document), rest=_parse(rest, path) if rest else None)
-    plan = replace(plan, formats=with_known_keys({name.lower(): each for name, each in plan.formats.items()}, ()))
+    if plan.precision not in LADDERS:
+        raise ValueError(f"'precision' is {json.dumps(plan.precision)}, and must be one of {', '.join(LADDERS)}.")
+    plan = replace(plan, formats=_own_formats(plan))
     _check(plan)
-    return plan if version == 1 else with_formats(plan)
+    return plan if version == 1 and not plan.formats else with_formats(plan)
+
+
+def _own_formats(plan: Plan) -> dict[str, Precision]:
+    """The precisions that the plan defines. Built-in ones are only spelled out, and always follow the scheme."""
+    formats = {name.strip().lower(): precision for name, precision in plan.formats.items()}
+    built_in = built_in_precisions(plan)
+    for name in formats.keys() & built_in.keys():
+        if formats[name] not in meanings_of(name):
+            raise ValueError(f"'formats' changes the built-in precision '{name}'. Give your formats another name.")
+    return {name: precision for name, precision in formats.items() if name not in built_in}
 
 
 def _read_arrays(path: Path, digest: str) -> Tensors:
@@ -126,8 +139,6 @@ def _put_arrays_in(document: dict[str, Any], arrays: Tensors) -> None:
 
 
 def _check(plan: Plan) -> None:
-    if plan.precision not in LADDERS:
-        raise ValueError(f"'precision' is {json.dumps(plan.precision)}, and must be one of {', '.join(LADDERS)}.")
     newest = onnx.defs.onnx_opset_version()
     if not 0 <= plan.opset <= newest:
         raise ValueError(f"'opset' must be from 0 to {newest}, the newest that this onnx knows.")

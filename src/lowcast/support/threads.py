@@ -16,6 +16,7 @@ R = TypeVar("R")
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _THREADS = min(_CORES, 4)  # each holds a sample's activations, so more would cost memory
 CORES_PER_THREAD = _CORES // _THREADS
+MOST_AHEAD = 2 * _THREADS
 
 
 def map_concurrently(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
@@ -25,7 +26,7 @@ def map_concurrently(function: Callable[[T], R], items: Iterable[T]) -> Iterator
     try:
         for item in items:
             started.append(pool.submit(copy_context().run, function, item))
-            if len(started) >= 2 * _THREADS:
+            if len(started) >= MOST_AHEAD:
                 yield started.popleft().result()
         while started:
             yield started.popleft().result()

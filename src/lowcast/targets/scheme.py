@@ -1,19 +1,22 @@
 """How a target wants a model quantised. generic.toml explains each field."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from lowcast.formats.format import Format
-from lowcast.formats.precisions import Precision
+from lowcast.formats.precisions import LADDERS, Precision, precisions_within
 from lowcast.support.documents import AnyCase, Document
+
+_ActivationType = Literal["int8", "uint8"]
+_WeightBits = Literal[7, 8]
 
 
 @dataclass(frozen=True)
 class Scheme(Document):
     placement: Annotated[Literal["operands", "kernels", "everything"], AnyCase] = "operands"
-    activations: Annotated[Literal["int8", "uint8"], AnyCase] = "int8"
+    activations: Annotated[_ActivationType, AnyCase] = "int8"
     symmetric: bool = False
-    weight_bits: Literal[7, 8] = 8
+    weight_bits: _WeightBits = 8
     integer_bias: bool = True
     gather_integers: bool = True
 
@@ -38,3 +41,15 @@ class Scheme(Document):
         if self.weight_bits == 7 and weights.type == "int8":
             return replace(weights, reduced_range=True)
         return weights
+
+
+def meanings_of(name: str) -> set[Precision]:
+    """Every precision that a built-in name can stand for, in any ladder and under any scheme."""
+    schemes = [
+        Scheme(activations=activations, symmetric=symmetric, weight_bits=bits)
+        for activations in get_args(_ActivationType)
+        for symmetric in (False, True)
+        for bits in get_args(_WeightBits)
+    ]
+    plain = [within[name] for within in map(precisions_within, LADDERS) if name in within]
+    return {scheme.adapt(precision) for scheme in schemes for precision in plain}

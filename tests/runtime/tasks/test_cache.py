@@ -10,6 +10,7 @@ import pytest
 import lowcast
 from lowcast.evaluate.agreement import Agreement
 from lowcast.runtime.observer import Observer
+from lowcast.support import threads
 from tests.models import mlp, normal, on_disk, samples
 from tests.runtime.tasks.searches import closeness, figures, once_at, search, written
 
@@ -61,7 +62,8 @@ def test_ctrl_c_loses_no_finished_work(name, runs):
     after = runs()
     lowcast.lower(output="plain/m.onnx", **arguments)
     assert written("out") == written("plain")
-    assert before + after <= runs() + 2 * len(arguments["data"])  # what the verdicts rest on is measured anew
+    # Each of up to two searches measures its result anew, and a few trials of two samples were under way.
+    assert before + after <= runs() + 2 * len(arguments["data"]) + 2 * threads.MOST_AHEAD
 
 
 @pytest.mark.slow

@@ -6,55 +6,76 @@ from collections.abc import Collection, Iterator, Sequence
 import onnx_ir as ir
 
 from lowcast.extensions.pulsar2.schema import LayerConfig
+from lowcast.formats.precisions import FULL
 from lowcast.graph import walk
 from lowcast.graph.layers import Layer
 from lowcast.graph.ops import op
 from lowcast.graph.schemas import standard_op_types
 from lowcast.graph.walk import name_of
+from lowcast.lowering.pins import Pins
 from lowcast.support.errors import InputError, did_you_mean
 
-_PRECISIONS = {"U8": "int8", "S8": "int8", "U16": "int16", "S16": "int16", "FP32": "fp32"}
+_PRECISIONS = {"U8": "int8", "S8": "int8", "U16": "int16", "S16": "int16", "FP32": FULL}
 _VENDOR_NAME = re.compile(r"op_\d+:")  # as Pulsar2 calls the nodes that its own passes make
 
 
-def precisions(
-    model: ir.Model, entries: Sequence[LayerConfig], eligible: Collection[str], notes: list[str]
-) -> dict[str, str]:
-    """By node. Only the `eligible` ones have a precision of their own."""
-    flow, ranked = walk.Flow(model.graph), []
-    for index, entry in enumerate(entries):
+def layer_pins(model: ir.Model, entries: Sequence[LayerConfig], eligible: Collection[str]) -> Pins:
+    """Pin the nodes that the entries select. Only the `eligible` ones have a precision of their own."""
+    flow = walk.Flow(model.graph)
+    own_names = {node.name for node in flow.nodes}
+    chosen: dict[ir.Node, LayerConfig] = {}
+    notes = []
+    # The weakest go first, so that the others overwrite them.
+    for index, entry in sorted(enumerate(entries), key=lambda numbered: _strength(numbered[1])):
         where = f"quant.layer_configs[{index}]"
-        rank, nodes = _selected(flow, entry, where, notes)
-        if not (nodes := [node for node in nodes if node.name in eligible]):
+        nodes = [node for node in _selected(flow, entry, where) if node.name in eligible]
+        chosen |= dict.fromkeys(nodes, entry)
+        for name in _layer_names(entry):
+            if name not in own_names:
+                notes.append(f"'{name}' exists only in Pulsar2's own graph. Name the ONNX node instead.")
+        if not nodes:
             notes.append(f"{where} has no effect: it selects only nodes that move data, are folded or are quantised.")
-        ranked += [(rank, index, node, entry) for node in nodes]
-    chosen = {node: entry for _, _, node, entry in sorted(ranked, key=lambda each: each[:2])}
-    if any(entry.data_type[0] == "S" for entry in chosen.values()):
+    if any(entry.data_type.startswith("S") for entry in chosen.values()):
         notes.append("Activations are unsigned with a zero point, so S8 and S16 are written as U8 and U16.")
-    floats = {node for node, entry in chosen.items() if entry.weight_data_type == "FP32" and op(node) == "Conv"}
-    if any(entry.weight_data_type == "FP32" and node not in floats for node, entry in chosen.items()):
+    with_float_weights = {node for node, entry in chosen.items() if entry.weight_data_type == "FP32"}
+    floats = {node for node in with_float_weights if op(node) == "Conv"}
+    if with_float_weights - floats:
         notes.append("As in Pulsar2, weight_data_type has no effect but on Conv.")
     if floats:
         notes.append("A Conv with FP32 weights computes wholly in float32.")
-    return {name_of(node): "fp32" if node in floats else _PRECISIONS[each.data_type] for node, each in chosen.items()}
+    precisions = {name_of(node): _PRECISIONS[entry.data_type] for node, entry in chosen.items()}
+    return Pins(precisions | dict.fromkeys(map(name_of, floats), FULL), notes=tuple(notes))
 
 
-def _selected(flow: walk.Flow, entry: LayerConfig, where: str, notes: list[str]) -> tuple[int, list[ir.Node]]:
-    names, types = [*filter(None, [entry.layer_name]), *entry.layer_names], [*filter(None, [entry.op_type])]
-    types += entry.op_types
+def _layer_names(entry: LayerConfig) -> list[str]:
+    return [name for name in (entry.layer_name, *entry.layer_names) if name]
+
+
+def _op_types(entry: LayerConfig) -> list[str]:
+    return [op_type for op_type in (entry.op_type, *entry.op_types) if op_type]
+
+
+def _strength(entry: LayerConfig) -> int:
+    if _layer_names(entry):
+        return 2
+    return 1 if _op_types(entry) else 0
+
+
+def _selected(flow: walk.Flow, entry: LayerConfig, where: str) -> list[ir.Node]:
+    names, op_types = _layer_names(entry), _op_types(entry)
     ends = entry.start_tensor_names, entry.end_tensor_names
-    if bool(names) + bool(types) + any(ends) != 1 or any(ends) != all(ends):
+    selectors = [each for each in (names, op_types, any(ends)) if each]
+    if len(selectors) != 1 or any(ends) != all(ends):
         raise InputError(f"{where} needs one of: layer names, op types, or both start and end tensor names.")
-    if types:
-        return 1, [node for op_type in types for node in _of_type(flow, op_type, where)]
+    if op_types:
+        return [node for op_type in op_types for node in _of_type(flow, op_type, where)]
     if not names:
-        return 0, _between(flow, entry, where)
+        return _between(flow, entry, where)
     nodes = {name_of(node): node for node in flow.nodes}
-    for name in (name for name in names if name not in nodes):
-        if not _VENDOR_NAME.match(name):
+    for name in names:
+        if name not in nodes and not _VENDOR_NAME.match(name):
             raise InputError(f"{where} names '{name}', but the model has no such node.{did_you_mean(name, nodes)}")
-        notes.append(f"'{name}' exists only in Pulsar2's own graph. Name the ONNX node instead.")
-    return 2, [nodes[name] for name in names if name in nodes]
+    return [nodes[name] for name in names if name in nodes]
 
 
 def _of_type(flow: walk.Flow, op_type: str, where: str) -> Iterator[ir.Node]:
@@ -65,14 +86,17 @@ def _of_type(flow: walk.Flow, op_type: str, where: str) -> Iterator[ir.Node]:
     for node in flow.nodes:
         if node.op_type == spelt or (spelt == "FullyConnected" and op(node) in ("Gemm", "MatMul") and Layer.of(node)):
             yield node
-        elif spelt == "Silu" and op(node) == "Sigmoid" and (product := walk.sole_reader(node.outputs[0])) is not None:
-            yield from (node, product) if op(product) == "Mul" and node.inputs[0] in product.inputs else ()
+        elif spelt == "Silu" and op(node) == "Sigmoid":
+            product = walk.sole_reader(node.outputs[0])
+            if product is not None and op(product) == "Mul" and node.inputs[0] in product.inputs:
+                yield from (node, product)
 
 
 def _between(flow: walk.Flow, entry: LayerConfig, where: str) -> list[ir.Node]:
     values = {name_of(value): value for value in walk.values(flow.graph)}
-    for name in {*entry.start_tensor_names, *entry.end_tensor_names} - {*values, "DEFAULT"}:
-        raise InputError(f"{where} names '{name}', but the model has no such tensor.{did_you_mean(name, values)}")
+    for name in (*entry.start_tensor_names, *entry.end_tensor_names):
+        if name not in values and name != "DEFAULT":
+            raise InputError(f"{where} names '{name}', but the model has no such tensor.{did_you_mean(name, values)}")
     ends = [values[name] for name in entry.end_tensor_names if name in values]
     before = flow.upstream(
         [*ends, *flow.graph.outputs] if "DEFAULT" in entry.end_tensor_names else ends, lambda _: True

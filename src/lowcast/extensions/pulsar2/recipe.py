@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from lowcast.extensions.pulsar2.layers import precisions
+from lowcast.extensions.pulsar2.layers import layer_pins
 from lowcast.extensions.pulsar2.schema import Config
 from lowcast.formats.precisions import LADDERS
 from lowcast.graph.walk import name_of
@@ -30,8 +30,10 @@ def emulator_of(config: Config) -> Emulator:
     return Emulator(target, ComputeTypeResolver(target))
 
 
-def recipe_of(config: Config, notes: list[str]) -> Recipe:
+def recipe_of(config: Config) -> tuple[Recipe, list[str]]:
+    """Return the nearest of our methods to those that the config switches on, and notes that say which."""
     quant = config.quant
+    notes = []
     rounds = quant.enable_adaround or quant.enable_brecq
     refines = quant.enable_lsq or quant.enable_easy_quant
     if not quant.input_configs and (rounds or refines or quant.enable_smooth_quant):
@@ -49,18 +51,18 @@ def recipe_of(config: Config, notes: list[str]) -> Recipe:
     }
     skipped = [step for step, on in wanted.items() if not on]
     method = "mse" if refines else quant.calibration_method.lower()
-    return Recipe(method, frozenset(skipped), folds_batch_norms=not config.onnx_opt.disable_onnx_optimization)
+    return Recipe(method, frozenset(skipped), folds_batch_norms=not config.onnx_opt.disable_onnx_optimization), notes
 
 
-def pins_of(model: ir.Model, config: Config, target: Target, notes: list[str]) -> Pins:
+def pins_of(model: ir.Model, config: Config, target: Target) -> Pins:
     if config.quant.layer_configs and not config.quant.input_configs:
-        notes.append("Without calibration data no layer can take another type, so layer_configs has no effect.")
-        return Pins()
-    tidy(model := model.clone())
+        return Pins(notes=("Without calibration data no layer can take another type, so layer_configs has no effect.",))
+    model = model.clone()
+    tidy(model)
     nodes = [
         node
         for node in quantisable_nodes(model.graph, LADDERS[LADDER].start, target.quantisation)
         if not came_quantised(node)
     ]
     eligible = {name_of(node) for node in nodes if config.onnx_opt.disable_onnx_optimization or not can_fold(node)}
-    return Pins(precisions(model, config.quant.layer_configs, eligible, notes))
+    return layer_pins(model, config.quant.layer_configs, eligible)

@@ -44,7 +44,9 @@ class Settings:
         """
         ones = np.ones(channels.count, np.float32)
         symmetric = self.precision.activations.symmetric
-        return RangeFitter(channels, ones, np.zeros_like(ones), symmetric=symmetric, discounts_outliers=False).fit(rounding_weight=rounding_weight)
+        return RangeFitter(channels, ones, np.zeros_like(ones), symmetric=symmetric, discounts_outliers=False).fit(
+            rounding_weight=rounding_weight
+        )
 
     def range_of(self, channels: Channels, fit: Fit) -> Range:
         low, high = range_by(self.method, channels, fit)

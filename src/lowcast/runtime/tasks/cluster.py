@@ -48,6 +48,7 @@ class _WorkerLeftError(Exception):
 
 class _Batch(NamedTuple):
     items: list[Any]
+    concurrently: bool
     future: Any
 
 
@@ -98,7 +99,7 @@ class Cluster:
             return ["Some workers have another kind of processor, so the last digits may differ from a local run's."]
         return []
 
-    def map(self, task: Lazy[Callable[[Any], R]], items: list[Any]) -> Iterator[R]:
+    def map(self, task: Lazy[Callable[[Any], R]], items: list[Any], concurrently: bool) -> Iterator[R]:
         """Yield the task's result for each item, in order. Only a few batches run ahead, so results do not pile up."""
         if not items:
             return
@@ -107,7 +108,7 @@ class Cluster:
         size = min(math.ceil(len(items) / most_running), _ITEMS_PER_BATCH)
         running: deque[_Batch] = deque()
         for start in range(0, len(items), size):
-            running.append(self._start(task.packed, items[start : start + size]))
+            running.append(self._start(task.packed, items[start : start + size], concurrently))
             if len(running) == most_running:
                 yield from self._finish(task.packed, running.popleft())
         while running:
@@ -134,8 +135,9 @@ class Cluster:
         with suppress(Exception):
             self._client.close(timeout=_CONNECT_SECONDS)
 
-    def _start(self, task: Packed, items: list[Any]) -> _Batch:
-        return _Batch(items, self._submit(worker.run, task.digest, pack_whole(items), self._threads))
+    def _start(self, task: Packed, items: list[Any], concurrently: bool) -> _Batch:
+        future = self._submit(worker.run, task.digest, pack_whole(items), self._threads, concurrently)
+        return _Batch(items, concurrently, future)
 
     def _finish(self, task: Packed, batch: _Batch) -> Iterator[Any]:
         """Yield a batch's results. If it went to a worker that lacks the task's parts, supply them and try again."""
@@ -148,7 +150,7 @@ class Cluster:
                     raise answer.error
                 return
             self._supply(task)
-            batch = self._start(task, batch.items)
+            batch = self._start(task, batch.items, batch.concurrently)
         raise _ClusterError(f"Workers at {self._address} keep dying as they get the model. Give them more memory.")
 
     def _supply(self, task: Packed) -> None:

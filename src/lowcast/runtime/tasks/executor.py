@@ -78,7 +78,7 @@ class Executor:
     def _run(self, task: Lazy[Callable[[Any], R]], items: Iterable[Any], concurrently: bool) -> Iterator[R]:
         """Nothing is computed, not even the shared values, until the first result is asked for."""
         if self.cluster is not None:
-            yield from self.cluster.map(task, list(items))
+            yield from self.cluster.map(task, list(items), concurrently)
         elif concurrently:
             yield from map_concurrently(task.value, items)
         else:

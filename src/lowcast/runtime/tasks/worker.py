@@ -22,6 +22,7 @@ from lowcast.formats.arrays import Array
 from lowcast.runtime.tasks.machine import processor, software
 from lowcast.runtime.tasks.pack import Lazy, pack_whole, unpack
 from lowcast.support.errors import LowcastError
+from lowcast.support.threads import map_concurrently
 
 _ABANDONED_SECONDS = 3600.0  # of silence, after which a job's client is taken to be dead
 _one_at_a_time = threading.Lock()  # each task uses all cores
@@ -58,7 +59,7 @@ def keep(job: str, parts: dict[str, Array]) -> None:
             _store_of(job).write(digest, contents)
 
 
-def run(job: str, task: str, items: bytes, threads: int | None) -> bytes | None:
+def run(job: str, task: str, items: bytes, threads: int | None, concurrently: bool) -> bytes | None:
     """Run the task with that digest on each item. Return a packed `Answer`, or None if a part of it is missing."""
     # Matrix routines split their sums by the number of threads, so it must be the client's.
     with _one_at_a_time, _thread_pools().limit(limits=threads, user_api="blas"):
@@ -66,8 +67,8 @@ def run(job: str, task: str, items: bytes, threads: int | None) -> bytes | None:
         results = []
         try:
             store.latest_task = store.lazy(task)
-            for item in unpack(items):
-                results.append(store.latest_task.value(item))
+            for result in (map_concurrently if concurrently else map)(store.latest_task.value, unpack(items)):
+                results.append(result)
         except _MissingPartError:
             return None
         except LowcastError as error:
