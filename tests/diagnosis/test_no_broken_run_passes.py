@@ -1,5 +1,7 @@
 """Runs that are broken in ways which a wide estimate of rounding, or an earlier fault, could hide."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -202,3 +204,10 @@ def test_a_region_that_an_optimiser_rewrites_is_judged_alone():
         pytest.skip("this ONNX Runtime keeps both pairs")
     located = locate_rewrite(case, "", runtime, runtime.open(case.model)(case.sample))
     assert located.nodes == ("a_QuantizeLinear", "b_DequantizeLinear", "c_QuantizeLinear", "d0_DequantizeLinear")
+
+
+def test_a_small_fault_does_not_inherit_the_effect_of_a_large_one_before_it(planted):
+    backend = planted({"node": "m0_MatMul", "kind": "tail"}, {"node": "h2_Tanh", "kind": "float16"})
+    large, small = lowcast.diagnose(mlp(), samples(1, h0=(4, 16)), backend=backend).faults
+    assert (large.nodes, small.nodes) == (("m0_MatMul",), ("h2_Tanh",))
+    assert float(re.search(r"outputs at ([\d.]+) dB", small.detail)[1]) > 60

@@ -55,6 +55,11 @@ class Miss:
     def noise(self) -> float:
         return noise_between(self.expected.exact, self.got)
 
+    @property
+    def least_noise_of_same_fault(self) -> float:
+        """A smaller case whose error is 30 dB below this one's most likely shows another fault."""
+        return min(self.noise, 1.0) / 1000
+
 
 @dataclass(frozen=True)
 class Failure:

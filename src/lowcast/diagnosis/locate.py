@@ -23,7 +23,6 @@ from lowcast.support.errors import LaunchError
 
 _SHORTEST_TELLING_NAME = 4  # characters; a shorter name may be in an error message by chance
 _MUCH_MORE_NOISE = 30.0
-_LEAST_SHARE_OF_NOISE = 1e-3  # that a part must show to have the same fault
 
 
 @dataclass(frozen=True)
@@ -110,7 +109,7 @@ def _shrink_around(suspect: Suspect, backend: Backend) -> Failure | None:
     by_name = {node.name: node for node in case.nodes}
     region = [by_name[node.name] for node in suspect.region]
     # A node that is cut from its quantisers may run on another kernel, with a small error of its own.
-    parts = Parts(case, failing_on(backend, least_noise=min(suspect.worst.noise, 1.0) * _LEAST_SHARE_OF_NOISE))
+    parts = Parts(case, failing_on(backend, least_noise=suspect.worst.least_noise_of_same_fault))
     fewest = 2 if suspect.needs_fusion else 1
     if (failure := shrink_graph(parts, region, fewest)) is not None:
         return failure

@@ -11,12 +11,11 @@ import numpy as np
 import onnx_ir as ir
 
 from lowcast.diagnosis.case import Case, Failure, Miss, Trial
-from lowcast.formats.arrays import Array, is_numeric
+from lowcast.formats.arrays import Array
 from lowcast.graph import edit, walk
 from lowcast.graph.infer import infer_types
 from lowcast.graph.save import checker_complaint
 from lowcast.graph.walk import name_of
-from lowcast.runtime.oracle.estimate import distance
 from lowcast.support import progress
 from lowcast.support.errors import LowcastError
 
@@ -30,6 +29,7 @@ _LONGEST_SHAPE = 8
 
 def shrink_tensors(failure: Failure, trial: Trial, budget: int) -> Failure:
     """The failure of the smallest case found within `budget` trials."""
+    original = failure
     miss = failure.symptom
     outputs = [name_of(value) for value in failure.case.model.graph.outputs]
     if budget > 0 and isinstance(miss, Miss) and miss.tensor in outputs and len(outputs) > 1:
@@ -44,22 +44,16 @@ def shrink_tensors(failure: Failure, trial: Trial, budget: int) -> Failure:
         budget -= 1
         progress.announce("Shrinking the reproducer")
         found = trial(smaller)
-        if found is not None and _is_same_fault(found, failure):
+        if found is not None and _is_same_fault(found, original):
             failure = found
             proposals = _proposals(failure)
     return failure
 
 
 def _is_same_fault(found: Failure, original: Failure) -> bool:
-    """An error that is a hundred times smaller is most likely another one."""
-    return found.kind == original.kind and _typical_error(found) >= _typical_error(original) / 100
-
-
-def _typical_error(failure: Failure) -> float:
-    miss = failure.symptom
-    if not isinstance(miss, Miss) or not miss.wrong.ndim or not is_numeric(miss.got):
-        return 1.0
-    return float(np.median(distance(miss.expected.exact, miss.got)[miss.wrong]))
+    if isinstance(found.symptom, Miss) and isinstance(original.symptom, Miss):
+        return found.symptom.noise >= original.symptom.least_noise_of_same_fault
+    return found.kind == original.kind
 
 
 def _with_one_output(case: Case, name: str) -> Case:

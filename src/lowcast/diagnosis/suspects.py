@@ -142,9 +142,7 @@ def _effect(suspect: Suspect) -> float:
     def plant(name: str, estimate: Estimate) -> Array | None:
         miss = misses.get(counts[name]) if name == suspect.tensor else None
         counts[name] += 1
-        if miss is None:
-            return None
-        return np.where(miss.wrong, miss.got, estimate.exact).astype(estimate.exact.dtype)
+        return None if miss is None else _with_error_of(miss, estimate.exact)
 
     try:
         moved = case.oracle.exact(case.sample, plant)
@@ -153,6 +151,17 @@ def _effect(suspect: Suspect) -> float:
     if not any(exact.wrong(moved[name]).any() for name, exact in case.exact.items()):
         return 0.0
     return case.noise_of(moved)
+
+
+def _with_error_of(miss: Miss, exact: Array) -> Array:
+    """Add a miss's own error to a tensor. The backend's values themselves would bring in those of earlier faults."""
+    planted = miss.got
+    if exact.dtype.kind in "fiu":
+        expected = miss.expected.exact.astype(np.float64)
+        planted = np.where(np.isfinite(expected), miss.got + (exact - expected), miss.got)
+    if exact.dtype.kind in "iu":
+        planted = np.clip(planted, np.iinfo(exact.dtype).min, np.iinfo(exact.dtype).max)
+    return np.where(miss.wrong, planted, exact).astype(exact.dtype)
 
 
 def _has_non_finite(arrays: Iterable[Array]) -> bool:
