@@ -66,7 +66,6 @@ def test_random_groups_are_right_under_every_schedule(seed, tools, monkeypatch):
 
     # Tiles and blocks so small that these tensors have several, and a ragged last one.
     monkeypatch.setattr(cpu, "SCHEDULES", (cpu.Schedule(tile=16, block=5), cpu.Schedule(tile=None, block=8)))
-    monkeypatch.setattr(cpu, "_PASS", 7)
     monkeypatch.setattr(cpu, "_TRANSPOSED_ROWS", 2)
     monkeypatch.setattr(cpu, "_TRANSPOSED_COLUMNS", 5)
     kernels, trials = schedules_and_trials(monkeypatch, *random_group(seed))

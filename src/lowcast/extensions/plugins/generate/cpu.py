@@ -41,7 +41,6 @@ _SHORTEST_VECTOR = 8
 _MOST_LANES = 64  # several vectors, so that an addition need not wait for the one before it
 _TRANSPOSED_ROWS = 16  # a cache line of float32
 _TRANSPOSED_COLUMNS = 128
-_PASS = 256  # elements that go through one function of a chain before the next begins
 _STEPS_OF_A_FUNCTION = 8
 _STEPS_OF_A_LINE = 4096
 
@@ -53,7 +52,7 @@ class Schedule:
     tile: int | None
     """About how many elements fused stages work on at a time. With None, each stage runs by itself."""
     block: int
-    """How many neighbouring reductions or scans advance together."""
+    """How many neighbouring elements advance together through a reduction, a scan or a chain of functions."""
 
 
 SCHEDULES = (Schedule(tile=4096, block=2048), Schedule(tile=256, block=64), Schedule(tile=None, block=512))
@@ -127,10 +126,8 @@ def _blocked(stage: Stage, schedule: Schedule) -> Stage:
     column = _vector_axis(stage)
     if column is None:
         return stage
-    if stage.serial:
+    if stage.serial or _inner_functions(stage, column):
         return _split(stage, column, schedule.block)
-    if _inner_functions(stage, column):
-        return _split(stage, column, _PASS)
     transposed = [access for access in stage.elements if indices.stride(access, column.counter) not in (ZERO, ONE)]
     for row in stage.axes[:-1]:
         if any(indices.stride(access, row.counter) is ONE for access in transposed):
