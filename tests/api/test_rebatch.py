@@ -210,6 +210,33 @@ def test_a_conv_settles_which_axis_is_the_batch():
     assert lowcast.rebatch(model, batch=3).input_shapes == {"x": "[3, 1, 6]"}
 
 
+@pytest.mark.parametrize(
+    ("rest", "body"),
+    [
+        ("1, 8, 8", "y = Tanh(x)"),
+        ("8, 8, 1", "y = Tanh(x)"),
+        ("1", "y = Tanh(x)"),
+        ("1, 8, 8", "flat = Flatten(x)  p = Softmax(flat)  s = Shape(x)  y = Reshape(p, s)"),
+    ],
+)
+def test_a_single_channel_or_column_is_no_rival_to_a_fixed_batch(rest, body):
+    result = lowcast.rebatch(graph(f"(float[4,{rest}] x) => (float[4,{rest}] y) {{ {body} }}"), batch=3)
+    assert result.input_shapes == {"x": f"[3, {rest}]"}, result.cause
+
+
+@pytest.mark.parametrize("shape", ["1,4,4,1", "n,4,4,1", "4,1,4,4", "1,1,6", "1,1"])
+def test_a_batch_that_is_mixed_does_not_move_to_another_axis_of_size_1(shape):
+    result = lowcast.rebatch(graph(f"(float[{shape}] x) => (float[{shape}] y) {{ y = Softmax<axis=0>(x) }}"), batch=3)
+    assert result.verdict == "fail" and result.node == "y_Softmax"
+
+
+@pytest.mark.parametrize(("shape", "batched"), [("t,1,6", "[t, 3, 6]"), ("7,1", "[7, 3]")])
+def test_a_first_axis_that_is_taken_for_a_length_gets_a_note(shape, batched):
+    result = lowcast.rebatch(graph(f"(float[{shape}] x) => (float[{shape}] y) {{ y = Softmax<axis=0>(x) }}"), batch=3)
+    assert result.input_shapes == {"x": batched}
+    assert "first axis was taken for a length" in result.notes[-1] and "'y_Softmax' mixes" in result.notes[-1]
+
+
 def test_an_unlikely_axis_that_works_is_offered_and_not_taken():
     result = lowcast.rebatch(graph("(float[1,6] x) => (float[1,6] y) { y = CumSum(x, zero) }", zero=0), batch=3)
     assert result.node == "y_CumSum" and "give --batch-axis x=1" in result.cause

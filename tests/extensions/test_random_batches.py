@@ -227,7 +227,7 @@ def test_the_node_that_mixes_rows_is_named_wherever_the_batch_goes(seed):
     builder.steps(builder.draw.randint(0, 3))
     model = builder.model()
     result = rebatch(builder, model, "dynamic")
-    if result.verdict == "pass" and "taken for a length" in " ".join(result.notes):
+    if result.verdict == "pass" and "open axis was taken for a length" in " ".join(result.notes):
         # Mixing along an open axis behind a fixed one is also what attention does at a fixed batch.
         assert culprit in " ".join(result.notes)
         result = lowcast.rebatch(model, batch="dynamic", batch_axes=builder.batch_axes)

@@ -6,12 +6,12 @@ and channels often do that too. So the evidence is weighed, the strongest first:
 1. An op such as Conv or GRU gets the rows on the axis that it calls its batch, or on another.
 2. A model's inputs tend to have their batch on the same axis.
 3. Exporters put the batch first, and leave it open or at 1.
-4. An axis that is open or of size 1 is likelier than one with a larger, fixed size.
+4. An axis that is open or of size 1 is likelier than one with a larger, fixed size, unless it is an image's channel.
 """
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -29,6 +29,9 @@ from lowcast.passes.branches import Folded, fold_constant_ifs
 from lowcast.support.errors import InputError, RunError
 
 _RETRIES = 8  # for each node at which a candidate gets stuck
+_HARMS = (Fault.MIXES, Fault.DROPS, Fault.COUNTS, Fault.SQUEEZES)
+_CHANNEL_AXES = {4: (1, 3)}  # by rank: NCHW and NHWC
+_COLUMN_AXES = {2: (1,)}
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ def find_batch(model: ir.Model, given: GivenAxes, samples: Samples | None, open_
     first, *others = candidates_for(model, given)
     search = _Search(model, samples, open_)
     usual = search.attempt(first)
-    likely = [each for each in others if _is_likely(each.ports, first.ports)]
+    likely = [each for each in others if _is_likely(model, each.ports, usual)]
     attempts = [usual, *map(search.attempt, likely)]
     if any(isinstance(each, Found) for each in attempts):
         return _chosen(model, attempts)
@@ -87,11 +90,20 @@ def spell_axes(model: ir.Model, ports: Ports) -> str:
     return f"--batch-axis {' '.join(pairs)}"
 
 
-def _is_likely(ports: Ports, usual: Ports) -> bool:
+def _is_likely(model: ir.Model, ports: Ports, usual: _Attempt) -> bool:
     """Whether a later axis could well be the batch. An open one is a length, unless the usual one is a poor batch."""
     if ports.is_open:
-        return usual.size > 1 or len(ports.axes) > len(usual.axes)
-    return ports.size == 1
+        return usual.ports.size > 1 or len(ports.axes) > len(usual.ports.axes)
+    if ports.size > 1 or _lies_on(model, ports, _CHANNEL_AXES):
+        return False
+    if _lies_on(model, ports, _COLUMN_AXES):  # one number for each row, or else the token ids of a time-first model
+        return isinstance(usual, _Failed)
+    return True
+
+
+def _lies_on(model: ir.Model, ports: Ports, axes_by_rank: Mapping[int, Collection[int]]) -> bool:
+    ranks = {each.name: len(each.shape or ()) for each in inputs_of(model)}
+    return all(axis in axes_by_rank.get(ranks[name], ()) for name, axis in ports.axes.items())
 
 
 def _chosen(model: ir.Model, attempts: Sequence[_Attempt]) -> Found:
@@ -113,14 +125,17 @@ def _chosen(model: ir.Model, attempts: Sequence[_Attempt]) -> Found:
         for each in working
         if each is not chosen
     ]
-    if chosen.ports.size > 1 and not chosen.trail.is_confirmed:
-        harms = (Fault.MIXES, Fault.DROPS, Fault.COUNTS, Fault.SQUEEZES)
-        for harmed in (each for each in attempts if isinstance(each, _Failed) and each.has(*harms)):
-            # Models mix along an open length all the time, but along an axis of size 1 only if it is the batch.
-            if not harmed.ports.is_open:
-                raise _refusal(model, [harmed], working)
-            option = spell_axes(model, harmed.ports)
-            notes.append(f"The open axis was taken for a length, because with {option}, {harmed.error}")
+    if chosen.trail.is_confirmed:
+        return replace(chosen, notes=notes)
+
+    rivals = attempts if chosen.ports.size > 1 else [usual]
+    for harmed in (each for each in rivals if isinstance(each, _Failed) and each.has(*_HARMS)):
+        # Models mix along a length all the time, but along an axis of size 1 only if it is the batch.
+        if harmed.ports.declared == 1:
+            raise _refusal(model, [harmed], working)
+        axis = "first" if harmed is usual else "open"
+        option = spell_axes(model, harmed.ports)
+        notes.append(f"The {axis} axis was taken for a length, because with {option}, {harmed.error}")
     return replace(chosen, notes=notes)
 
 
