@@ -14,16 +14,18 @@ _READY = b"ready"
 
 def put_in_place(removals: list[str], renames: dict[str, str]) -> str | None:
     """Remove some files, and then rename others. Return what went wrong, as the path and the cause, or None."""
-    if len(removals) + len(renames) <= 1 or not sys.executable:
+    if len(removals) + len(renames) <= 1 or not _is_plain_python():
         return _apply(removals, renames)
-    import subprocess
+    from subprocess import DEVNULL, PIPE, Popen
 
     command = [sys.executable, "-I", "-S", __file__]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
-    ) as child:
+    try:
+        child = Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, start_new_session=True)
+    except OSError:  # a limit on processes or memory must not cost the finished outputs
+        return _apply(removals, renames)
+    with child:
         assert child.stdin is not None and child.stdout is not None
-        if child.stdout.read(len(_READY)) != _READY:  # Python is embedded in another program
+        if child.stdout.read(len(_READY)) != _READY:  # as when this file lies in a zip archive
             return _apply(removals, renames)
         try:
             child.stdin.write(marshal.dumps((removals, renames)))
@@ -36,6 +38,12 @@ def put_in_place(removals: list[str], renames: dict[str, str]) -> str | None:
     if child.returncode:
         return f"{', '.join(renames.values())}: the process that renames them was stopped"
     return failure or None
+
+
+def _is_plain_python() -> bool:
+    """Where Python is frozen or embedded, `sys.executable` is the host program, which must not be started again."""
+    name = os.path.basename(sys.executable or "")  # noqa: PTH119
+    return name.lower().startswith("python") and not getattr(sys, "frozen", False)
 
 
 def _apply(removals: list[str], renames: dict[str, str]) -> str | None:
