@@ -211,6 +211,46 @@ def test_after_a_usage_error_no_report_says_pass(cli, mistake):
     assert mistake.split()[-1] in Path("r.html").read_text() != page
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "build --config config.json --input gone.onnx",
+        "build --config config.json --no_such_field 1",
+        "build --config config.json --min-sqnr much",
+        "build --config gone.json --output_dir built",
+        "build --output_dir built",
+        "build --config config.json --report config.json",
+        "plugin model.onnx -o built --op Tahn",
+        "plugin model.onnx -o built --no-such-option",
+    ],
+)
+def test_after_an_error_a_folders_own_report_does_not_say_pass(cli, line):
+    assert cli(*line.split())[0] == 2 and not Path("built").exists()
+    Path("built").mkdir()
+    Path("built/report.json").write_text('{"schema": 1, "verdict": "pass"}')
+    assert cli(*line.split())[0] == 2
+    assert verdict("built/report.json") == "error"
+
+
+@pytest.mark.parametrize("mistake", ["--output_dir elsewhere --input gone.onnx", "--output_dir elsewhere --min-sqnr x"])
+def test_a_build_that_was_sent_elsewhere_leaves_the_report_in_its_configs_folder(cli, mistake):
+    Path("built").mkdir()
+    Path("built/report.json").write_text('{"schema": 1, "verdict": "pass"}')
+    assert cli("build", "--config", "config.json", *mistake.split())[0] == 2
+    assert verdict("built/report.json") == "pass"
+
+
+@pytest.mark.parametrize(("name", "frozen"), [("host", False), ("python-app", True), ("gone/python", False)])
+def test_outputs_take_their_places_where_python_is_not_a_plain_one(monkeypatch, name, frozen):
+    for program in map(Path, ("host", "python-app")):
+        program.write_text("#!/bin/sh\ntouch started\n")
+        program.chmod(0o755)
+    monkeypatch.setattr("sys.executable", str(Path(name).absolute()))
+    monkeypatch.setattr("sys.frozen", frozen, raising=False)
+    lowcast.lower("model.onnx", "out/m.onnx", precision="fp16")
+    assert set(contents("out")) == {"m.onnx", "m.plan.json"} and not Path("started").exists()
+
+
 @pytest.mark.parametrize("mistake", ["--no-such-option", "--target generik"])
 def test_an_error_report_does_not_replace_an_input_that_was_never_reached(cli, mistake):
     shutil.copy(Path(__file__).parents[1] / "data/polygraphy/inputs.json", "data")

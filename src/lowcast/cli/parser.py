@@ -63,10 +63,16 @@ def salvage(words: Sequence[str]) -> dict[str, Any]:
     """Find where reports were to go in a command line that does not parse."""
     parser = _Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("--report", nargs="?")
-    if words[0] == "diagnose":
+    if words[0] in ("diagnose", "plugin"):
         parser.add_argument("-o", "--output", nargs="?")
+    if words[0] == "build":
+        parser.add_argument("--config", nargs="?")
+        parser.add_argument("--output_dir", "--output-dir", nargs="?")
     found, _ = parser.parse_known_args(words)
-    return {name: value for name, value in vars(found).items() if value}
+    options = {name: value for name, value in vars(found).items() if value}
+    if "output_dir" in options:
+        options["overrides"] = {"output_dir": options.pop("output_dir")}
+    return options
 
 
 def _overrides(words: Sequence[str]) -> dict[str, list[str] | str | bool]:
@@ -165,7 +171,7 @@ def _rebatch(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="OUT.onnx", required=True)
     parser.add_argument("--batch", metavar="N|dynamic", type=_number_or_word, help="the new batch size")
     _pairs(parser, "--dim", "dims", "NAME=SIZE", "fix a named dimension", _number_or_word)
-    where = "where an input has its batch, if not first; 'none' if all rows share it"
+    where = "where an input has its batch, or 'none' if all rows share it (default: found from the graph)"
     _pairs(parser, "--batch-axis", "batch_axes", "INPUT=AXIS", where, _number_or_word)
     _data(parser, "; without it inputs are made up")
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from lowcast.extensions.pulsar2.binding import output_folder
 from lowcast.report.files import check_report_suffix, write_claimed_report
 from lowcast.support.errors import LowcastError, OutputError, RunError
 from lowcast.support.files import check_writable, same_file, transaction
@@ -22,16 +23,30 @@ def claim_report(path: Path, command: str) -> None:
 
 
 def report_error(error: LowcastError, command: str, options: dict[str, Any]) -> None:
-    """Give the verdict "error" to --report and to a diagnosis's own report, so that no script reads an earlier pass."""
+    """Give the verdict "error" to --report and to the command's own report, so that no script reads an earlier pass."""
     refused = error.path if isinstance(error, OutputError) else None
     if "report" in options:
         path = Path(options["report"])
         if refused is None or not same_file(path, refused):
             _replace_report(error, path)
-    if command == "diagnose" and "output" in options and refused is None:
-        folder = Path(options["output"])
-        if isinstance(error, RunError) or _is_report(folder / _OWN_REPORT):
-            _replace_report(error, folder / _OWN_REPORT, folder)
+    folder = _folder_of_own_report(command, options)
+    if folder is None or (refused is not None and _lies_in(refused, folder)):
+        return
+    could_not_diagnose = command == "diagnose" and isinstance(error, RunError)
+    if could_not_diagnose or _is_report(folder / _OWN_REPORT):
+        _replace_report(error, folder / _OWN_REPORT, folder)
+
+
+def _folder_of_own_report(command: str, options: dict[str, Any]) -> Path | None:
+    if command == "build":
+        return output_folder(options.get("config"), options.get("overrides", {}))
+    if command in _COMMANDS_WITH_OWN_REPORT and "output" in options:
+        return Path(options["output"])
+    return None
+
+
+def _lies_in(path: Path, folder: Path) -> bool:
+    return any(same_file(each, folder) for each in (path, *path.parents))
 
 
 def _replace_report(error: LowcastError, path: Path, folder: Path | None = None) -> None:

@@ -7,6 +7,7 @@ is worded here, with the field's place in the config and a remedy.
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeVar, get_args
@@ -59,6 +60,19 @@ def read_request(source: PathLike | Mapping[str, Any], overrides: Mapping[str, A
     except ValueError as error:
         raise InputError(str(error)) from error
     return Request(config, dict(_idle_fields(Config, document)), path and path.parent)
+
+
+def output_folder(source: PathLike | None, overrides: Mapping[str, Any]) -> Path | None:
+    """Find where a build was to write, even if the rest of its config is wrong."""
+    tables = [overrides]
+    if source is not None:
+        with suppress(InputError):
+            tables.append(read_document(Path(source)))
+    for table in (each for each in tables if isinstance(each, Mapping)):
+        for key, value in table.items():
+            if as_known(str(key), ["output_dir"]) == "output_dir":
+                return Path(value) if value and isinstance(value, str) else None
+    return None
 
 
 class _ForTensor(Protocol):
