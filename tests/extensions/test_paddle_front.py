@@ -3,6 +3,7 @@
 import importlib.util
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import onnx
 import pytest
@@ -118,3 +119,18 @@ def test_a_report_cannot_replace_the_program(cli):
     code, printed = cli("lower", "m", "-o", "out.onnx", "--precision", "fp16", "--report", "m/model.json")
     assert code == 2 and "also an input" in printed
     assert Path("m/model.json").read_text() == PIR
+
+
+@pytest.mark.parametrize(("earlier", "left"), [([], ["out.source.onnx"]), (["out.onnx"], ["out.onnx"])])
+def test_an_export_that_fails_its_check_is_kept_but_not_beside_an_earlier_model(monkeypatch, earlier, left):
+    def fail(*_):
+        raise lowcast.RunError("The export fails.")
+
+    export = SimpleNamespace(source=load(onnx.parser.parse_model(RELU)))
+    monkeypatch.setattr("lowcast.api.lower.export_if_paddle", lambda *_, **__: export)
+    monkeypatch.setattr("lowcast.api.lower.reference_for", fail)
+    for name in earlier:
+        Path(name).write_text("earlier")
+    with pytest.raises(lowcast.RunError, match="The export fails"):
+        lowcast.lower("inference", "out.onnx", precision="fp16")
+    assert [file.name for file in Path().glob("*.onnx")] == left

@@ -32,7 +32,7 @@ from lowcast.runtime.tasks import Executor, open_executor
 from lowcast.runtime.workload import SingleCall
 from lowcast.support import progress
 from lowcast.support.errors import InputError, UnknownOpError, did_you_mean
-from lowcast.support.files import PathLike, paths_among, same_file, together
+from lowcast.support.files import PathLike, keep_written, paths_among, same_file, together
 from lowcast.targets.resolver import Setting
 
 
@@ -107,8 +107,7 @@ def lower(
         if export is None:
             reference = _own_reference(source, samples, request, metric, executor, required=must_calibrate)
         else:
-            if files.export is not None:  # first, since a fault of the export is looked for in it
-                save(source.model, files.export)
+            files.write_export(source)
             reference = reference_for(export, samples, request.emulator.literal, request.tolerance, metric, executor)
             request = replace(request, pins=request.pins.over(export.listed.pins(ladder)))
         evaluator = reference.evaluator
@@ -183,6 +182,17 @@ class _Files:
             files = replace(files, plan=None)  # the plan that is replayed stays as it is
         check_outputs([files.export, files.plan, files.plan and arrays_path(files.plan), data_path(model)], inputs)
         return files
+
+    def write_export(self, source: Loaded) -> None:
+        """Write the export before it is checked, so that a fault can be looked for in it after an error.
+
+        Beside an earlier run's model it waits for the new one, since the two must belong together.
+        """
+        if self.model is None or self.export is None:
+            return
+        save(source.model, self.export)
+        if not self.model.exists():
+            keep_written()
 
     def write(self, result: LowerResult, source: Loaded) -> LowerResult:
         if self.model is None:

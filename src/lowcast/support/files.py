@@ -54,6 +54,12 @@ def transaction(inputs: Iterable[Path] = ()) -> Iterator[None]:
         running.outputs.commit()
 
 
+def keep_written() -> None:
+    """Put in place what the running command has written so far, so that it outlasts an error."""
+    if (running := _transaction.get()) is not None:
+        running.outputs.commit()
+
+
 def note_input(path: Path) -> None:
     """Record that the running command reads this file or folder, and refuse it if it is one of the outputs."""
     if (running := _transaction.get()) is not None:

@@ -49,6 +49,8 @@ class Staging:
             failure = put_in_place([str(path) for path in self.removals], renames)
         if failure is not None:
             raise RunError(f"Cannot write {failure}.")
+        self.waiting.clear()
+        self.removals.clear()
 
     def close(self) -> None:
         """Remove the hidden files that were not put in place."""
