@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -98,6 +99,23 @@ def lowering(folder: Path, output: Path, **options: Any) -> Callable[[], tuple[s
         return result.verdict, result.sqnr_db
 
     return work
+
+
+def lower_command(folder: Path, output: Path, *options: str) -> float:
+    """The seconds that `lowcast lower` takes on a zoo model, from starting Python to its exit."""
+    return _command("lowcast", "lower", folder / "model.onnx", "-o", output, "--data", folder / "calib", *options)
+
+
+def peer_command(tool: str, folder: Path, output: Path) -> float:
+    return _command("benchmarks.peers", tool, folder, output)
+
+
+def _command(module: str, *words: object) -> float:
+    start = time.perf_counter()
+    done = subprocess.run([sys.executable, "-m", module, *map(str, words)], capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{module} exited with {done.returncode}: {done.stdout[-500:]} {done.stderr[-2000:]}")
+    return time.perf_counter() - start
 
 
 def ort_quantised(folder: Path, output: Path) -> Path:

@@ -8,17 +8,7 @@ from typing import Any
 import onnx
 
 from benchmarks import judge
-from benchmarks.common import FIVE, SEVEN, feeds, lowering, main, timed
-
-
-def autocast(folder: Path, output: Path) -> Callable[[], None]:
-    from modelopt.onnx.autocast import convert_to_mixed_precision
-
-    def work() -> None:
-        options = {"keep_io_types": True, "calibration_data": str(folder / "calib"), "providers": ["cpu"]}
-        onnx.save(convert_to_mixed_precision(str(folder / "model.onnx"), **options), output)
-
-    return work
+from benchmarks.common import FIVE, SEVEN, feeds, lower_command, main, peer_command
 
 
 def cells(folder: Path, output: Path) -> list[str]:
@@ -30,13 +20,19 @@ def cells(folder: Path, output: Path) -> list[str]:
 def float16(zoo: Path, models: Sequence[str], scratch: Path) -> Iterator[list[str]]:
     output = scratch / "lowered.onnx"
     for name in models:
-        ours = timed(lowering, zoo / name, output, precision="fp16", min_sqnr=40)
-        row = [name, *cells(zoo / name, output), f"{ours.seconds:.1f} s"]
+        seconds = lower_command(zoo / name, output, "--precision", "fp16")
+        row = [name, *cells(zoo / name, output), f"{seconds:.1f} s", f"{seconds / float32_pass(zoo / name):.1f}"]
         if name in FIVE:
-            theirs = timed(autocast, zoo / name, output)
-            yield [*row, *cells(zoo / name, output), f"{theirs.seconds:.1f} s"]
+            seconds = peer_command("autocast", zoo / name, output)
+            yield [*row, *cells(zoo / name, output), f"{seconds:.1f} s"]
         else:
             yield [*row, "-", "-", "-", "-"]
+
+
+def float32_pass(folder: Path) -> float:
+    """The seconds that an open, warm, default ONNX Runtime session takes over the calibration samples."""
+    session, data = judge.session(onnx.load(folder / "model.onnx"), optimise=True), feeds(folder / "calib")
+    return per_sample(lambda feed: session.run(None, feed), data, rounds=2) * len(data)
 
 
 def bfloat16(zoo: Path, models: Sequence[str], scratch: Path) -> Iterator[list[str]]:
@@ -66,20 +62,20 @@ def emulation(zoo: Path, models: Sequence[str], scratch: Path) -> Iterator[list[
         yield [name, f"{plain * 1e3:.1f} ms", f"{emulated * 1e3:.1f} ms", f"{emulated / plain:.1f}"]
 
 
-def per_sample(run: Callable[[Any], object], data: Sequence[Any]) -> float:
-    """The best of five rounds."""
-    rounds = []
-    for _ in range(5):
+def per_sample(run: Callable[[Any], object], data: Sequence[Any], rounds: int = 5) -> float:
+    """The best of several rounds."""
+    times = []
+    for _ in range(rounds):
         start = time.perf_counter()
         for feed in data:
             run(feed)
-        rounds.append(time.perf_counter() - start)
-    return min(rounds) / len(data)
+        times.append(time.perf_counter() - start)
+    return min(times) / len(data)
 
 
 _EACH = ("dB: true / ORT", "float16", "Size", "Time")
 TABLES = {
-    "float16": (float16, ("Model", *_EACH, f"AutoCast {_EACH[0]}", *_EACH[1:])),
+    "float16": (float16, ("Model", *_EACH, "Passes", f"AutoCast {_EACH[0]}", *_EACH[1:])),
     "bfloat16": (bfloat16, ("Model", "dB", "bfloat16", "Size")),
     "emulation": (emulation, ("Model", "float32", "Emulated float16", "Ratio")),
 }

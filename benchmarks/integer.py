@@ -2,36 +2,20 @@
 
 import itertools
 import multiprocessing
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 
 from benchmarks import judge
-from benchmarks.common import FIVE, feeds, lowering, main, ort_quantised, timed
+from benchmarks.common import FIVE, feeds, lower_command, lowering, main, ort_quantised, peer_command, timed
 from benchmarks.half import per_sample
+from benchmarks.peers import nncf_source
 
 Rows = Iterator[list[object]]
 _STEPS = ("smoothing", "feedback", "bias-correction", "refinement")
 _PATIENCE = 5.5  # times lowcast's own search, after which NNCF's is stopped
-
-
-def nncf_source(folder: Path) -> tuple[onnx.ModelProto, list[dict[str, np.ndarray]]]:
-    model = onnx.load(folder / "model.onnx")
-    old = model.opset_import[0].version < 13  # for per-channel scales
-    return onnx.version_converter.convert_version(model, 13) if old else model, feeds(folder / "calib")
-
-
-def nncf_plain(folder: Path, output: Path) -> Callable[[], None]:
-    import nncf
-
-    def work() -> None:
-        model, data = nncf_source(folder)
-        onnx.save(nncf.quantize(model, nncf.Dataset(data), subset_size=len(data)), output)
-
-    return work
 
 
 def nncf_search(folder: Path, output: Path, decibels: float, started: Any) -> None:
@@ -57,11 +41,11 @@ def share(verdict: dict[str, Any], kind: str = "int8") -> str:
 def all_int8(zoo: Path, models: Sequence[str], scratch: Path) -> Rows:
     output = scratch / "lowered.onnx"
     for name in models:
-        ours = timed(lowering, zoo / name, output, precision="int8", widen=False)
+        seconds = lower_command(zoo / name, output, "--precision", "int8", "--no-widen", "--target", "generic")
         verdict = judge.judge(zoo / name, output)
-        row = [name, verdict["sqnr_db"], share(verdict), f"{verdict['size']:.2f}", f"{ours.seconds:.1f} s"]
-        theirs = timed(nncf_plain, zoo / name, output)
-        yield [*row, judge.judge(zoo / name, output)["sqnr_db"], f"{theirs.seconds:.1f} s"]
+        row = [name, verdict["sqnr_db"], share(verdict), f"{verdict['size']:.2f}", f"{seconds:.1f} s"]
+        theirs = [peer_command(tool, zoo / name, output) for tool in ("nncf", "nncf-without-torch")]
+        yield [*row, judge.judge(zoo / name, output)["sqnr_db"], *(f"{each:.1f} s" for each in theirs)]
 
 
 def searched(zoo: Path, models: Sequence[str], scratch: Path) -> Rows:
@@ -136,7 +120,7 @@ def memory(zoo: Path, models: Sequence[str], scratch: Path) -> Rows:
 
 
 TABLES = {
-    "int8": (all_int8, ("Model", "dB", "int8", "Size", "Time", "NNCF dB", "NNCF time")),
+    "int8": (all_int8, ("Model", "dB", "int8", "Size", "Time", "NNCF dB", "NNCF time", "Without PyTorch")),
     "search": (searched, ("Model", "Cosine", "int8", "Time")),
     "methods": (
         methods,
