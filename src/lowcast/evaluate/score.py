@@ -69,14 +69,22 @@ class Score:
         damage = {index: (sample[name].broken, sample[name].noise) for index, sample in self.samples.items()}
         return sorted(damage, key=damage.__getitem__, reverse=True)
 
-    def telling_samples(self) -> list[int]:
-        """All the samples, starting with those that show most noise for their size, and so for a run's time."""
+    def telling_samples(self, count: int) -> list[int]:
+        """The samples that show most noise for their size: as many as take about as long as `count` usual ones."""
         name = self.worst_output
         density = {
             index: (sample[name].broken, sample[name].noise / max(sample[name].elements, 1))
             for index, sample in self.samples.items()
         }
-        return sorted(density, key=density.__getitem__, reverse=True)
+        first, *others = sorted(density, key=density.__getitem__, reverse=True)
+        chosen = [first]
+        room = count * self.outputs[name].elements / len(self.samples) - self.samples[first][name].elements
+        for index in others[: count - 1]:
+            size = self.samples[index][name].elements
+            if size <= 2 * room:
+                chosen.append(index)
+                room -= size
+        return chosen
 
     def as_if_exact(self) -> "Score":
         """The score that a candidate would have on these samples if it gave the reference's very answers."""

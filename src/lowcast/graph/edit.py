@@ -106,6 +106,8 @@ class Cursor:
             type = operands[0].dtype
         name = f"{self._stem}_{op_type}"
         result = ir.val(self._editor.value_names.fresh(name), type)
+        # onnx-ir is slow to work out an attribute's type, and nearly all are integers.
+        attrs = {key: ir.AttrInt64(key, each) if isinstance(each, int) else each for key, each in attrs.items()}
         node = ir.node(op_type, operands, attrs, outputs=[result], name=self._editor.node_names.fresh(name))
         self._insert(node)
         self._insert = lambda new: self._graph.insert_after(node, new)

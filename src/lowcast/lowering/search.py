@@ -86,7 +86,7 @@ def _passes(trials: Trials, goal: Goal, start: Score, margin: float, widened: Wi
 
 
 def _measure_groups(space: Space, trials: Trials, start: Score) -> list[Group]:
-    scanner = Scanner(space, trials.executor, start.telling_samples()[:_SCAN_SAMPLES])
+    scanner = Scanner(space, trials.executor, start.telling_samples(_SCAN_SAMPLES))
     # Nodes may break the output only together, and to find those the halving must start from the whole.
     count = 1 if start.broken else _FIRST_GROUPS
     groups = space.groups or first_groups(scanner, space.families or [list(space.costs)], count)

@@ -99,9 +99,15 @@ class Emulator:
 
         Use it for estimates, and never for a verdict. A `frugal` session holds no copy of the weights.
         """
+
+        def configure(options: Any) -> None:
+            self._share_cores(options)
+            # An arena keeps what it has used, and of a search's many such sessions most are idle.
+            options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+
         if _is_all_wide(model) and self.spelled_out(model) is model:
             with suppress(RunError):
-                return frugal_session(model) if frugal else Session(model, configure=self._share_cores)
+                return frugal_session(model) if frugal else Session(model, configure=configure)
         return self.open(model)
 
     def _literal_session(self, model: ir.Model) -> Runner:
@@ -122,8 +128,6 @@ class Emulator:
     def _share_cores(self, options: Any) -> None:
         if self.shares_cores:
             options.intra_op_num_threads = CORES_PER_THREAD
-            # An arena keeps what it has used, and of a search's many sessions most are idle.
-            options.enable_cpu_mem_arena = options.enable_mem_pattern = False
 
 
 def _settled(resolver: ComputeTypeResolver) -> ComputeTypeResolver:

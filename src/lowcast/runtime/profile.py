@@ -78,7 +78,8 @@ def count_macs(model: ir.Model, backend: Backend, inputs: Tensors | None) -> dic
 
 
 def _peak(add: edit.Cursor, value: ir.Value) -> ir.Value:
-    return add("ReduceMax", add("Abs", value), keepdims=0)
+    # Two reductions are quicker than making a tensor of magnitudes.
+    return add("Max", add("ReduceMax", value, keepdims=0), add("Neg", add("ReduceMin", value, keepdims=0)))
 
 
 def _size(add: edit.Cursor, value: ir.Value) -> ir.Value:

@@ -12,7 +12,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
-from unittest import mock
 
 import numpy as np
 
@@ -131,8 +130,9 @@ def _no_halves(paddle: Any) -> Iterator[None]:
         return cast(value, paddle.float32 if dtype in (paddle.float16, paddle.bfloat16) else dtype)
 
     paddle.set_default_dtype("float32")
+    paddle._C_ops.cast = wide_cast
     try:
-        with mock.patch.object(paddle._C_ops, "cast", wide_cast):
-            yield
+        yield
     finally:
+        paddle._C_ops.cast = cast
         paddle.set_default_dtype(default)

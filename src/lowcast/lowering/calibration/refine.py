@@ -41,9 +41,8 @@ def with_refined_ranges(space: Space, emulator: Emulator, evaluator: Evaluator, 
     """Return the space with better ranges in its plan, and with the sensitivity that was measured on the way."""
     progress.announce("Trying the plan")
     score = Trials(space, emulator, evaluator).score({}, samples[:_RANKED_SAMPLES])
-    worst = score.telling_samples()
-    quick = Scanner(space, evaluator.executor, worst[:_QUICK_SAMPLES])
-    careful = Scanner(space, evaluator.executor, worst[:_CAREFUL_SAMPLES])
+    quick = Scanner(space, evaluator.executor, score.telling_samples(_QUICK_SAMPLES))
+    careful = Scanner(space, evaluator.executor, score.telling_samples(_CAREFUL_SAMPLES))
     groups = first_groups(quick, [list(space.costs)], _FIRST_GROUPS)
 
     # Each gain raises the other nodes' shares of the noise, so what is notable is decided afresh in every round.
