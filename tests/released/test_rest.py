@@ -1,6 +1,7 @@
 """Version 1 kept the 16-bit part of a quantised model as a second plan, under `rest`."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -33,3 +34,20 @@ def test_a_program_may_still_read_and_edit_rest():
         model = onnx.shape_inference.infer_shapes(lowcast.lower(V1 / "model.onnx", plan="out.plan.json").model)
         outputs.append(next(each.type.tensor_type.elem_type for each in model.graph.value_info if each.name == "p"))
     assert outputs == [onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT]
+
+
+def test_every_16_bit_choice_is_in_rest_and_follows_edits_there():
+    sample = dict(np.load(V1 / "sample.npz"))
+    options = {"rest": "fp16", "keep_nodes": ["p_Softmax"], "lower_io": True, "widen": False}
+    plan = lowcast.lower(V1 / "model.onnx", precision="int8", data=sample, **options).plan
+    assert plan.rest.precision_of("p_Softmax") == "fp32" and "p_Softmax" in plan.rest.kept
+    assert (plan.lower_io, plan.rest.lower_io) == (False, True)
+
+    def halves(edited):
+        model = onnx.shape_inference.infer_shapes(lowcast.lower(V1 / "model.onnx", plan=edited).model)
+        values = [*model.graph.input, *model.graph.value_info]
+        return {each.name for each in values if each.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16}
+
+    assert sample.keys() & halves(plan)
+    assert not sample.keys() & halves(replace(plan, rest=replace(plan.rest, lower_io=False)))
+    assert not halves(replace(plan, rest=None))

@@ -44,8 +44,8 @@ class Blocks:
         macs: Mapping[str, float],
         input_ranges: Mapping[str, Range],
     ) -> None:
-        """`input_ranges` serve tensors that enter a block without a range of their own in the plan."""
         self._input_ranges = input_ranges
+        """For the tensors that enter a block without a range of their own in the plan."""
         self._model = with_fixed_draws(model)  # before cutting, since each draw's seed follows from its place
         self._emulator, self._workload = emulator, workload
         graph = self._model.graph
@@ -96,8 +96,13 @@ class Blocks:
         part = self._part(first, last)
         inputs = map(name_of, part.graph.inputs)
         ranges = {name: self._input_ranges[name] for name in inputs if name in self._input_ranges}
-        plan = replace(plan, lower_io=False, nodes={**plan.nodes, **self._added}, ranges={**ranges, **plan.ranges})
+        plan = replace(self._for_a_part(plan), ranges={**ranges, **plan.ranges})
         return self._emulator.open(apply(part, plan))
+
+    def _for_a_part(self, plan: Plan) -> Plan:
+        """Tensors cross a cut in float32, and the nodes that stand in for random draws are not lowered."""
+        rest = None if plan.rest is None else self._for_a_part(plan.rest)
+        return replace(plan, lower_io=False, nodes={**plan.nodes, **self._added}, rest=rest)
 
     def _record(self, index: int) -> list[Tensors]:
         """For each call that the sample makes of the unchanged model, its inputs and all that crosses a cut."""

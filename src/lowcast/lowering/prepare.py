@@ -49,7 +49,9 @@ def _outline(source: ir.Model, request: Request) -> Plan:
     flow = walk.Flow(model.graph)
     foldable = [name_of(node) for node in flow.nodes if can_fold(node) and node.name not in request.pins.precisions]
     plan = Plan(
-        request.ladder, lower_io=request.lower_io, folds=tuple(foldable) if request.recipe.folds_batch_norms else ()
+        request.ladder,
+        lower_io=request.lower_io and request.rest is None,
+        folds=tuple(foldable) if request.recipe.folds_batch_norms else (),
     )
     if request.precision.is_quantised:
         plan = replace(plan, scheme=request.target.quantisation, masks=_softer_masks(flow, FLOAT16))

@@ -21,7 +21,7 @@ from lowcast.support import progress
 BREAKS_WITH_OTHERS = 1e30
 """The noise given to a group that breaks the output only together with another."""
 
-_SMALL_TABLES = ("nodes", "rescales", "compute", "ranges")
+_SMALL_TABLES = ("nodes", "rescales", "compute", "ranges", "rest")
 
 
 @dataclass(frozen=True)

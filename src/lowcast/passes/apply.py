@@ -6,11 +6,12 @@ prepare the float32 model, quantise nodes, cast nodes to 16-bit floats, and reco
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 
 import onnx_ir as ir
 
 from lowcast.formats.format import Format
-from lowcast.formats.precisions import DEFAULT_SUMS, FULL
+from lowcast.formats.precisions import DEFAULT_SUMS, FULL, LADDERS
 from lowcast.graph import walk
 from lowcast.graph.ops import BILINEAR, op
 from lowcast.graph.opset import at_opset, opset_of
@@ -26,7 +27,7 @@ from lowcast.passes.quantise import opset_for, quantise, quantised_nodes
 from lowcast.passes.rescale import rescale
 from lowcast.passes.smooth import smooth
 from lowcast.passes.tidy import tidy
-from lowcast.plan import Plan, as_single_plans, default_precision, named_precisions, names_in_use
+from lowcast.plan import Plan, default_precision, half_part, named_precisions, names_in_use
 from lowcast.support.errors import InputError, did_you_mean
 
 Step = tuple[str, ir.Model]
@@ -41,10 +42,14 @@ def apply(source: ir.Model, plan: Plan) -> ir.Model:
 
 def steps(source: ir.Model, plan: Plan) -> Iterator[Step]:
     """Apply a plan one pass at a time, checking that everything it names exists."""
+    if plan.rest is None or plan.formats:
+        yield from _all_passes(source, plan)
+        return
+    # In version 1, `rest` is a whole plan of its own for the quantised model.
     model = source
-    for single in as_single_plans(plan):
-        for name, model in _all_passes(model, single):  # noqa: B020 (the next plan starts from this one's result)
-            yield name, model
+    for name, model in _all_passes(source, replace(plan, rest=None)):
+        yield name, model
+    yield from _all_passes(model, plan.rest)
 
 
 def prepare(source: ir.Model, plan: Plan) -> ir.Model:
@@ -87,10 +92,12 @@ def _all_passes(source: ir.Model, plan: Plan) -> Iterator[Step]:
         quantised = {name_of(node) for node in quantised_nodes(model, plan)}
         model = with_quantisation(model, plan)
         yield "quantise", model
+    _require_quantised_where_asked(plan, quantised, nodes)
     # Nodes that quantising added may have precisions too.
-    _require(plan.nodes, nodes | {name_of(node) for node in walk.nodes(model.graph)}, "node")
+    nodes |= {name_of(node) for node in walk.nodes(model.graph)}
+    _require([*plan.nodes, *half_part(plan).nodes], nodes, "node")
     matrix_ops = [node for node in walk.nodes(model.graph) if op(node) in BILINEAR and touches_float32(node)]
-    _require(plan.rescales, set(map(name_of, matrix_ops)), "matrix op")
+    _require(half_part(plan).rescales, set(map(name_of, matrix_ops)), "matrix op")
     for name in _casting_passes(model, plan, quantised):
         yield name, model
     _record_compute_types(model, plan)
@@ -126,11 +133,11 @@ def _casting_passes(model: ir.Model, plan: Plan, quantised: Collection[str]) -> 
     if not by_format:
         return
     cast = {name for names in by_format.values() for name in names}
-    rescale(model, {name: entry for name, entry in plan.rescales.items() if name in cast})
+    rescale(model, {name: entry for name, entry in half_part(plan).rescales.items() if name in cast})
     yield "rescale"
     io_format = named_precisions(plan)[_float_default(plan)].activations
     for half, names in by_format.items():
-        lower_types(model, names, half.as_float, lower_io=plan.lower_io and half == io_format)
+        lower_types(model, names, half.as_float, lower_io=half_part(plan).lower_io and half == io_format)
     yield "lower_types"
 
 
@@ -141,6 +148,16 @@ def _float_default(plan: Plan) -> str:
     return FULL if plan.rest is None else plan.rest.precision
 
 
+def _listed_precision(plan: Plan, node: str, quantised: Collection[str]) -> str | None:
+    """The precision that the plan gives to this very node, or None if it takes the default for floats."""
+    if node in quantised:
+        return plan.precision_of(node)
+    choice = plan.nodes.get(node)
+    if plan.rest is not None and (choice is None or choice.precision == FULL):
+        choice = plan.rest.nodes.get(node)
+    return None if choice is None else choice.precision
+
+
 def _nodes_by_half_format(model: ir.Model, plan: Plan, quantised: Collection[str]) -> dict[Format, set[str]]:
     known, default, opset = named_precisions(plan), _float_default(plan), opset_of(model)
     found: defaultdict[Format, set[str]] = defaultdict(set)
@@ -148,13 +165,14 @@ def _nodes_by_half_format(model: ir.Model, plan: Plan, quantised: Collection[str
         found[known[default].activations] = set()  # inputs and outputs may take it even if no node does
     for node in walk.nodes(model.graph):
         name = name_of(node)
-        precision = plan.precision_of(name) if name in plan.nodes or name in quantised else default
+        listed = _listed_precision(plan, name, quantised)
+        precision = listed or default
         activations = known[precision].activations
         if not activations.is_half:
             continue
         if touches_float32(node) and why_not(node, dtype_of(activations.as_float), opset) is None:
             found[activations].add(name)
-        elif name in plan.nodes and name not in quantised:
+        elif listed and name not in quantised:
             raise InputError(f"The plan puts '{name}' in {precision}, which that node cannot take. Remove the entry.")
     return found
 
@@ -164,6 +182,17 @@ def _record_compute_types(model: ir.Model, plan: Plan) -> None:
     sums = {name_of(n): known[plan.precision_of(name_of(n))].sums for n in walk.nodes(model.graph) if op(n) in BILINEAR}
     set_compute_types(model, {name: each for name, each in sums.items() if each != DEFAULT_SUMS})
     set_compute_types(model, {name: entry.type for name, entry in plan.compute.items()})
+
+
+def _require_quantised_where_asked(plan: Plan, quantised: Collection[str], existing: Collection[str]) -> None:
+    """The plan's own ladder is exempt: it applies only where it can, and version 1 let such entries pass."""
+    known = named_precisions(plan)
+    for name, choice in plan.nodes.items():
+        on_ladder = choice.precision in (plan.precision, *LADDERS[plan.precision].wider)
+        if name in existing and name not in quantised and known[choice.precision].is_quantised and not on_ladder:
+            raise InputError(
+                f"The plan puts '{name}' in {choice.precision}, which that node cannot take. Remove the entry."
+            )
 
 
 def _require(names: Iterable[str], known: Collection[str], what: str) -> None:

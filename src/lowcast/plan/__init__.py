@@ -113,7 +113,7 @@ class Plan(Document):
     ranges: Mapping[str, Range] = field(default_factory=dict)
     weights: Mapping[str, Weights] = field(default_factory=dict)
     rest: "Plan | None" = None
-    """Its `precision` is the 16-bit float for nodes that cannot be quantised. Only version 1 kept more in it."""
+    """The 16-bit choices for the nodes that are not quantised, whether they cannot be or `nodes` has them in fp32."""
     formats: Mapping[str, Precision] = field(default_factory=dict)
     """The formats of each precision that the plan names. A built-in name always means what `scheme` makes of it.
 
@@ -176,7 +176,7 @@ def names_in_use(plan: Plan) -> list[str]:
     """The names of the precisions that the plan gives to any node, starting with its own."""
     names = [plan.precision, *(choice.precision for choice in plan.nodes.values())]
     if plan.rest is not None:
-        names.append(plan.rest.precision)
+        names += names_in_use(plan.rest)
     return list(dict.fromkeys(names))
 
 
@@ -186,13 +186,6 @@ def with_formats(plan: Plan) -> Plan:
     return replace(plan, formats={name: known[name] for name in (*names_in_use(plan), *plan.formats) if name in known})
 
 
-def as_single_plans(plan: Plan) -> list[Plan]:
-    """The plans to apply in turn. That is one, except that version 1 kept its 16-bit part as a second plan."""
-    if plan.rest is None:
-        return [plan]
-    if not plan.formats:
-        return [replace(plan, rest=None), plan.rest]
-    # A program written for version 1 may still make its edits there.
-    rest = plan.rest
-    nodes, rescales = {**plan.nodes, **rest.nodes}, {**plan.rescales, **rest.rescales}
-    return [replace(plan, nodes=nodes, rescales=rescales, lower_io=plan.lower_io or rest.lower_io)]
+def half_part(plan: Plan) -> Plan:
+    """The part of a plan that says which nodes, inputs and outputs take 16-bit floats."""
+    return plan.rest or plan

@@ -13,7 +13,7 @@ from lowcast.extensions.paddle.options import Listed, PaddleOptions, resolve_lis
 from lowcast.extensions.paddle.saved import Saved, locate, names_paddle
 from lowcast.graph import walk
 from lowcast.graph.load import Loaded, load
-from lowcast.plan import Plan, as_single_plans
+from lowcast.plan import Plan, half_part
 from lowcast.support import progress
 from lowcast.support.errors import InputError, RunError
 
@@ -51,7 +51,7 @@ def export_if_paddle(model: Any, options: PaddleOptions, *, lower_io: bool, plan
     owners = name_after_ops(loaded.model, facts["producers"])
     restore_scalars(loaded.model)
     listed = resolve_lists(options, loaded.model, owners, facts["kernels"], facts["known"])
-    lower_io = lower_io or (plan is not None and as_single_plans(plan)[-1].lower_io)
+    lower_io = lower_io or (plan is not None and half_part(plan).lower_io)
     ends = {} if lower_io or options.keep_io_types is False else facts["types"]
     notes = [f"Exported by {facts['versions']}.", *loaded.notes, *listed.notes]
     if facts["widened"]:

@@ -10,7 +10,7 @@ from lowcast.evaluate.evaluator import Evaluator
 from lowcast.formats.floats import FloatFormat
 from lowcast.formats.precisions import FULL, LADDERS
 from lowcast.graph import walk
-from lowcast.graph.ops import SHAPE_ONLY, is_heavy, op
+from lowcast.graph.ops import QUANTISERS, SHAPE_ONLY, is_heavy, op
 from lowcast.graph.opset import opset_of
 from lowcast.graph.qdq import dequantiser_behind
 from lowcast.graph.schemas import is_float32, touches_float32, why_not
@@ -24,7 +24,7 @@ from lowcast.lowering.rules.overflow import Magnitudes
 from lowcast.lowering.rules.structure import structural_risks
 from lowcast.lowering.space import Space, Widened, blocks_of
 from lowcast.passes.apply import with_half_floats
-from lowcast.plan import Choice, Plan, Rescale
+from lowcast.plan import Choice, Plan, Rescale, half_part
 from lowcast.runtime.emulator import Emulator
 from lowcast.runtime.profile import Profile, Profiler
 from lowcast.runtime.tasks import Lazy
@@ -43,7 +43,8 @@ def half_space(draft: Draft, request: Request, evaluator: Evaluator | None, samp
     if request.rest is not None:  # what was forced is quantised by now
         pins = Pins(dict.fromkeys(pins.kept, FULL))
         draft = replace(draft, plan=replace(draft.plan, rest=Plan(ladder, lower_io=request.lower_io)))
-    draft = replace(draft, macs=draft.macs or profile.macs)
+    macs_per_call = {node: total / profile.calls for node, total in profile.macs.items()}
+    draft = replace(draft, macs=draft.macs or macs_per_call)
     if evaluator is not None:
         draft = draft.noting(*_unreached_branch_notes(model, profile))
 
@@ -90,18 +91,20 @@ class _Planner:
         wide |= {node: widened[name_of(node)].reason for node in self.floats if node.name in widened}
         narrow = [node for node in self.floats if node not in wide]
         wide |= dict.fromkeys(self.borders.better_left_wide(narrow), "lies amid float32 nodes")
-        choices = dict(self.base.nodes)
+        choices = dict(half_part(self.base).nodes)
         for node in self.floats:
             name = name_of(node)
+            if op(node) in QUANTISERS and self.base.rest is not None:
+                continue  # it is float32 by rule, and an entry would go stale when the user edits its layer
             if node in wide:
                 choices.setdefault(name, Choice(FULL, wide[node]))
             elif node in self.forced:
                 choices[name] = Choice(self.ladder, PINNED)
-            elif name in choices:  # it could not be quantised, and 16 bits will do
-                choices[name] = replace(choices[name], precision=self.ladder)
         wide_names = set(map(name_of, wide))
         rescales = {name: entry for name, entry in self.rescales.items() if name not in wide_names}
-        return replace(self.base, nodes=choices, rescales=rescales)
+        if self.base.rest is None:
+            return replace(self.base, nodes=choices, rescales=rescales)
+        return replace(self.base, rest=replace(self.base.rest, nodes=choices, rescales=rescales))
 
 
 def _touches_floats(node: ir.Node) -> bool:

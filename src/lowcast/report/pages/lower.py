@@ -7,7 +7,7 @@ from dataclasses import replace
 from lowcast.api.lowered import LowerResult
 from lowcast.formats.floats import spell
 from lowcast.formats.precisions import FULL
-from lowcast.plan import Plan, as_single_plans, named_precisions
+from lowcast.plan import Plan, half_part, named_precisions
 from lowcast.report.page import Beside, Block, Fact, Facts, Notes, Page, Table, Views, count, db, percent, shares
 from lowcast.report.pages.cost import cost_chart
 from lowcast.report.pages.parts import (
@@ -102,10 +102,11 @@ def _tally(plan: Plan) -> list[tuple[int, str, str]]:
             others[choice.precision].append(name)
     known = named_precisions(plan)
     done = (
-        (plan.kept, "node", "kept in float32"),
+        (plan.kept if plan.rest else (), "node", "not quantised"),
+        (half_part(plan).kept, "node", "kept in float32"),
         *((names, "node", f"with {known[each].activations.type} activations") for each, names in others.items()),
         (plan.smoothing, "operand", "smoothed"),
-        (plan.rescales, "matrix op", "rescaled"),
+        (half_part(plan).rescales, "matrix op", "rescaled"),
         (plan.masks, "mask", "given a safe value"),
         (plan.folds, "BatchNormalization", "folded"),
     )
@@ -121,15 +122,16 @@ def _main_exceptions(plan: Plan) -> Table:
     by_reason = defaultdict(list)
     for name, choice in plan.nodes.items():
         by_reason[choice.precision, choice.reason].append(name)
-    rows = [(name, "rescaled", entry.reason) for name, entry in plan.rescales.items()][:2]
+    rows = [(name, "rescaled", entry.reason) for name, entry in half_part(plan).rescales.items()][:2]
     for (precision, reason), names in sorted(by_reason.items(), key=lambda item: -len(item[1]))[:4]:
         rows.append((and_more(names), precision, reason))
     return Table("Main exceptions", ("Node", "Precision", "Why"), rows)
 
 
 def _all_exceptions(plan: Plan) -> Table:
-    rows = [(name, choice.precision, choice.reason) for name, choice in plan.nodes.items()]
-    rows += [(name, f"x 2^{e.first + e.second}", e.reason) for name, e in plan.rescales.items()]
+    choices = {**plan.nodes, **half_part(plan).nodes}
+    rows = [(name, choice.precision, choice.reason) for name, choice in choices.items()]
+    rows += [(name, f"x 2^{e.first + e.second}", e.reason) for name, e in half_part(plan).rescales.items()]
     rows += [(name, f"cut to {spell(e.magnitude)}", e.reason) for name, e in plan.masks.items()]
     rows += [(name, "smoothed", entry.reason) for name, entry in plan.smoothing.items()]
     rows += [(name, "weights", entry.reason) for name, entry in plan.weights.items()]
@@ -138,7 +140,7 @@ def _all_exceptions(plan: Plan) -> Table:
 
 def _reasons(plan: Plan) -> dict[str, str]:
     said = defaultdict(list)
-    for part in as_single_plans(plan):
+    for part in filter(None, (plan, plan.rest)):
         for name, choice in part.nodes.items():
             said[name].append(choice.reason)
         for name, rescale in part.rescales.items():
