@@ -1,6 +1,7 @@
 """Quantisation. Accuracy is measured by the judge, on samples that lowcast did not see."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from benchmarks.common import ort_quantised
 from lowcast.graph.load import load
 from lowcast.graph.skeleton import to_proto
 from lowcast.passes.apply import prepare
+from lowcast.plan import Choice
 from tests import cases
 from tests.models import attention, cnn, graph, judged, mlp, normal, on_disk, op_types, rng, samples
 
@@ -361,3 +363,34 @@ def test_a_quantised_concat_is_aligned_for_an_npu():
 
 def test_a_result_that_breaks_its_targets_rules_says_so(by_ort):
     assert "only signed" in lowcast.lower(by_ort[0], precision="int8", target="tensorrt").notes[-1]
+
+
+def test_refinement_is_dropped_where_it_helps_only_the_samples_it_was_chosen_on():
+    model, draw = attention()
+    data = [draw() for _ in range(8)]
+    plans = [lowcast.lower(model, precision="int8", data=data, widen=False, skip=s).plan for s in ([], ["refinement"])]
+    tuning = data[:3] + data[4:7]
+    refined, plain = (lowcast.lower(model, plan=plan, data=tuning).sqnr_db for plan in plans)
+    assert refined >= plain
+
+
+@pytest.mark.parametrize(("precision", "kind"), [("fp32", "float16"), ("bf16", "bfloat16"), ("int4", "float32 x int4")])
+def test_one_layer_of_a_plan_with_a_rest_can_be_given_another_precision(precision, kind):
+    model, data = mlp(8, 32), samples(2, h0=(4, 32))
+    plan = lowcast.lower(model, precision="int8", rest="fp16", data=data, widen=False, skip=STEPS).plan
+    edited = replace(plan, nodes={"m3_MatMul": Choice(precision)})
+    assert lowcast.lower(model, plan=edited).macs == {"int8": 7 / 8, kind: 1 / 8}
+
+
+def test_a_node_that_cannot_be_quantised_refuses_such_a_precision():
+    model = mlp(8, 32)
+    plan = lowcast.lower(model, precision="fp16").plan
+    with pytest.raises(lowcast.InputError, match="'h3_Tanh' in int4, which that node cannot take"):
+        lowcast.lower(model, plan=replace(plan, nodes={"h3_Tanh": Choice("int4")}))
+
+
+def test_a_pass_that_lowers_no_matrix_op_says_so():
+    model, draw = cases.branch_capture()
+    result = lowcast.lower(model, precision="bf16", data=[draw() for _ in range(8)], min_sqnr=55)
+    assert result.verdict == "pass" and result.macs == {"float32": 1.0}
+    assert any("every matrix op widened from bf16" in note for note in result.notes)

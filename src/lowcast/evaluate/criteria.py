@@ -36,7 +36,7 @@ class MinSqnr:
         return math.pow(10, min(-self.decibels, _LARGEST_DB) / 10)
 
     def measure(self, score: Score) -> Measurement:
-        return Measurement("noise over signal", score.relative_noise, self.allowed_noise, score.uncertainty)
+        return Measurement("noise over signal", score.relative_noise, self.allowed_noise)
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class MinCosine:
     cosine: float
 
     def measure(self, score: Score) -> Measurement:
-        return Measurement("cosine distance", 1 - score.cosine, 1 - self.cosine, score.uncertainty)
+        return Measurement("cosine distance", 1 - score.cosine, 1 - self.cosine)
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,6 @@ class Measurement:
     error: float | None
     """None if it could not be measured."""
     allowed: float = 0.0
-    uncertainty: float = 0.0
-    """The standard error over samples, as a share of `error`."""
 
     @classmethod
     def counting(cls, what: str, problems: Sized) -> "Measurement":

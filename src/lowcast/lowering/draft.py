@@ -39,7 +39,7 @@ class Draft:
     quantised: frozenset[str] = frozenset()
     """The nodes that have been quantised."""
     macs: Mapping[str, float] = field(default_factory=dict)
-    """Multiply-adds by node."""
+    """The multiply-adds of one call, by node."""
     sensitivity: tuple[Sensitivity, ...] = ()
     curve: tuple[CurvePoint, ...] = ()
     notes: tuple[str, ...] = ()

@@ -61,8 +61,11 @@ def fit(build_space: SpaceBuilder, draft: Draft, request: Request, evaluator: Ev
             "too. The figures are no longer from unseen samples: check on more with `lowcast compare`."
         )
     if not found.reached:
-        result = replace(
-            result, notes=(_why_unreachable(space, request, trials.best_sqnr_db(goal.samples)), *result.notes)
+        best_db = max(map(goal.sqnr_db, trials.scores_on(goal.samples)), default=-math.inf)
+        result = replace(result, notes=(_why_unreachable(space, request, best_db), *result.notes))
+    elif found.widened and _lowers_no_arithmetic(space, found):
+        result = result.noting(
+            f"The tolerance holds only with every matrix op widened from {_narrowest(space, request)}."
         )
     return result
 
@@ -104,11 +107,20 @@ def _curve(groups: Sequence[Group], draft: Draft) -> tuple[CurvePoint, ...]:
     points = []
     macs, nodes, noise = 0.0, 0, 0.0
     for group in reversed(groups):
-        macs += sum(draft.macs.get(node, 0.0) for node in group.nodes) / total
+        macs += sum(draft.macs.get(node, 0.0) for node in group.nodes)
         nodes += len(group.nodes)
         noise += group.noise if group.noise < BREAKS_WITH_OTHERS else math.inf
-        points.append(CurvePoint(macs, nodes, decibels(noise)))
+        points.append(CurvePoint(macs / total, nodes, decibels(noise)))
     return tuple(reversed(points))
+
+
+def _lowers_no_arithmetic(space: Space, found: Found) -> bool:
+    matrix_ops = [node for node in space.options if space.draft.macs.get(node)]
+    return space.purpose == "required" and bool(matrix_ops) and all(node in found.widened for node in matrix_ops)
+
+
+def _narrowest(space: Space, request: Request) -> str:
+    return next((options[0] for options in space.options.values()), request.ladder)
 
 
 def _why_unreachable(space: Space, request: Request, best_db: float) -> str:
@@ -123,5 +135,4 @@ def _why_unreachable(space: Space, request: Request, best_db: float) -> str:
         best = f"the best tried gave {best_db:.1f} dB"
         remedies.append("loosen the tolerance")
     advice = f" Try to {', or '.join(remedies)}." if remedies else ""
-    narrowest = next((options[0] for options in space.options.values()), request.ladder)
-    return f"No plan that leaves anything in {narrowest} reaches {request.tolerance}: {best}.{advice}"
+    return f"No plan that leaves anything in {_narrowest(space, request)} reaches {request.tolerance}: {best}.{advice}"

@@ -22,12 +22,23 @@ from lowcast.support import progress
 from lowcast.support.bisection import first_true
 
 _SCAN_SAMPLES = 2
-_FIRST_GROUPS = 6  # of each family
-_MOST_SPLITS = 13
+_LIGHT_MACS = 2e9  # in a sample; below this a trial costs little more than opening its session
 _NEGLIGIBLE_NOISE = 0.005  # as a share of all
 _NEGLIGIBLE_COST = 0.002  # as a share of the model; a smaller saving is not worth a trial
 _SAMPLES_AT_A_TIME = 4
+_COST_WORTH_RETURNING = 0.01
 _MOST_RETURNS = 3  # trials spent on taking costly groups back
+
+
+@dataclass(frozen=True)
+class _ScanEffort:
+    first_groups: int
+    """Of each family."""
+    most_splits: int
+
+
+_FINE_SCAN = _ScanEffort(first_groups=8, most_splits=24)
+_COARSE_SCAN = _ScanEffort(first_groups=6, most_splits=13)
 
 
 @dataclass(frozen=True)
@@ -38,8 +49,13 @@ class Goal:
     """Some of the samples, which must meet the tolerance by themselves too."""
 
     def met_by(self, score: Score, margin: float) -> bool:
-        parts = [score, score.only(self.also_alone)] if self.also_alone else [score]
-        return all(self.tolerance.met_by(part, margin) for part in parts)
+        return all(self.tolerance.met_by(part, margin) for part in self._parts(score))
+
+    def sqnr_db(self, score: Score) -> float:
+        return min(part.sqnr_db for part in self._parts(score))
+
+    def _parts(self, score: Score) -> list[Score]:
+        return [score, score.only(self.also_alone)] if self.also_alone else [score]
 
 
 @dataclass(frozen=True)
@@ -61,7 +77,9 @@ def search(space: Space, trials: Trials, goal: Goal) -> Found:
         return Found({}, (), reached=False)
     groups = _measure_groups(space, trials, start)
     top = space.rungs - 1
-    for ceiling in (top - 1, top) if space.last_resort else (top,):
+    # The margin is given up before the last resort is taken.
+    ceilings = (top - 1, top) if space.last_resort else (top,)
+    for ceiling in ceilings:
         for asked in (margin, 1.0):
             passes = partial(_passes, trials, goal, start, asked)
             guess = _predict_count(groups, start, goal.tolerance, asked)
@@ -87,10 +105,11 @@ def _passes(trials: Trials, goal: Goal, start: Score, margin: float, widened: Wi
 
 def _measure_groups(space: Space, trials: Trials, start: Score) -> list[Group]:
     scanner = Scanner(space, trials.executor, start.telling_samples(_SCAN_SAMPLES))
+    effort = _FINE_SCAN if sum(space.draft.macs.values()) < _LIGHT_MACS else _COARSE_SCAN
     # Nodes may break the output only together, and to find those the halving must start from the whole.
-    count = 1 if start.broken else _FIRST_GROUPS
+    count = 1 if start.broken else effort.first_groups
     groups = space.groups or first_groups(scanner, space.families or [list(space.costs)], count)
-    return ranked(split_groups(scanner, groups, _worth_splitting, _MOST_SPLITS))
+    return ranked(split_groups(scanner, groups, _worth_splitting, effort.most_splits))
 
 
 def _worth_splitting(groups: Sequence[Group]) -> Group | None:
@@ -131,7 +150,11 @@ def _climb(
 
 
 def _fewest(groups: list[Group], suffices: Callable[[Sequence[Group]], bool], guess: int | None) -> list[Group]:
-    """Few of the first groups that suffice, taking it that all of them do."""
+    """Few of the first groups that suffice, taking it that all of them do.
+
+    The trials start at `guess` groups, or in the middle without one. Where some are expected to be needed, counts of
+    nearly equal cost are tried as one.
+    """
     counts = _counts_worth_trying(groups) if guess else list(range(len(groups) + 1))
     start = None if guess is None else bisect_left(counts, guess)
     count = counts[first_true(lambda at: suffices(groups[: counts[at]]), 0, len(counts) - 1, start)]
@@ -141,7 +164,7 @@ def _fewest(groups: list[Group], suffices: Callable[[Sequence[Group]], bool], gu
     # The last group that was added may have made earlier ones needless.
     for group in sorted(chosen[:-1], key=lambda group: -group.cost)[:_MOST_RETURNS]:
         fewer = [other for other in chosen if other is not group]
-        if group.noise < chosen[-1].noise and group.cost > 0.01 and suffices(fewer):
+        if group.noise < chosen[-1].noise and group.cost > _COST_WORTH_RETURNING and suffices(fewer):
             chosen = fewer
     return chosen
 

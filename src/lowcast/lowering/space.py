@@ -15,7 +15,7 @@ from lowcast.runtime.emulator import Emulator
 from lowcast.runtime.tasks import Lazy
 
 Widened = Mapping[str, Choice]
-"""The nodes that have left their first option, each with the one that it takes."""
+"""The nodes that have left their first option, each with the one that it takes: a precision or a compute type."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Score whole plans of a space in the emulator, never running one plan on one sample twice."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -40,10 +39,9 @@ class Trials:
     def count(self) -> int:
         return len(self._scores)
 
-    def best_sqnr_db(self, samples: Sequence[int]) -> float:
-        """The best of the plans that were run on all these samples."""
-        complete = [score for score in self._scores.values() if score.samples.keys() >= set(samples)]
-        return max((score.only(samples).sqnr_db for score in complete), default=-math.inf)
+    def scores_on(self, samples: Sequence[int]) -> list[Score]:
+        """The score of each plan that was run on all these samples."""
+        return [score.only(samples) for score in self._scores.values() if score.samples.keys() >= set(samples)]
 
     def model(self, widened: Widened) -> Lazy[ir.Model]:
         return self._built(widened).model

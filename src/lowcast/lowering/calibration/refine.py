@@ -7,7 +7,7 @@ squeezed for as long as that helps.
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -40,36 +40,40 @@ _MOST_STEPS = 12
 def with_refined_ranges(space: Space, emulator: Emulator, evaluator: Evaluator, samples: Sequence[int]) -> Space:
     """Return the space with better ranges in its plan, and with the sensitivity that was measured on the way."""
     progress.announce("Trying the plan")
-    score = Trials(space, emulator, evaluator).score({}, samples[:_RANKED_SAMPLES])
+    ranked_samples = samples[:_RANKED_SAMPLES]
+    score = Trials(space, emulator, evaluator).score({}, ranked_samples)
     quick = Scanner(space, evaluator.executor, score.telling_samples(_QUICK_SAMPLES))
     careful = Scanner(space, evaluator.executor, score.telling_samples(_CAREFUL_SAMPLES))
     groups = first_groups(quick, [list(space.costs)], _FIRST_GROUPS)
+    gains: dict[str, float] = {}
 
     # Each gain raises the other nodes' shares of the noise, so what is notable is decided afresh in every round.
     ranges = dict(space.draft.plan.ranges)
     owners = _owners_by_tensor(space)
-    done: set[str] = set()
     for _ in progress.track(range(_MOST_NODES), "Refining ranges"):
-        groups = split_groups(quick, groups, partial(_run_to_split, done), _MOST_SPLITS)
-        group = _noisiest_notable(groups, done)
+        groups = split_groups(quick, groups, partial(_run_to_split, gains), _MOST_SPLITS)
+        group = _noisiest_notable(groups, gains)
         if group is None or len(group.nodes) > 1:
             break
         (node,) = group.nodes
-        done.add(node)
-        noise = group.noise
+        gains[node] = 1.0
         for tensor in [name for name, nodes in owners.items() if node in nodes]:
             ranges[tensor], gain = _best_range(quick, careful, owners.pop(tensor), tensor, ranges)
-            noise *= gain
-        groups[groups.index(group)] = replace(group, noise=noise)
-    if ranges == space.draft.plan.ranges:
-        return replace(space, groups=groups, first_score=Score({}) if score.broken else score)
-    plan = replace(space.draft.plan, ranges=ranges)
-    return replace(
-        space, draft=replace(space.draft, plan=plan), plan=partial(plan_with_precisions, plan), groups=groups
-    )
+            gains[node] *= gain
+        groups[groups.index(group)] = replace(group, noise=group.noise * gains[node])
+    if ranges != space.draft.plan.ranges:
+        plan = replace(space.draft.plan, ranges=ranges)
+        refined = replace(space, draft=replace(space.draft, plan=plan), plan=partial(plan_with_precisions, plan))
+        # A range that suits the few samples it was chosen on may clip the others.
+        refined_score = Trials(refined, emulator, evaluator).score({}, ranked_samples)
+        if refined_score.relative_noise <= score.relative_noise:
+            space, score = refined, refined_score
+        else:
+            groups = [replace(each, noise=each.noise / (gains.get(each.nodes[0]) or 1.0)) for each in groups]
+    return replace(space, groups=groups, first_score=Score({}) if score.broken else score)
 
 
-def _noisiest_notable(groups: Sequence[Group], done: set[str]) -> Group | None:
+def _noisiest_notable(groups: Sequence[Group], done: Collection[str]) -> Group | None:
     """The noisiest group that has not been refined, if it causes a notable share of the noise."""
     finite = [group for group in groups if math.isfinite(group.noise)]
     least = _NOTABLE_SHARE * sum(group.noise for group in finite)
@@ -77,7 +81,7 @@ def _noisiest_notable(groups: Sequence[Group], done: set[str]) -> Group | None:
     return max(notable, key=lambda group: group.noise, default=None)
 
 
-def _run_to_split(done: set[str], groups: Sequence[Group]) -> Group | None:
+def _run_to_split(done: Collection[str], groups: Sequence[Group]) -> Group | None:
     group = _noisiest_notable(groups, done)
     return group if group is not None and len(group.nodes) > 1 else None
 
