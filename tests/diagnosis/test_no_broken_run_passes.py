@@ -1,6 +1,7 @@
 """Runs that are broken in ways which a wide estimate of rounding, or an earlier fault, could hide."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -9,8 +10,9 @@ from onnxruntime import quantization
 
 import lowcast
 from benchmarks import faulty_backend, judge
-from lowcast.diagnosis.case import Case
+from lowcast.diagnosis.case import Case, Failure, Miss
 from lowcast.diagnosis.optimisers import locate_rewrite
+from lowcast.diagnosis.reproducer import Reproducer
 from lowcast.graph.load import load
 from lowcast.runtime.backends.command import Command
 from lowcast.runtime.backends.hosted import HostedOrt
@@ -211,3 +213,49 @@ def test_a_small_fault_does_not_inherit_the_effect_of_a_large_one_before_it(plan
     large, small = lowcast.diagnose(mlp(), samples(1, h0=(4, 16)), backend=backend).faults
     assert (large.nodes, small.nodes) == (("m0_MatMul",), ("h2_Tanh",))
     assert float(re.search(r"outputs at ([\d.]+) dB", small.detail)[1]) > 60
+
+
+def in_pieces(op):
+    return graph(f"(float[4,8] x) => (seq(float[1,8]) y) {{ a = {op}(x)  y = SplitToSequence(a) }}")
+
+
+@pytest.mark.parametrize("kind", ["nan", "tail", None])
+def test_a_fault_that_reaches_only_a_sequence(planted, kind):
+    faults = [{"node": "a_Tanh", "kind": kind}] if kind else []
+    result = lowcast.diagnose(in_pieces("Tanh"), samples(2, x=(4, 8)), backend=planted(*faults))
+    assert (result.verdict, result.nodes) == (("fail", ("a_Tanh",)) if kind else ("pass", ()))
+
+
+def test_a_nan_that_the_graph_puts_into_a_sequence(planted):
+    result = lowcast.diagnose(in_pieces("Sqrt"), samples(1, x=(4, 8)), backend=planted())
+    assert (result.verdict, result.stage, result.nodes) == ("fail", "graph", ("a_Sqrt",))
+
+
+def test_a_kernel_that_builds_a_sequence_wrongly(monkeypatch):
+    def call(self, words):
+        model, inputs, outputs = words[1:]
+        with np.load(inputs) as feed:
+            results = faulty_backend.session(onnx.load(model), []).run(None, dict(feed))
+        np.savez(outputs, *(each[::-1] if isinstance(each, list) else each for each in results))
+
+    monkeypatch.setattr(Command, "_call", call)
+    backend = "cmd:true {model} {inputs} {outputs}"
+    result = lowcast.diagnose(in_pieces("Tanh"), samples(1, x=(4, 8)), "out", backend=backend)
+    assert (result.verdict, result.nodes) == ("fail", ("y_SplitToSequence",))
+    assert op_types(onnx.load("out/repro/model.onnx")) == ["SplitToSequence"]
+
+
+def test_the_reproducer_of_a_sequence_passes_on_a_sound_backend():
+    case = Case(load(in_pieces("Tanh")).model, {"x": normal(4, 8)})
+    failure = Failure(case, Miss("y", case.expected["y"], np.zeros(32, np.float32)))
+    Path("repro").mkdir()
+    Reproducer.of(failure, HostedOrt(60).script()).write(Path("repro"))
+    assert np.load("repro/expected.npz")["y"].shape == (32,)
+    assert run_reproducer("repro")[0] == 0
+
+
+def test_a_nan_that_the_graph_makes_inside_a_loop(planted):
+    text = """(float[4] x) => (float[4] y) { y = Loop(steps, , x) <body = b (int64 i, bool go, float[4] h)
+        => (bool more, float[4] next) { more = Identity(go)  a = Add(h, h)  r = Sqrt(a)  next = Neg(r) }> }"""
+    result = lowcast.diagnose(graph(text, steps=3), {"x": np.float32([1, 2, 3, 4])}, backend=planted())
+    assert (result.stage, result.nodes) == ("graph", ("r_Sqrt",))

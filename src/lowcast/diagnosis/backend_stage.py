@@ -284,15 +284,12 @@ def _is_too_far_to_judge(case: Case, outputs: Tensors, found: Examination) -> bo
         return False
     else:
         most = _DOUBTFUL_NOISE_IN_LOW_PRECISION
-    exact = {name: each.exact for name, each in case.exact.items() if isinstance(each.exact, np.ndarray)}
-    far = [name for name, want in exact.items() if noise_between(want, outputs[name]) > most]
+    far = [name for name, each in case.exact.items() if noise_between(each.exact, outputs[name]) > most]
     return any(not case.expected[name].differs_only_at_ties(outputs[name]) for name in far)
 
 
 def _largest_error(want: Array, got: Array) -> float:
     """Each error is a share of its element's size plus a typical element's, so that a large channel hides no other."""
-    if not isinstance(want, np.ndarray):
-        return 0.0
     if want.shape != got.shape or not is_numeric(want):
         return 0.0 if np.array_equal(want, got) else math.inf
     sizes = np.nan_to_num(np.abs(want.astype(np.float64)), posinf=0)

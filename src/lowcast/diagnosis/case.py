@@ -2,18 +2,20 @@
 
 The oracle knows the true value of every tensor. So any part of the model, or one iteration of a loop, can be cut out
 and fed true values, and is then a case of its own. That is how faults are both confirmed and shrunk.
+
+An output that is no tensor, such as a sequence, is judged as one flat array, which is how backends hand it over.
 """
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import onnx_ir as ir
 
 from lowcast.evaluate.agreement import Agreement
-from lowcast.formats.arrays import Array, Tensors
+from lowcast.formats.arrays import Array, Tensors, is_float
 from lowcast.formats.floats import FLOAT32
 from lowcast.graph import walk
 from lowcast.graph.cut import cut, fixed_values, needs
@@ -23,6 +25,7 @@ from lowcast.graph.walk import name_of
 from lowcast.passes.masks import MASK_THRESHOLD
 from lowcast.runtime.arithmetic.integers import quantised_grids, quantiser_after
 from lowcast.runtime.backends.base import Backend
+from lowcast.runtime.backends.worker import flat
 from lowcast.runtime.observer import Observer
 from lowcast.runtime.oracle.estimate import Estimate, distance
 from lowcast.runtime.oracle.interpreter import Oracle
@@ -109,6 +112,12 @@ class Case:
         return self._exact_run[0]
 
     @property
+    def true_outputs(self) -> Tensors:
+        """The oracle's value for each output, in the output's own type."""
+        outputs = self.model.graph.outputs
+        return {name_of(value): in_own_type(self.exact[name_of(value)].exact, value) for value in outputs}
+
+    @property
     def exact(self) -> dict[str, Estimate]:
         """The outputs, with no allowance for the rounding of earlier nodes."""
         return self._exact_run[1]
@@ -116,7 +125,7 @@ class Case:
     @cached_property
     def expected(self) -> dict[str, Estimate]:
         """The outputs, with an allowance for all the rounding on the way to them."""
-        return self.oracle.estimate(self.sample, self._draws)
+        return _as_arrays(self.oracle.estimate(self.sample, self._draws))
 
     def compare_given(self, seen: Seen) -> list[Miss]:
         """Pair each seen tensor, right or wrong, with its exact value given the backend's values for earlier ones."""
@@ -137,8 +146,7 @@ class Case:
 
     def noise_of(self, outputs: Tensors) -> float:
         """Noise over signal in the output that is furthest from its exact value."""
-        exact = {name: each.exact for name, each in self.exact.items() if isinstance(each.exact, np.ndarray)}
-        return max((noise_between(want, outputs[name]) for name, want in exact.items()), default=0.0)
+        return max((noise_between(each.exact, outputs[name]) for name, each in self.exact.items()), default=0.0)
 
     # Running on a backend
 
@@ -193,10 +201,12 @@ class Case:
         nodes = [node for node in self.nodes if node in members]
 
         def leaves(value: ir.Value) -> bool:
+            if value.is_graph_output():
+                return True
             readers = self._readers.get(value)
-            return value.is_graph_output() or not readers or not members.issuperset(readers)
+            return value.name in self.truth and (not readers or not members.issuperset(readers))
 
-        results = [value for node in nodes for value in walk.outputs_of(node) if value.name in self.truth]
+        results = [value for node in nodes for value in walk.outputs_of(node)]
         return self._cut(nodes, list(filter(leaves, results)), self.truth)
 
     def iteration(self, body: ir.Graph, index: int) -> "Case | None":
@@ -214,7 +224,7 @@ class Case:
         def record(name: str, estimate: Estimate) -> None:
             nonlocal count
             if name in values and name not in self.truth and isinstance(estimate.exact, np.ndarray):
-                latest[name] = _in_own_type(estimate.exact, values[name])
+                latest[name] = in_own_type(estimate.exact, values[name])
             if name == last_result:
                 if index in (count, -1):
                     runs[index] = dict(latest)
@@ -227,7 +237,7 @@ class Case:
 
     def _cut(self, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], truth: Tensors) -> "Case":
         fed = [value for value in needs(nodes) if not value.is_initializer()]
-        shapes = {name_of(value): truth[name_of(value)].shape for value in (*fed, *outputs)}
+        shapes = {name_of(value): truth[name_of(value)].shape for value in (*fed, *outputs) if value.name in truth}
         frozen = {name_of(value): truth[name_of(value)] for value in fed if value in self._fixed}
         model = cut(self.model, nodes, outputs, shapes, frozen)
         return Case(model, {name_of(value): truth[name_of(value)] for value in model.graph.inputs})
@@ -239,9 +249,9 @@ class Case:
         def keep(name: str, estimate: Estimate) -> None:
             value = self.values.get(name)
             if value is not None and value.graph is self.model.graph and isinstance(estimate.exact, np.ndarray):
-                truth[name] = _in_own_type(estimate.exact, value)
+                truth[name] = in_own_type(estimate.exact, value)
 
-        return truth, self.oracle.estimate(self.sample, 0, keep)
+        return truth, _as_arrays(self.oracle.estimate(self.sample, 0, keep))
 
     @property
     def _draws(self) -> int:
@@ -292,10 +302,12 @@ def _following(seen: Seen, judge: Callable[[Miss], None]) -> Callable[[str, Esti
     def hook(name: str, estimate: Estimate) -> Array | None:
         occurrence = counts[name]
         counts[name] += 1
-        if occurrence >= len(seen.get(name, ())) or not isinstance(estimate.exact, np.ndarray):
+        if occurrence >= len(seen.get(name, ())):
             return None
         got = seen[name][occurrence]
-        judge(Miss(name, estimate, got, occurrence))
+        judge(Miss(name, _as_array(estimate), got, occurrence))
+        if not isinstance(estimate.exact, np.ndarray):  # a flat array cannot take a sequence's place
+            return None
         if got.shape != estimate.exact.shape and estimate.draws is not None:
             return None
         return got.astype(estimate.exact.dtype, copy=False)
@@ -303,8 +315,26 @@ def _following(seen: Seen, judge: Callable[[Miss], None]) -> Callable[[str, Esti
     return hook
 
 
-def _in_own_type(array: Array, value: ir.Value) -> Array:
-    return array.astype(value.dtype.numpy()) if value.dtype else array
+def _as_arrays(outputs: dict[str, Estimate]) -> dict[str, Estimate]:
+    return {name: _as_array(estimate) for name, estimate in outputs.items()}
+
+
+def _as_array(estimate: Estimate) -> Estimate:
+    """Join the estimate of a sequence, a map or an absent optional into that of one flat array."""
+    if isinstance(estimate.exact, np.ndarray):
+        return estimate
+    exact = flat(estimate.exact)
+    draws = tuple(map(flat, estimate.draws or ()))
+    has_unknown_format = is_float(exact.dtype) and estimate.number_format is None
+    if estimate.draws is None or has_unknown_format or any(draw.shape != exact.shape for draw in draws):
+        return Estimate(exact, None)
+    return replace(estimate, exact=exact, draws=draws)
+
+
+def in_own_type(array: Array, value: ir.Value) -> Array:
+    """One of the oracle's arrays as the model stores it, where it may overflow."""
+    with np.errstate(over="ignore"):
+        return array.astype(value.dtype.numpy()) if value.dtype else array
 
 
 def _loses_its_quantisers(node: ir.Node, chosen: Collection[ir.Node]) -> bool:

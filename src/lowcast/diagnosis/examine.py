@@ -118,7 +118,7 @@ def _is_same_run(case: Case, outputs: Tensors, shown: Tensors) -> bool:
         return False
     for name, expected in case.expected.items():
         got = outputs[name]
-        if isinstance(expected.exact, np.ndarray) and is_numeric(got) and got.shape == expected.exact.shape:
+        if is_numeric(got) and got.shape == expected.exact.shape:
             beyond_rounding = distance(shown[name], got) > expected.tolerance
             if (beyond_rounding & (got == got)).any():
                 return False

@@ -150,8 +150,8 @@ def _noisier_than(least: float, backend: Backend) -> Trial:
             got = backend.open(case.model)(case.sample)
         except LaunchError:
             return None
-        for name in filter(case.truth.__contains__, got):
-            if noise_between(case.exact[name].exact, got[name]) > least:
+        for name, each in case.exact.items():
+            if noise_between(each.exact, got[name]) > least:
                 return Failure(case, Miss(name, case.expected[name], got[name]))
         return None
 

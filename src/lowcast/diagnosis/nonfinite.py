@@ -7,12 +7,13 @@ have served, the kernel is at fault. Otherwise any backend could do the same, an
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
-from lowcast.diagnosis.case import Case, Failure, Miss, Trial
+from lowcast.diagnosis.case import Case, Failure, Miss, Trial, in_own_type
 from lowcast.diagnosis.causes import SUMS
 from lowcast.diagnosis.finding import Fault, list_nodes
 from lowcast.diagnosis.locate import Located
@@ -25,6 +26,7 @@ from lowcast.graph.ops import op
 from lowcast.graph.walk import name_of
 from lowcast.runtime.backends.base import Backend
 from lowcast.runtime.backends.remote import Remote
+from lowcast.runtime.backends.worker import flat
 from lowcast.runtime.oracle.estimate import Estimate, distance
 from lowcast.runtime.oracle.rounding import APPROXIMATED
 from lowcast.support.errors import LaunchError
@@ -43,7 +45,7 @@ def broken_outputs(case: Case, outputs: Tensors) -> list[str]:
     broken = []
     for name, got in outputs.items():
         exact = case.exact[name].exact
-        if is_float(got.dtype) and isinstance(exact, np.ndarray):
+        if is_float(got.dtype):
             rightly_infinite = got == exact if got.shape == exact.shape else False
             if (~np.isfinite(got) & ~np.asarray(rightly_infinite)).any():
                 broken.append(name)
@@ -107,7 +109,7 @@ def _breaking_on(backend: Backend) -> Trial:
 
 def _exact_values(case: Case) -> Tensors:
     """Every tensor in float64, where `Case.truth` would already have overflowed or underflowed."""
-    exact = dict(case.sample)
+    exact = case.sample | {name: each.exact for name, each in case.exact.items()}
 
     def keep(name: str, estimate: Estimate) -> None:
         if name in case.truth:
@@ -166,14 +168,15 @@ def _cause_in_graph(node: ir.Node, result: ir.Value, size: float) -> tuple[str, 
 
 def _broken_without_rounding(case: Case, sample: str, output: str) -> Fault:
     """Blame the first node on the way to an output whose true result is NaN, or too large for its type."""
+    is_nan = bool(np.isnan(case.true_outputs[output]).any())
+    broken = _in_order_of_breaking(case, np.isnan if is_nan else np.isinf)
     name = output
     while name in case.values and (node := case.values[name].producer()) is not None:
-        inputs = [name_of(value) for value in walk.outer_reads(node) if value.name in case.truth]
-        floats = [each for each in inputs if is_float(case.truth[each].dtype)]
-        with_nan = [each for each in floats if np.isnan(case.truth[each]).any()]
-        with_infinity = [each for each in floats if np.isinf(case.truth[each]).any()]
-        is_nan = bool(np.isnan(case.truth[name]).any())
-        earlier = with_nan if is_nan else with_infinity
+        inner_results = [value for body in walk.subgraphs(node) for value in body.outputs]
+        sources = {value.name for value in (*walk.outer_reads(node), *inner_results)}
+        # In a loop, a node's inputs may break only later, as a consequence.
+        before = broken[: broken.index(name)] if name in broken else broken
+        earlier = [each for each in before if each in sources]
         if not earlier:
             cause = "different result" if is_nan else "overflow"
             what = "NaN" if is_nan else "a result too large for its type"
@@ -182,3 +185,16 @@ def _broken_without_rounding(case: Case, sample: str, output: str) -> Fault:
         name = earlier[0]
     detail = f"The input '{name}' is not finite, and so neither is '{output}'. Fix or remove the sample."
     return Fault("graph", (), "different result", detail, sample=sample)
+
+
+def _in_order_of_breaking(case: Case, is_broken: Callable[[Array], Array]) -> list[str]:
+    """The inputs and results, those in subgraphs too, whose true value has a broken element in its own type."""
+    names = [name for name, array in case.sample.items() if is_float(array.dtype) and is_broken(array).any()]
+
+    def record(name: str, estimate: Estimate) -> None:
+        array = flat(estimate.exact)
+        if name in case.values and is_float(array.dtype) and is_broken(in_own_type(array, case.values[name])).any():
+            names.append(name)
+
+    case.oracle.exact(case.sample, record)
+    return list(dict.fromkeys(names))

@@ -14,8 +14,8 @@ from lowcast.data.writers import write_npz
 from lowcast.diagnosis.case import Failure, Miss
 from lowcast.formats.arrays import Tensors, is_numeric
 from lowcast.graph.save import data_path, save
-from lowcast.graph.walk import name_of
 from lowcast.runtime.backends.portable import feeder, with_portable_io
+from lowcast.runtime.backends.remote import sequence_outputs
 from lowcast.runtime.oracle.estimate import Estimate, distance
 from lowcast.support.files import write_text
 
@@ -31,12 +31,16 @@ import numpy as np
 
 # By output: the rtol and atol that rounding explains, and the elements so near a tie that they may go either way.
 BOUNDS = {bounds!r}
+# These outputs are sequences, and each is compared as one flat array.
+SEQUENCES = {sequences!r}
 
 here = Path(__file__).resolve().parent
 results, expected = run(str(here / "model.onnx"), here / "inputs.npz"), np.load(here / "expected.npz")
 faulty = False
 for index, (name, (rtol, atol, ties)) in enumerate(BOUNDS.items()):
     want, got = expected[name], results[name if name in results else f"arr_{{index}}"]
+    if name in SEQUENCES:
+        got = np.concatenate([np.ravel(item) for item in got] or [[]])
     if got.shape != want.shape:
         print(f"{{name!r}} has shape {{got.shape}} instead of {{want.shape}}")
         faulty = True
@@ -83,10 +87,9 @@ class Reproducer:
         bounds = {
             name: _bounds(estimate, miss)
             for name, estimate in case.expected.items()
-            if name in case.truth and (estimate.draws is not None or (miss and miss.tensor == name))
+            if estimate.draws is not None or (miss and miss.tensor == name)
         }
-        expected = {name: case.truth[name] for name in map(name_of, case.model.graph.outputs) if name in case.truth}
-        return cls(case.model, case.sample, expected, bounds, backend)
+        return cls(case.model, case.sample, case.true_outputs, bounds, backend)
 
     def write(self, folder: Path) -> None:
         model = with_portable_io(self.model)
@@ -94,7 +97,8 @@ class Reproducer:
         write_npz(folder / "inputs.npz", feeder(model)(self.inputs))
         write_npz(folder / "expected.npz", self.expected)
         bounds = {name: tuple(each) for name, each in self.bounds.items()}
-        write_text(folder / "repro.py", _SCRIPT.format(backend=self.backend, bounds=bounds))
+        script = _SCRIPT.format(backend=self.backend, bounds=bounds, sequences=sequence_outputs(model))
+        write_text(folder / "repro.py", script)
 
 
 def _bounds(estimate: Estimate, miss: Miss | None) -> Bounds:

@@ -139,7 +139,8 @@ def _sliced(case: Case, windows: Windows) -> Case | None:
     try:
         truth = Case(model, sample).truth
         for value in model.graph.outputs:
-            value.shape = ir.Shape(truth[name_of(value)].shape)
+            if value.name in truth:  # a sequence has no one shape
+                value.shape = ir.Shape(truth[name_of(value)].shape)
         infer_types(model, "")
     except LowcastError:
         return None

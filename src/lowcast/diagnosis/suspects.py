@@ -18,6 +18,7 @@ from lowcast.graph import walk
 from lowcast.graph.cut import ancestors, needs
 from lowcast.graph.ops import is_heavy, op
 from lowcast.graph.walk import name_of
+from lowcast.runtime.backends.worker import flat
 from lowcast.runtime.oracle.estimate import Estimate
 from lowcast.support.errors import RunError
 
@@ -145,7 +146,7 @@ def _effect(suspect: Suspect) -> float:
         return None if miss is None else _with_error_of(miss, estimate.exact)
 
     try:
-        moved = case.oracle.exact(case.sample, plant)
+        moved = {name: flat(result) for name, result in case.oracle.exact(case.sample, plant).items()}
     except (RunError, ValueError):  # the error took an index or a shape with it
         return math.inf
     if not any(exact.wrong(moved[name]).any() for name, exact in case.exact.items()):

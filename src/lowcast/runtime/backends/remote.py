@@ -92,7 +92,14 @@ class _FileRunner:
                 "crash", f"{self._backend.name} did not write '{missing[0]}'. It must write every output."
             )
         self._backend.has_worked = True
+        for name in sequence_outputs(self._model):  # numpy.savez stacks a list of arrays
+            results[name] = results[name].ravel()
         return {name: results[name] for name in names}
+
+
+def sequence_outputs(model: ir.Model) -> list[str]:
+    """The names of the outputs that are sequences of tensors."""
+    return [name_of(value) for value in model.graph.outputs if isinstance(value.type, ir.SequenceType)]
 
 
 def stop(process: "subprocess.Popen[Any]") -> None:
