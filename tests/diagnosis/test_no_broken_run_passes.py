@@ -259,3 +259,17 @@ def test_a_nan_that_the_graph_makes_inside_a_loop(planted):
         => (bool more, float[4] next) { more = Identity(go)  a = Add(h, h)  r = Sqrt(a)  next = Neg(r) }> }"""
     result = lowcast.diagnose(graph(text, steps=3), {"x": np.float32([1, 2, 3, 4])}, backend=planted())
     assert (result.stage, result.nodes) == ("graph", ("r_Sqrt",))
+
+
+def test_a_number_where_the_exact_output_is_nan_does_not_pass(monkeypatch):
+    def call(self, words):
+        inputs, outputs = words[2:]
+        with np.load(inputs) as feed:
+            np.savez(outputs, np.sqrt(np.maximum(feed["x"], 0)))
+
+    monkeypatch.setattr(Command, "_call", call)
+    model = graph("(float[2] x) => (float[2] y) { y = Sqrt(x) }")
+    data = [{"x": np.float32([1, 2])}, {"x": np.float32([1, -2])}]
+    result = lowcast.diagnose(model, data, backend="cmd:true {model} {inputs} {outputs}")
+    assert (result.verdict, result.faults) == ("unverified", ())
+    assert "On sample 1 the exact outputs hold NaN" in result.notes[0]

@@ -22,7 +22,7 @@ from lowcast.diagnosis.case import Case, Miss, Seen, noise_between
 from lowcast.diagnosis.examine import Examination, examine
 from lowcast.diagnosis.finding import MOST_FAULTS, Fault, Findings, list_nodes
 from lowcast.diagnosis.locate import Located, locate_hidden, locate_launch_error, locate_suspects
-from lowcast.diagnosis.nonfinite import broken_outputs, trace_non_finite
+from lowcast.diagnosis.nonfinite import broken_outputs, has_number_for_nan, trace_non_finite
 from lowcast.diagnosis.optimisers import NO_SATURATION, blame_optimisers, locate_rewrite
 from lowcast.diagnosis.reproducer import Reproducer
 from lowcast.diagnosis.shrink_tensors import shrink_tensors
@@ -99,6 +99,8 @@ class _Evidence:
         """By tensor, the largest error that an examination has shown to be rounding."""
         self._unjudged_noise: dict[str, float] = {}
         """By sample, the noise of outputs that could not be judged."""
+        self._undefined_samples: list[str] = []
+        """The samples on which the backend gave a number where the exact output is NaN."""
         self._has_crashed = False
 
     def add_sample(self, sample: Tensors, label: str) -> bool:
@@ -110,6 +112,8 @@ class _Evidence:
         except LaunchError as error:
             return self._add_launch_error(case, label, error)
         outputs = case.outputs_in(seen)
+        if has_number_for_nan(case, outputs):
+            self._undefined_samples.append(label)
         if not self._is_unusual(case, seen):
             return True
 
@@ -135,17 +139,25 @@ class _Evidence:
         return all(each.nodes for each in self.located)
 
     def doubts(self) -> tuple[str, ...]:
-        if not self._unjudged_noise:
-            return ()
+        doubts = []
+        if self._undefined_samples:
+            doubts.append(
+                f"On {some_of(self._undefined_samples)} the exact outputs hold NaN where the backend gives numbers, "
+                "so there is nothing to judge those by."
+            )
+        if self._unjudged_noise:
+            doubts.append(self._doubt_about_noise())
+        return tuple(doubts)
+
+    def _doubt_about_noise(self) -> str:
         noise = max(self._unjudged_noise.values())
         how_far = f"agree with the exact ones to only {decibels(noise):.1f} dB"
         if math.isinf(noise):
             how_far = "are nothing like the exact ones"
-        doubt = (
+        return (
             f"On {some_of(self._unjudged_noise)} the outputs {how_far}. Rounding alone could move this model's "
             "outputs as far, so the estimate of its error is too wide to judge the backend by."
         )
-        return (doubt,)
 
     def _launch(self, sample: Tensors) -> Seen:
         if self._run_showing_guilty is not None:

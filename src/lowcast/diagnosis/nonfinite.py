@@ -52,6 +52,16 @@ def broken_outputs(case: Case, outputs: Tensors) -> list[str]:
     return broken
 
 
+def has_number_for_nan(case: Case, outputs: Tensors) -> bool:
+    """Whether an output is finite where the exact one is NaN. ONNX leaves that open, so it is not right or wrong."""
+    for name, got in outputs.items():
+        exact = case.exact[name].exact
+        is_comparable = is_float(got.dtype) and is_float(exact.dtype) and got.shape == exact.shape
+        if is_comparable and (np.isnan(exact) & np.isfinite(got)).any():
+            return True
+    return False
+
+
 def trace_non_finite(case: Case, sample: str, backend: Remote, outputs: Tensors) -> Fault | Located:
     """A fault of the graph, or else a located fault of the backend."""
     whole = _breakage(case, outputs)
