@@ -154,6 +154,8 @@ def _conditions(node: ir.Node, operands: Sequence[Any], result: Any) -> list[Any
     """What must hold of the sizes for the node's loops to stay within its first operand."""
     if op(node) == "TopK":
         return [tirx.LE(new, old) for new, old in zip(result.ty.shape, operands[0].ty.shape, strict=True)]
+    if op(node) in ("ArgMax", "ArgMin"):
+        return [tirx.LT(tirx.const(0, "int64"), operands[0].ty.shape[node.attributes.get_int("axis") or 0])]
     if op(node) == "Pad" and node.attributes.get_string("mode") in ("reflect", "wrap"):
         return _longer_than_pads(list(operands[0].ty.shape), *operands[1:])
     return []

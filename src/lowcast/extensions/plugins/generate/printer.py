@@ -57,6 +57,8 @@ _TEMPLATES = {
     **dict.fromkeys(("likely", "guarded", "trusted"), "{0}"),
 }
 _FLOAT_TEMPLATES = {
+    "Min": "minimum<{type}>({0}, {1})",
+    "Max": "maximum<{type}>({0}, {1})",
     "Mod": "fmod({0}, {1})",
     "FloorDiv": "floor({0} / {1})",
     "FloorMod": "({0} - floor({0} / {1}) * {1})",

@@ -90,6 +90,10 @@ struct Half {
 template <class T> LOWCAST_INLINE T least(T a, T b) { return a < b ? a : b; }
 template <class T> LOWCAST_INLINE T most(T a, T b) { return a > b ? a : b; }
 
+// The same for a model's values, where a NaN on either side is the result. `least` and `most` keep only the second's.
+template <class T> LOWCAST_INLINE T minimum(T a, T b) { return a != a ? a : least(a, b); }
+template <class T> LOWCAST_INLINE T maximum(T a, T b) { return a != a ? a : most(a, b); }
+
 // Integer division that cannot trap.
 template <class T> LOWCAST_INLINE T quotient(T a, T b) {
   return b == 0 ? T(0) : std::is_signed<T>::value && b == T(-1) ? T(0 - uint64_t(a)) : T(a / b);
@@ -112,8 +116,8 @@ LOWCAST_INLINE Index take_last(Index& position, Index extent) {
 // The ways in which a reduction can combine its elements in any order.
 struct Sum { template <class T> LOWCAST_INLINE T of(T a, T b) { return T(a + b); } };
 struct Product { template <class T> LOWCAST_INLINE T of(T a, T b) { return T(a * b); } };
-struct Least { template <class T> LOWCAST_INLINE T of(T a, T b) { return least(a, b); } };
-struct Most { template <class T> LOWCAST_INLINE T of(T a, T b) { return most(a, b); } };
+struct Least { template <class T> LOWCAST_INLINE T of(T a, T b) { return minimum(a, b); } };
+struct Most { template <class T> LOWCAST_INLINE T of(T a, T b) { return maximum(a, b); } };
 
 enum Fault { kNoFault, kOutOfRange, kOutOfMemory };
 

@@ -6,6 +6,8 @@ from typing import Any
 from lowcast.extensions.plugins.generate.definitions import elementwise, indexing, lines, products, resize, signals
 
 DEFINITIONS: dict[str, Callable[..., Any]] = {
+    "ArgMax": lines.arg_max,
+    "ArgMin": lines.arg_min,
     "BitCast": elementwise.bit_cast,
     "CenterCropPad": indexing.center_crop_pad,
     "Col2Im": products.col2im,

@@ -1,7 +1,7 @@
 """Ops that work on whole lines or matrices of a tensor: scans, selection, norms and determinants."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tvm import te, tirx
@@ -42,6 +42,16 @@ def log_cum_sum_exp(attributes: Attributes, data: Tensor) -> Tensor:
         return tirx.max(a, b) + tirx.log1p(tirx.exp(-gap))
 
     return _scan(attributes, data, axis_of(attributes, data.ndim), log_add_exp, -math.inf)
+
+
+def arg_max(attributes: Attributes, data: Tensor) -> Tensor:
+    beats = tirx.GE if attributes.get("select_last_index") else tirx.GT
+    return _position_of_best(attributes, data, beats, tirx.min_value(data.dtype))
+
+
+def arg_min(attributes: Attributes, data: Tensor) -> Tensor:
+    beats = tirx.LE if attributes.get("select_last_index") else tirx.LT
+    return _position_of_best(attributes, data, beats, tirx.max_value(data.dtype))
 
 
 def top_k(attributes: Attributes, data: Tensor, count: Any = None) -> list[Tensor]:
@@ -90,6 +100,27 @@ def lp_normalization(attributes: Attributes, x: Tensor) -> Tensor:
         return tirx.Select(tirx.EQ(total, tirx.const(0, x.dtype)), total, x(*at) / norm)
 
     return te.compute(x.shape, element)
+
+
+def _position_of_best(attributes: Attributes, data: Tensor, beats: Callable[[Expr, Expr], Expr], worst: Expr) -> Tensor:
+    """A NaN beats nothing, and a line in which nothing beats `worst` gives 0. TVM's own would give -1 for it."""
+    axis = axis_of(attributes, data.ndim)
+    along = te.reduce_axis((0, data.shape[axis]))
+
+    def better(best: Sequence[Expr], new: Sequence[Expr]) -> tuple[Expr, Expr]:
+        """Each candidate is a position and a value."""
+        wins = beats(new[1], best[1])
+        return tirx.Select(wins, new[0], best[0]), tirx.Select(wins, new[1], best[1])
+
+    def best_in_line(*at: Expr) -> Expr:
+        search = te.comm_reducer(better, lambda *_: (index(0), worst))
+        return search((along.var.astype("int64"), data(*at[:axis], along, *at[axis:])), axis=along)
+
+    others = [*data.shape[:axis], *data.shape[axis + 1 :]]
+    positions, _ = te.compute(others, best_in_line)
+    if attributes["keepdims"]:
+        return te.compute(with_item(data.shape, axis, index(1)), lambda *at: positions(*at[:axis], *at[axis + 1 :]))
+    return te.compute(others, lambda *at: positions(*at))
 
 
 def _scan(
