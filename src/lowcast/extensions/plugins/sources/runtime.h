@@ -90,9 +90,15 @@ struct Half {
 template <class T> LOWCAST_INLINE T least(T a, T b) { return a < b ? a : b; }
 template <class T> LOWCAST_INLINE T most(T a, T b) { return a > b ? a : b; }
 
-// The same for a model's values, where a NaN on either side is the result. `least` and `most` keep only the second's.
-template <class T> LOWCAST_INLINE T minimum(T a, T b) { return a != a ? a : least(a, b); }
-template <class T> LOWCAST_INLINE T maximum(T a, T b) { return a != a ? a : most(a, b); }
+// One of two results that are equal unless one is a NaN. Joining their bits keeps a NaN, and needs no branch.
+template <class T> LOWCAST_INLINE T either(T a, T b) {
+  if constexpr (std::is_same<T, float>::value) return bits_as<float>(bits_as<uint32_t>(a) | bits_as<uint32_t>(b));
+  else return a != a ? a : b;
+}
+
+// `least` and `most` keep only their second operand's NaN. For a model's values, a NaN on either side is the result.
+template <class T> LOWCAST_INLINE T minimum(T a, T b) { return either(least(a, b), least(b, a)); }
+template <class T> LOWCAST_INLINE T maximum(T a, T b) { return either(most(a, b), most(b, a)); }
 
 // Integer division that cannot trap.
 template <class T> LOWCAST_INLINE T quotient(T a, T b) {
