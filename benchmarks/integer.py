@@ -133,4 +133,4 @@ TABLES = {
 }
 
 if __name__ == "__main__":
-    main(__doc__, TABLES, FIVE)
+    main(__doc__, TABLES, (*FIVE, "dinov2"))

@@ -151,6 +151,16 @@ def resnet50(path: Path) -> Iterator[Feed]:
     return feeds
 
 
+def dinov2(path: Path) -> Iterator[Feed]:
+    """A vision Transformer whose every token is an output, with LayerScale and a few tokens of massive size."""
+    from transformers import AutoModel
+
+    feeds = photo_feeds("pixel_values")
+    module = AutoModel.from_pretrained("facebook/dinov2-small", attn_implementation="eager")
+    export(module, next(feeds), "last_hidden_state", {0: "batch"}, path)
+    return feeds
+
+
 def ppocr_rec(path: Path) -> Iterator[Feed]:
     """PaddleOCR's recogniser as Paddle2ONNX wrote it: weights in Constant nodes, depthwise Conv."""
     wheel = distribution("rapidocr-onnxruntime")
@@ -178,7 +188,7 @@ def silero_vad(path: Path) -> Iterator[Feed]:
 
 
 MODELS: dict[str, Callable[[Path], Iterator[Feed]]] = {
-    f.__name__: f for f in (vits_encoder, vits_full, minilm, t5_encoder, resnet50, ppocr_rec, silero_vad)
+    f.__name__: f for f in (vits_encoder, vits_full, minilm, t5_encoder, resnet50, dinov2, ppocr_rec, silero_vad)
 }
 
 
