@@ -4,7 +4,7 @@ In this normal form:
 - there are no local functions, no dense Constant nodes, and no CastLike whose type is known;
 - nodes are in topological order, and names are unique across all graphs;
 - no initializer is an input, and each output of a subgraph has a node of its own;
-- values are typed, and no size is -1 or "?".
+- values are typed, no size is -1 or "?", and only the model's own inputs and outputs name their axes.
 """
 
 import onnx_ir as ir
@@ -33,6 +33,7 @@ def normalise(model: ir.Model, label: str) -> None:
     _lift_constants(editor)
     _give_outputs_nodes(editor)
     _open_dimensions(model)
+    _drop_inner_dimension_names(model)
     infer_types(model, label)
     _resolve_cast_like(model)
 
@@ -135,6 +136,14 @@ def _open_dimensions(model: ir.Model) -> None:
     for value in walk.values(model.graph):
         if value.shape is not None and value.const_value is None and any(map(_means_any, value.shape)):
             value.shape = ir.Shape([None if _means_any(size) else size for size in value.shape])
+
+
+def _drop_inner_dimension_names(model: ir.Model) -> None:
+    """Exporters reuse names between branches and across a loop's turns, and a runtime would believe them."""
+    ports = {*model.graph.inputs, *model.graph.outputs}
+    for value in walk.values(model.graph):
+        if value not in ports and value.shape is not None and not value.shape.is_static():
+            value.shape = ir.Shape([size if isinstance(size, int) else None for size in value.shape])
 
 
 def _means_any(size: int | ir.SymbolicDim) -> bool:

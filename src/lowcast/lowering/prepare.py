@@ -14,6 +14,7 @@ from lowcast.graph.opset import at_opset, opset_of
 from lowcast.graph.schemas import first_opset_taking, is_float32
 from lowcast.graph.tensors import dtype_of
 from lowcast.graph.walk import name_of
+from lowcast.lowering.dimensions import renaming_note, true_dimensions
 from lowcast.lowering.draft import Draft
 from lowcast.lowering.request import Request
 from lowcast.lowering.rules.overflow import HEADROOM
@@ -35,12 +36,14 @@ _SAME_DB = 0.5
 def first_draft(source: ir.Model, request: Request, evaluator: Evaluator | None) -> Draft:
     """Return the prepared float32 model, with a plan that lowers all of it."""
     plan = _outline(source, request)
+    plan = replace(plan, dimensions=true_dimensions(source, request.emulator.literal, evaluator))
+    notes = (renaming_note(plan.dimensions),) if plan.dimensions else ()
     prepared = prepare(source, plan)
     if evaluator is not None and plan.masks and _changes_outputs(prepared, source, request.emulator.literal, evaluator):
         plan = replace(plan, masks={})
         note = "Masks keep their values, since smaller ones change the output, as where a whole row is masked."
-        return Draft(plan, Lazy.of(prepare(source, plan)), notes=(note,))
-    return Draft(plan, Lazy.of(prepared))
+        return Draft(plan, Lazy.of(prepare(source, plan)), notes=(*notes, note))
+    return Draft(plan, Lazy.of(prepared), notes=notes)
 
 
 def _outline(source: ir.Model, request: Request) -> Plan:

@@ -22,6 +22,7 @@ from lowcast.passes.adopt import adopt
 from lowcast.passes.batchnorm import can_fold, fold_batch_norms
 from lowcast.passes.casts import lower_types
 from lowcast.passes.compute_types import set_compute_types
+from lowcast.passes.dimensions import rename_dimensions
 from lowcast.passes.masks import soften_masks
 from lowcast.passes.quantise import opset_for, quantise, quantised_nodes
 from lowcast.passes.rescale import rescale
@@ -106,6 +107,10 @@ def _all_passes(source: ir.Model, plan: Plan) -> Iterator[Step]:
 def _preparing_passes(source: ir.Model, plan: Plan) -> Iterator[Step]:
     model = at_opset(source, plan.opset)
     yield "raise_opset", model
+    if plan.dimensions:
+        _require(plan.dimensions, set(map(name_of, [*model.graph.inputs, *model.graph.outputs])), "input or output")
+        rename_dimensions(model, plan.dimensions)
+        yield "rename_dimensions", model
     tidy(model)
     yield "tidy", model
     foldable = {name_of(node) for node in walk.nodes(model.graph) if can_fold(node)}

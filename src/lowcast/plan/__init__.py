@@ -26,6 +26,14 @@ class Choice(Document):
 
 
 @dataclass(frozen=True)
+class Dimensions(Document):
+    """New names for the axes of one input or output. An axis whose name is empty stays as it is."""
+
+    names: tuple[str, ...]
+    reason: str = ""
+
+
+@dataclass(frozen=True)
 class Rescale(Document):
     """A matrix op's operands are multiplied by these powers of two, and its result is divided back in float32."""
 
@@ -119,6 +127,9 @@ class Plan(Document):
 
     A plan without any is a plan of version 1.
     """
+    dimensions: Mapping[str, Dimensions] = field(default_factory=dict)
+    widens: tuple[str, ...] = ()
+    """The source's 16-bit float types that become float32 first, everywhere but at its inputs and outputs."""
 
     def __post_init__(self) -> None:
         for name in TABLES:
@@ -151,7 +162,7 @@ class Plan(Document):
         return load_plan(Path(path))
 
 
-TABLES = ("formats", "masks", "rescales", "nodes", "compute", "smoothing", "ranges", "weights")
+TABLES = ("formats", "dimensions", "masks", "rescales", "nodes", "compute", "smoothing", "ranges", "weights")
 """The fields of a plan that map names to entries."""
 
 

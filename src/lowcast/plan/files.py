@@ -26,6 +26,7 @@ from lowcast.targets.scheme import meanings_of
 
 VERSION = 2
 _FIELDS = [field.name for field in fields(Plan)]
+_ONLY_IF_USED = ("formats", "dimensions", "widens")
 _ONLY_FOR_QUANTISED = ("scheme", "smoothing", "ranges", "weights", "rest")
 
 
@@ -42,8 +43,8 @@ def as_document(plan: Plan) -> dict[str, Any]:
     document["folds"] = list(plan.folds)
     document["scheme"] = asdict(plan.scheme)
     document["rest"] = None if plan.rest is None else as_document(plan.rest)
-    if not plan.formats:
-        del document["formats"]
+    document["widens"] = list(plan.widens)
+    document = {key: value for key, value in document.items() if value or key not in _ONLY_IF_USED}
     if not _quantises(plan):
         document = {key: value for key, value in document.items() if key not in _ONLY_FOR_QUANTISED}
     return document
@@ -76,7 +77,8 @@ def load_plan(path: Path) -> Plan:
 def _without_arrays(entry: Any) -> dict[str, Any]:
     if isinstance(entry, Precision):
         return asdict(entry)
-    return {field: value for field, value in vars(entry).items() if not isinstance(value, np.ndarray)}
+    plain = {field: value for field, value in vars(entry).items() if not isinstance(value, np.ndarray)}
+    return {field: list(value) if isinstance(value, tuple) else value for field, value in plain.items()}
 
 
 def _quantises(plan: Plan) -> bool:

@@ -48,7 +48,7 @@ class OnnxRuntime:
         return "ort" if self.provider == CPU else f"ort:{self.provider}"
 
     def open(self, model: ir.Model) -> Runner:
-        return Session(with_portable_io(model), self.provider)
+        return Session(with_portable_io(model), self.provider, trusts_names=True)
 
 
 def literally(options: Any) -> None:
@@ -63,14 +63,26 @@ class _InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
 
 
 class Session:
-    """Weights go to the runtime as arrays, so opening one costs no serialising and has no 2 GB limit."""
+    """Weights go to the runtime as arrays, so opening one costs no serialising and has no 2 GB limit.
+
+    The runtime lets tensors share a buffer if their axes have the same names, and stops if the sizes then differ.
+    Only a session that `trusts_names` shows it the model's own, as a user's would.
+    """
 
     def __init__(
-        self, model: ir.Model, provider: str = CPU, configure: Callable[[Any], None] | None = None, **arguments: Any
+        self,
+        model: ir.Model,
+        provider: str = CPU,
+        configure: Callable[[Any], None] | None = None,
+        *,
+        trusts_names: bool = False,
+        **arguments: Any,
     ) -> None:
         self._feed = feeder(model)
         proto, weights = skeleton(model)
         _hoist_placeholders(proto)
+        if not trusts_names:
+            _name_axes_apart(proto)
         # The runtime drops weights that nothing reads, and then refuses to be given them.
         unread = {
             value.name for value in walk.constants(model.graph) if not value.uses() and not value.is_graph_output()
@@ -111,6 +123,15 @@ def _hoist_placeholders(proto: onnx.ModelProto) -> None:
             if graph.initializer[index].data_location == onnx.TensorProto.EXTERNAL:
                 proto.graph.initializer.append(graph.initializer[index])
                 del graph.initializer[index]
+
+
+def _name_axes_apart(proto: onnx.ModelProto) -> None:
+    """Give each named axis a name of its own, which is true of any model."""
+    infos = [info for graph in proto_graphs(proto.graph) for info in (*graph.input, *graph.value_info)]
+    for info in (*infos, *proto.graph.output):
+        for position, axis in enumerate(info.type.tensor_type.shape.dim):
+            if axis.dim_param:
+                axis.dim_param = f"{info.name}[{position}]"
 
 
 def _ort_value(tensor: ir.TensorProtocol) -> Any:
