@@ -18,7 +18,7 @@ from lowcast.diagnosis.checkpoints import CheckpointFigures, compare_checkpoints
 from lowcast.diagnosis.damage import Origin, TensorFigures
 from lowcast.diagnosis.survey import Survey, survey
 from lowcast.evaluate.evaluator import Evaluator, Metric
-from lowcast.evaluate.figures import Figures, output_figures
+from lowcast.evaluate.figures import Figures, RuntimeFigures, output_figures
 from lowcast.evaluate.tolerance import FLOAT32_TOLERANCE, Tolerance, tolerance_of_arrays, usual_tolerance
 from lowcast.evaluate.verdict import Measurement, Verdict, reasons_unverified, verdict_of
 from lowcast.graph import walk
@@ -31,6 +31,7 @@ from lowcast.runtime.backends.remote import DEFAULT_TIMEOUT
 from lowcast.runtime.choose import choose_backend
 from lowcast.runtime.emulator import Emulator
 from lowcast.runtime.tasks import open_executor
+from lowcast.runtime.timing import measure_speedup
 from lowcast.runtime.workload import SingleCall
 from lowcast.support.errors import InputError
 from lowcast.support.files import PathLike
@@ -57,6 +58,8 @@ class CompareResult:
     """Inner tensors, measured in the emulator on the few samples with the largest error."""
     origin: Origin | None
     notes: tuple[str, ...]
+    runtime: RuntimeFigures | None = None
+    """Set where the candidate ran on a real backend."""
     checkpoints: tuple[CheckpointFigures, ...] = ()
     """This and the next two are set only where two sets of checkpoints were compared."""
     last_good: str | None = None
@@ -142,6 +145,11 @@ def compare(
             f"In the emulator the candidate is within tolerance, so {runtime.name} is at fault, not the graph."
         )
 
+    in_runtime = None
+    if not is_emulated:
+        speedup = measure_speedup(runtime, trusted.model, tested.model, evaluator.workload)
+        in_runtime = RuntimeFigures(runtime.name, score.sqnr_db, speedup)
+
     worst = [samples[index] for index in score.worst_samples()[:_TRACED_SAMPLES]]
     broken = tolerance if graph_is_at_fault else None
     found = survey(trusted.model, tested.model, emulator, worst, broken, reference_emulator)
@@ -157,6 +165,7 @@ def compare(
         tensors=found.tensors,
         origin=found.origin,
         notes=(*notes, *found.notes, *arithmetic_notes(emulator, tested.model if runtime is emulator else None)),
+        runtime=in_runtime,
         _subject=f"{tested.label} against {trusted.label}",
         _survey=found,
     )

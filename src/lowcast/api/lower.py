@@ -7,6 +7,7 @@ from typing import cast
 
 from lowcast.api.command import command
 from lowcast.api.lowered import LowerResult, check_and_describe
+from lowcast.api.runtimes import NO_TARGET, with_runtime
 from lowcast.api.shared import check_outputs, emulator_for, tolerance_of
 from lowcast.data.samples import DataSource, Samples
 from lowcast.evaluate.evaluator import Evaluator, Metric, Reference
@@ -43,7 +44,7 @@ def lower(
     *,
     precision: str | None = None,
     data: DataSource | None = None,
-    target: PathLike = "generic",
+    target: PathLike = NO_TARGET,
     min_sqnr: float | None = None,
     min_cosine: float | None = None,
     metric: Metric | None = None,
@@ -73,6 +74,9 @@ def lower(
     applied and measured, and nothing is searched. Without `data` the verdict is "unverified". `scheduler` is the
     address of a Dask cluster to search on.
 
+    The result must also pass in the target's own runtime, where that is installed. With no `target` it must pass in
+    this machine's ONNX Runtime, while with "generic" the emulator alone judges it.
+
     The last five arguments are for a Paddle model: a saved one, or a live layer with its `input_spec`.
     """
     paddle = PaddleOptions(input_spec, paddle_python, black_list, white_list, keep_io_types)
@@ -92,6 +96,7 @@ def lower(
     if replayed is not None and any(shaping):
         raise InputError("A plan is replayed as it stands, so no option that shapes one can go with it. Edit the plan.")
     check_request(request)
+    request = with_runtime(request, target_given=target is not NO_TARGET)
 
     export = export_if_paddle(model, paddle, lower_io=request.lower_io, plan=replayed)
     source = export.source if export else load(cast(ModelSource, model))
@@ -114,7 +119,7 @@ def lower(
         if replayed is None:
             draft = lower_model(source.model, replace(request, widen=widen and reference.reachable), evaluator)
         else:
-            draft = replay(source.model, replayed, request.emulator, evaluator)
+            draft = replay(source.model, replayed, request, evaluator)
         draft = replace(draft, notes=(*executor.notes, *notes, *reference.notes, *draft.notes))
         return files.write(check_and_describe(draft, source, request, evaluator), source)
 

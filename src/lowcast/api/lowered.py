@@ -8,10 +8,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from lowcast.api.runtimes import runtime_figures, runtime_notes
 from lowcast.api.shared import arithmetic_notes
 from lowcast.diagnosis.survey import Survey, survey_later
 from lowcast.evaluate.evaluator import Evaluator
-from lowcast.evaluate.figures import Figures, output_figures
+from lowcast.evaluate.figures import Figures, RuntimeFigures, output_figures
 from lowcast.evaluate.rules import broken_rules
 from lowcast.evaluate.snapshot import Snapshot, mac_shares, snapshot_of
 from lowcast.evaluate.tolerance import Tolerance
@@ -48,6 +49,8 @@ class LowerResult:
     """The share of multiply-adds by operand type."""
     size: float
     """The result's bytes over the source's."""
+    runtime: RuntimeFigures | None
+    """None if the target names no runtime, or that is not installed."""
     plan: Plan
     sensitivity: tuple[Sensitivity, ...]
     curve: tuple[CurvePoint, ...]
@@ -70,9 +73,14 @@ class LowerResult:
 
 def check_and_describe(draft: Draft, source: Loaded, request: Request, evaluator: Evaluator | None) -> LowerResult:
     """Hold a finished lowering to ONNX's checker and the target's rules, and give its result. Nothing is written."""
+    if draft.lowered_for_second_target:
+        request = request.for_second_target()
     model, score, emulator, tolerance = draft.model.value, draft.score, request.emulator, request.tolerance
     measurements = tolerance.measure(score)
+    if draft.runtime_check is not None:
+        measurements += draft.runtime_check.measure(tolerance)
     notes = [
+        *runtime_notes(draft, request),
         *draft.notes,
         *request.pins.overruled_in(draft.plan),
         *_checker_notes(source.model, model),
@@ -94,6 +102,7 @@ def check_and_describe(draft: Draft, source: Loaded, request: Request, evaluator
         held_back=draft.held_back,
         macs=mac_shares(model, macs),
         size=_stored_bytes(model) / _stored_bytes(source.model),
+        runtime=runtime_figures(draft, source.model, request, evaluator),
         plan=draft.plan,
         sensitivity=draft.sensitivity,
         curve=draft.curve,

@@ -98,7 +98,7 @@ def _lower(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="OUT.onnx", required=True, help="its plan goes to OUT.plan.json")
     parser.add_argument("--precision", metavar="P", help="fp16, bf16, int8, int16, fp8 or int4")
     _data(parser, "; without it the result is unverified")
-    _target(parser)
+    _target(parser, "generic, checked in this machine's ONNX Runtime")
     _compute_types(parser)
     _tolerance(parser)
     _scheduler(parser)
@@ -242,8 +242,8 @@ def _scheduler(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster (default: in this process)")
 
 
-def _target(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--target", metavar="T", help="a built-in target or a TOML file (default: generic)")
+def _target(parser: argparse.ArgumentParser, default: str = "generic") -> None:
+    parser.add_argument("--target", metavar="T", help=f"a built-in target or a TOML file (default: {default})")
 
 
 def _compute_types(parser: argparse.ArgumentParser) -> None:

@@ -1,6 +1,6 @@
 """The plain numbers that results and reports give for a tensor, taken from its running `Agreement`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lowcast.evaluate.agreement import Agreement
 from lowcast.evaluate.score import Score
@@ -33,6 +33,17 @@ class Figures:
             wrong_shapes=found.wrong_shapes,
             top1=found.top1,
         )
+
+
+@dataclass(frozen=True)
+class RuntimeFigures:
+    """How a model did in a real runtime on this machine."""
+
+    backend: str
+    sqnr_db: float | None
+    """The worst output's. None without data, or if the model did not run."""
+    speedup: float | None = field(compare=False)
+    """The source's time over this model's, so below 1 it is slower. None if it could not be timed."""
 
 
 def output_figures(score: Score) -> tuple[Figures, ...]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import onnx_ir as ir
 
 from lowcast.evaluate.score import Score
+from lowcast.lowering.last_word import RuntimeCheck
 from lowcast.plan import Plan
 from lowcast.runtime.tasks import Lazy
 
@@ -42,6 +43,9 @@ class Draft:
     """The multiply-adds of one call, by node."""
     sensitivity: tuple[Sensitivity, ...] = ()
     curve: tuple[CurvePoint, ...] = ()
+    runtime_check: RuntimeCheck | None = None
+    """What the target's runtime made of the model, if there is one at hand."""
+    lowered_for_second_target: bool = False
     notes: tuple[str, ...] = ()
 
     def noting(self, *notes: str) -> "Draft":

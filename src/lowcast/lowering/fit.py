@@ -1,4 +1,4 @@
-"""Search a space on most of the samples, and verify the result on those that were held back."""
+"""Search a space on most of the samples, and verify the result on those held back, and in the runtime."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,12 +9,14 @@ from lowcast.evaluate.evaluator import Evaluator
 from lowcast.evaluate.score import Score
 from lowcast.evaluate.tolerance import Tolerance
 from lowcast.lowering.draft import CurvePoint, Draft, Sensitivity
+from lowcast.lowering.last_word import Runtime, RuntimeCheck, probes_for
+from lowcast.lowering.mend import search_in_runtime, widen_until_it_runs
 from lowcast.lowering.request import Request
-from lowcast.lowering.runtime_checks import keep_runnable
 from lowcast.lowering.search import Found, Goal, search
 from lowcast.lowering.sensitivity import BREAKS_WITH_OTHERS, ranked
-from lowcast.lowering.space import Group, Space
+from lowcast.lowering.space import Group, Space, Widened
 from lowcast.lowering.trials import Trials
+from lowcast.runtime.backends.ort import OnnxRuntime
 
 SpaceBuilder = Callable[[Draft, Request, Evaluator | None, Sequence[int]], Space]
 """Builds a space from what the given samples show."""
@@ -60,6 +62,8 @@ def fit(build_space: SpaceBuilder, draft: Draft, request: Request, evaluator: Ev
             f"The first plan fell short on the {len(split.held_back)} samples held back, so the search took them in "
             "too. The figures are no longer from unseen samples: check on more with `lowcast compare`."
         )
+    if searching and found.reached and evaluator is not None and _only_the_runtime_misses(result, request):
+        result = _searched_in_runtime(result, space, trials, found, split, request, evaluator)
     if not found.reached:
         best_db = max(map(goal.sqnr_db, trials.scores_on(goal.samples)), default=-math.inf)
         result = replace(result, notes=(_why_unreachable(space, request, best_db), *result.notes))
@@ -73,11 +77,15 @@ def fit(build_space: SpaceBuilder, draft: Draft, request: Request, evaluator: Ev
 def _verified(
     space: Space, trials: Trials, found: Found, split: Split, request: Request, evaluator: Evaluator | None
 ) -> Draft:
-    """Make sure that the runtime takes the plan, and score the very model that it gives."""
-    widened, notes = found.widened, list[str]()
-    if space.runs_in_onnxruntime:
-        widened, notes = keep_runnable(space, trials, widened, request.emulator, evaluator)
-    draft = replace(space.draft, plan=space.plan(widened), model=trials.model(widened)).noting(*notes)
+    """Make sure that the runtime takes the plan, and score the very model that it gives, there and in the emulator."""
+    widened = found.widened
+    check = _in_runtime(trials, widened, request, evaluator)
+    runtime = _runtime_to_satisfy(space, check, request)
+    if runtime is not None:
+        probes = probes_for(space.draft.model.value, request.emulator, evaluator)
+        widened = widen_until_it_runs(space, trials, widened, runtime, probes)
+        check = _in_runtime(trials, widened, request, evaluator)
+    draft = replace(space.draft, plan=space.plan(widened), model=trials.model(widened), runtime_check=check)
     if found.groups and not draft.sensitivity:
         groups = ranked(found.groups)
         sensitivity = (Sensitivity(each.nodes, decibels(each.noise), each.nodes[0] in widened) for each in groups)
@@ -85,7 +93,52 @@ def _verified(
     if evaluator is None:
         return replace(draft, held_back=False)
     score, held_back = _score_to_report(trials.final_score(widened), split, request.tolerance)
-    return replace(draft, score=score, held_back=draft.held_back and held_back)
+    if check is not None and check.score is not None:
+        check = replace(check, score=_score_to_report(check.score, split, request.tolerance)[0])
+    return replace(draft, score=score, runtime_check=check, held_back=draft.held_back and held_back)
+
+
+def _in_runtime(trials: Trials, widened: Widened, request: Request, evaluator: Evaluator | None) -> RuntimeCheck | None:
+    if request.runtime is None:
+        return None
+    return request.runtime.check(trials.model(widened).value, request.emulator, evaluator)
+
+
+def _runtime_to_satisfy(space: Space, check: RuntimeCheck | None, request: Request) -> Runtime | None:
+    """The runtime for which nodes may have to be widened before it runs the model at all."""
+    if check is None:
+        return Runtime(OnnxRuntime()) if space.runs_in_onnxruntime else None
+    return request.runtime if check.refusal is not None and request.second_target is None else None
+
+
+def _only_the_runtime_misses(draft: Draft, request: Request) -> bool:
+    """Whether to search in the runtime. A second target comes first, as it may mend the fault with no widening."""
+    check = draft.runtime_check
+    if check is None or check.score is None or draft.score is None or request.second_target is not None:
+        return False
+    return request.tolerance.met_by(draft.score) and check.objects(request.tolerance)
+
+
+def _searched_in_runtime(
+    first: Draft, space: Space, trials: Trials, found: Found, split: Split, request: Request, evaluator: Evaluator
+) -> Draft:
+    """Widen more until the runtime agrees, or return the first result. Held-back samples are taken in only at need."""
+    assert request.runtime is not None and first.runtime_check is not None
+    tolerance = request.tolerance
+    goals = [Goal(tolerance, split.tuning)]
+    if split.held_back:
+        goals.append(Goal(tolerance, split.tuning + split.held_back, also_alone=split.held_back))
+    for goal in goals:
+        found = search_in_runtime(space, found, goal, request.runtime, evaluator)
+        if not found.reached:
+            break
+        result = _verified(space, trials, found, split, request, evaluator)
+        if result.runtime_check is not None and not result.runtime_check.objects(tolerance):
+            why = f"The first plan passed in the emulator alone. {first.runtime_check.objection(tolerance)}"
+            held_back = first.held_back and result.held_back and not goal.also_alone
+            notes = (*first.notes, f"{why} So more was widened, by trials in that runtime.")
+            return replace(result, held_back=held_back, notes=notes)
+    return first
 
 
 def _score_to_report(score: Score, split: Split, tolerance: Tolerance) -> tuple[Score, bool]:

@@ -9,28 +9,38 @@ from lowcast.lowering.draft import Draft
 from lowcast.lowering.fit import fit
 from lowcast.lowering.prepare import first_draft
 from lowcast.lowering.request import Request
-from lowcast.lowering.runtime_checks import runtime_notes
 from lowcast.lowering.spaces.compute import compute_type_space, has_compute_choices, with_chosen_compute_types
 from lowcast.lowering.spaces.half import half_space
 from lowcast.lowering.spaces.quantised import quantised_space
 from lowcast.passes.apply import apply
 from lowcast.plan import Plan, with_formats
-from lowcast.runtime.emulator import Emulator
 from lowcast.runtime.tasks import Lazy
 
 
 def lower_model(source: ir.Model, request: Request, evaluator: Evaluator | None) -> Draft:
     """Find the cheapest plan within the tolerance. Without an evaluator, only the structural rules apply.
 
-    Each `fit` builds a space of choices from the samples, searches it, and verifies the result on held-back samples.
+    If the runtime objects to the result and the request has a second target, the model is lowered again for that.
     """
+    draft = _with_blame(_lower_for_target(source, request, evaluator), source, request, evaluator)
+    check, second, tolerance = draft.runtime_check, request.second_target, request.tolerance
+    if second is None or check is None or not check.objects(tolerance):
+        return draft
+    if draft.score is not None and not tolerance.met_by(draft.score):
+        return draft
+    why = f"The first plan was for the target {request.target.name}. {check.objection(tolerance)}"
+    draft = replace(lower_model(source, request.for_second_target(), evaluator), lowered_for_second_target=True)
+    return draft.noting(f"{why} So the model was lowered for {second.name} instead.")
+
+
+def _lower_for_target(source: ir.Model, request: Request, evaluator: Evaluator | None) -> Draft:
+    """Each `fit` builds a space of choices from the samples, searches it, and verifies the result."""
     searches = evaluator is not None and request.widen
     if searches:  # precisions are chosen under the most exact compute types, and cheaper ones are tried last
         request = replace(request, emulator=request.emulator.most_exact)
     draft = first_draft(source, request, evaluator)
     if request.precision.is_quantised:
         draft = fit(quantised_space, draft, request, evaluator)
-        draft = draft.noting(*runtime_notes(draft, evaluator))
     if request.half_ladder is not None:
         draft = fit(half_space, draft, request, evaluator)
     draft = with_chosen_compute_types(draft, request)
@@ -39,10 +49,19 @@ def lower_model(source: ir.Model, request: Request, evaluator: Evaluator | None)
     return replace(draft, plan=with_formats(draft.plan))
 
 
-def replay(source: ir.Model, plan: Plan, emulator: Emulator, evaluator: Evaluator | None) -> Draft:
+def replay(source: ir.Model, plan: Plan, request: Request, evaluator: Evaluator | None) -> Draft:
     """Apply a plan as it stands, and measure the result on every sample."""
     model = apply(source, plan)
     score = None
     if evaluator is not None:
-        score = evaluator.score(emulator.later(model), activity="Measuring the result", fresh=True)
-    return Draft(plan, Lazy.of(model), score, held_back=False)
+        score = evaluator.score(request.emulator.later(model), activity="Measuring the result", fresh=True)
+    check = None if request.runtime is None else request.runtime.check(model, request.emulator, evaluator)
+    draft = Draft(plan, Lazy.of(model), score, held_back=False, runtime_check=check)
+    return _with_blame(draft, source, request, evaluator)
+
+
+def _with_blame(draft: Draft, source: ir.Model, request: Request, evaluator: Evaluator | None) -> Draft:
+    if request.runtime is None or draft.runtime_check is None:
+        return draft
+    check = request.runtime.with_blame(draft.runtime_check, source, request.emulator, evaluator)
+    return replace(draft, runtime_check=check)

@@ -1,10 +1,11 @@
 """What a front end asks of a lowering."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from lowcast.evaluate.tolerance import Tolerance
 from lowcast.formats.precisions import LADDERS, Precision, half_ladders
+from lowcast.lowering.last_word import Runtime
 from lowcast.lowering.pins import Pins
 from lowcast.runtime.emulator import Emulator
 from lowcast.support.errors import InputError, did_you_mean
@@ -47,6 +48,12 @@ class Request:
     lower_io: bool = False
     widen: bool = True
     """Whether to search. If not, the first plan is only measured."""
+    runtime: Runtime | None = None
+    """The real backend in which the result must pass too."""
+    why_no_runtime: str = ""
+    """A sentence for the report, if the target names a backend that is not installed."""
+    second_target: Target | None = None
+    """The target to lower for instead, if the runtime objects to a quantised result for the first."""
 
     @property
     def target(self) -> Target:
@@ -61,6 +68,11 @@ class Request:
     def half_ladder(self) -> str | None:
         """The 16-bit float that the result is to have, if any."""
         return self.rest if self.precision.is_quantised else self.ladder
+
+    def for_second_target(self) -> "Request":
+        assert self.second_target is not None
+        resolver = self.emulator.resolver and replace(self.emulator.resolver, target=self.second_target)
+        return replace(self, emulator=Emulator(self.second_target, resolver), second_target=None)
 
 
 def check_request(request: Request) -> None:

@@ -14,7 +14,7 @@ from functools import partial
 from lowcast.evaluate.agreement import decibels
 from lowcast.evaluate.score import Score
 from lowcast.evaluate.tolerance import Tolerance
-from lowcast.lowering.sensitivity import BREAKS_WITH_OTHERS, Scanner, first_groups, ranked, split_groups
+from lowcast.lowering.sensitivity import BREAKS_WITH_OTHERS, RuntimeScanner, Scanner, first_groups, ranked, split_groups
 from lowcast.lowering.space import Group, Space, Widened
 from lowcast.lowering.trials import Trials
 from lowcast.plan import Choice
@@ -104,7 +104,8 @@ def _passes(trials: Trials, goal: Goal, start: Score, margin: float, widened: Wi
 
 
 def _measure_groups(space: Space, trials: Trials, start: Score) -> list[Group]:
-    scanner = Scanner(space, trials.executor, start.telling_samples(_SCAN_SAMPLES))
+    samples = start.telling_samples(_SCAN_SAMPLES)
+    scanner = RuntimeScanner(space, trials, samples) if trials.in_runtime else Scanner(space, trials.executor, samples)
     effort = _FINE_SCAN if sum(space.draft.macs.values()) < _LIGHT_MACS else _COARSE_SCAN
     # Nodes may break the output only together, and to find those the halving must start from the whole.
     count = 1 if start.broken else effort.first_groups

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from lowcast.formats.precisions import FULL
 from lowcast.lowering.blocks import Blocks
 from lowcast.lowering.space import Group, Space
+from lowcast.lowering.trials import Trials
 from lowcast.plan import Choice, Plan, Range
 from lowcast.runtime.tasks import Executor, Lazy
 from lowcast.support import progress
@@ -67,6 +68,23 @@ class Scanner:
         tables: dict[str, Any] = {name: getattr(plan, name) for name in _SMALL_TABLES}
         tables["ranges"] = {**plan.ranges, **ranges}
         return _Trial(nodes, self._samples, tables)
+
+
+class RuntimeScanner(Scanner):
+    """Measures each group by a trial of the whole model, since cutting it would change what a runtime fuses."""
+
+    def __init__(self, space: Space, trials: Trials, samples: Sequence[int]) -> None:
+        super().__init__(space, trials.executor, samples)
+        self._trials = trials
+
+    def measure(self, groups: Sequence[Sequence[str]]) -> list[Group]:
+        measured = []
+        for nodes in groups:
+            progress.announce("Measuring sensitivity in the runtime", self._trials.count)
+            others = {node: Choice(self._space.options[node][-1]) for node in self._space.costs if node not in nodes}
+            noise = self._trials.score(others, self._samples).relative_noise
+            measured.append(Group(tuple(nodes), noise, sum(self._space.costs[node] for node in nodes)))
+        return measured
 
 
 def _noise(blocks: Blocks, apply: Callable[[ir.Model, Plan], ir.Model], plan: Plan, trial: _Trial) -> float:

@@ -55,7 +55,7 @@ class Space:
     purpose: Literal["required", "optional"] = "required"
     """A required lowering fails if every node must be widened. An optional saving is then simply not made."""
     runs_in_onnxruntime: bool = False
-    """Whether a default session on the CPU must be able to run the result."""
+    """Whether a default session on the CPU must be able to run the result, if no other runtime checks it."""
     cheap_to_rebuild: bool = False
     """Whether it is built again when more samples are taken in."""
 

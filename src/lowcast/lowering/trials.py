@@ -1,4 +1,4 @@
-"""Score whole plans of a space in the emulator, never running one plan on one sample twice."""
+"""Score whole plans of a space in the emulator or the runtime, never running one plan on one sample twice."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from lowcast.evaluate.evaluator import Evaluator
 from lowcast.evaluate.score import Score
+from lowcast.lowering.last_word import Runtime
 from lowcast.lowering.space import Space, Widened
 from lowcast.runtime.backends.base import Runner
 from lowcast.runtime.emulator import Emulator
@@ -24,8 +25,8 @@ class _Built:
 
 
 class Trials:
-    def __init__(self, space: Space, emulator: Emulator, evaluator: Evaluator | None) -> None:
-        self._space, self._emulator, self._evaluator = space, emulator, evaluator
+    def __init__(self, space: Space, runs_on: Emulator | Runtime, evaluator: Evaluator | None) -> None:
+        self._space, self._runs_on, self._evaluator = space, runs_on, evaluator
         self._scores: dict[_Key, Score] = {_key({}): space.first_score}
         self._latest: _Built | None = None
         """Only one session stays open, since each holds a copy of the weights."""
@@ -34,6 +35,10 @@ class Trials:
     def executor(self) -> Executor:
         assert self._evaluator is not None
         return self._evaluator.executor
+
+    @property
+    def in_runtime(self) -> bool:
+        return isinstance(self._runs_on, Runtime)
 
     @property
     def count(self) -> int:
@@ -65,7 +70,9 @@ class Trials:
         known = self._scores.get(_key(widened), Score({}))
         missing = [index for index in samples if index not in known.samples]
         if missing:
-            known |= self._evaluator.score(self._built(widened).runner, missing, activity, fresh=fresh)
+            runner = self._built(widened).runner
+            # The runtime that counts is this machine's, so its runs go neither to a cluster nor to the cache.
+            known |= self._evaluator.score(runner.value if self.in_runtime else runner, missing, activity, fresh=fresh)
             self._scores[_key(widened)] = known
         return known.only(samples)
 
@@ -74,7 +81,7 @@ class Trials:
             # Sorted, so that equal choices give equal bytes and the cache finds them.
             plan = self._space.plan(dict(sorted(widened.items())))
             model = Lazy(self._space.apply, self._space.draft.model, plan)
-            self._latest = _Built(_key(widened), model, self._emulator.later(model))
+            self._latest = _Built(_key(widened), model, self._runs_on.later(model))
         return self._latest
 
 

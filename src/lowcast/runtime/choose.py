@@ -15,6 +15,11 @@ def choose_backend(spec: str, emulator: Emulator, timeout: float = DEFAULT_TIMEO
     return emulator if spec == "emulator" else choose_remote(spec, timeout)
 
 
+def choose_runtime(spec: str) -> Backend:
+    """The backend that a target names. ONNX Runtime's CPU provider runs in this process, as the emulator does."""
+    return OnnxRuntime() if spec == "ort" else choose_remote(spec, DEFAULT_TIMEOUT)
+
+
 def choose_remote(spec: str, timeout: float) -> Remote:
     if not 0 < timeout < math.inf:
         raise InputError(f"--timeout must be a number of seconds above 0, not {timeout:g}.")

@@ -57,6 +57,8 @@ def _parse(table: dict[str, Any], default_name: str) -> Target:
     if table.pop("version", None) != VERSION:
         raise ValueError(f"it must say `version = {VERSION}`, the format that this lowcast reads.")
     target = bind(Target, {"name": default_name} | table)
+    if target.backend.startswith("cmd:"):
+        raise ValueError("a target cannot name a command as its backend. Give that to `lowcast compare --backend`.")
     inputs = with_known_keys(target.inputs, INPUT_TYPES)
     known = target.known_compute_types
     return replace(

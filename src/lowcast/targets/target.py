@@ -15,6 +15,7 @@ class Target(Document):
 
     name: str
     description: str = ""
+    backend: str = ""
     precisions: tuple[str, ...] = field(default_factory=lambda: tuple(LADDERS))
     float32_ops: tuple[str, ...] = ()
     flush_subnormals: bool = False

@@ -22,7 +22,15 @@ from lowcast.report.page import (
     count,
     db,
 )
-from lowcast.report.pages.parts import FIGURE_COLUMNS, accuracy_facts, closeness, figure_cells, output_table
+from lowcast.report.pages.parts import (
+    FIGURE_COLUMNS,
+    accuracy_facts,
+    closeness,
+    figure_cells,
+    output_table,
+    speed_facts,
+    speed_in_words,
+)
 from lowcast.report.pages.survey import asked, depth_chart, fault_diagram, layer_table, range_charts
 
 
@@ -33,12 +41,19 @@ def compare_page(result: CompareResult) -> Page:
     headline = f"{closeness(result)} on {count(result.samples, 'sample')} in {where} (asked: {result.tolerance})."
     brief: list[Block] = [
         str(result.origin or ""),
+        _speed(result),
         output_table(result.outputs),
         _largest_errors(result.tensors if result.verdict == "fail" else ()),
         *result.notes,
     ]
     blocks = [Views(brief, lambda: _in_full(result))]
     return Page(result.verdict, headline[0].upper() + headline[1:], blocks, f"compare {result._subject}")
+
+
+def _speed(result: CompareResult) -> str:
+    if result.runtime is None or result.runtime.speedup is None:
+        return ""
+    return f"There the candidate is {speed_in_words(result.runtime.speedup)}."
 
 
 def _where(result: CompareResult) -> str:
@@ -50,6 +65,7 @@ def _in_full(result: CompareResult) -> Iterator[Block]:
     origin = result.origin
     yield Notes([str(origin or "")], "bad")
     facts = [*accuracy_facts(result), Fact("Samples", f"{result.samples:,}", f"run in {_where(result)}")]
+    facts += speed_facts(result.runtime)
     if origin is not None and origin.decisive:
         facts.append(Fact("Cause", origin.cause, f"in {origin.op}", "bad"))
     yield Facts(facts)

@@ -16,19 +16,22 @@ from lowcast.report.pages.parts import (
     closeness,
     compute_type_tables,
     output_table,
+    runtime_line,
     snapshot_blocks,
+    speed_facts,
 )
 from lowcast.report.pages.survey import depth_chart, fault_diagram, layer_table, range_charts
 
 
 def lower_page(result: LowerResult) -> Page:
-    if result.verdict == "unverified":
+    if result.sqnr_db is None:
         headline = f"Lowered to {result.precision} by structural rules alone. Without data, nothing was measured."
     else:
         which = "held-back sample" if result.held_back else "sample"
-        headline = (
-            f"{result.precision}: {closeness(result)} on {count(result.samples, which)} (asked: {result.tolerance})."
-        )
+        measured = f"{closeness(result)} on {count(result.samples, which)}"
+        if result.verdict != "pass" and result.runtime is not None:  # the runtime may be the reason
+            measured += " in the emulator"
+        headline = f"{result.precision}: {measured} (asked: {result.tolerance})."
     written = " and ".join(str(path) for path in (result.output, result.plan_file) if path)
     written += f", and the float32 export as {result.export_file}" if result.export_file else ""
     blocks: list[Block] = [lowering(result), written and f"Wrote {written}."]
@@ -40,6 +43,7 @@ def lowering(result: LowerResult) -> Views:
     macs = f"Multiply-adds: {shares(result.macs)}. " if result.macs else ""
     brief: list[Block] = [
         f"{macs}Size: {result.size:.2f} of the source.",
+        runtime_line(result.runtime),
         output_table(result.outputs, brief=8 if len(result.outputs) > 1 or result.verdict == "fail" else 0),
         _summary(result.plan),
         _main_exceptions(result.plan),
@@ -54,7 +58,8 @@ def lowering(result: LowerResult) -> Views:
 def _in_full(result: LowerResult) -> Iterator[Block]:
     survey = result._survey()
     yield Notes([str(survey.origin or "")], "bad")
-    yield Facts([*accuracy_facts(result), *_cost_facts(result)])
+    yield Facts([*accuracy_facts(result), *_cost_facts(result), *speed_facts(result.runtime)])
+    yield runtime_line(result.runtime)
     yield Notes([*result.notes, *survey.notes], "second")
     charts = [depth_chart(survey, result.tolerance), *range_charts(survey)]
     aside: list[Block] = [fault_diagram(survey.surroundings, survey)]

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 
 from lowcast.api.compare import CompareResult
 from lowcast.api.lowered import LowerResult
-from lowcast.evaluate.figures import Figures
+from lowcast.evaluate.figures import Figures, RuntimeFigures
 from lowcast.evaluate.snapshot import Snapshot
 from lowcast.formats.floats import spell
 from lowcast.report.page import Fact, Table, Tone, db, fixed, percent
 
 FIGURE_COLUMNS = ("SQNR", "Cosine", "Largest error", "NaN", "Inf")
+_SAME_SPEED = 1.03  # a smaller ratio of times is noise
 _FEW_NODES = 8  # which are listed one by one
 
 
@@ -55,6 +56,32 @@ def _bounded(label: str, text: str, figure: float | None, bound: float | None, u
         return Fact(label, text, "of the worst output")
     tone: Tone = "good" if figure >= bound else "bad"
     return Fact(label, text, f"asked: {bound:g}{unit}", tone)
+
+
+def runtime_line(runtime: RuntimeFigures | None) -> str:
+    """Say in a sentence how the model did in the real runtime, or nothing if it was not measured there."""
+    if runtime is None or runtime.sqnr_db is None:
+        return ""
+    speed = "" if runtime.speedup is None else f", and {speed_in_words(runtime.speedup)}"
+    return f"In {runtime.backend} on this machine: {db(runtime.sqnr_db)}{speed}."
+
+
+def speed_in_words(speedup: float) -> str:
+    if speedup >= _SAME_SPEED:
+        return f"{speedup:.2f} times as fast as the source"
+    if speedup > 1 / _SAME_SPEED:
+        return "no faster than the source"
+    return f"SLOWER than the source, at {speedup:.2f} of its speed"
+
+
+def speed_facts(runtime: RuntimeFigures | None) -> Iterator[Fact]:
+    if runtime is None or runtime.speedup is None:
+        return
+    value = f"{runtime.speedup:.2f}\N{MULTIPLICATION SIGN}"
+    if runtime.speedup > 1 / _SAME_SPEED:
+        yield Fact("Speed", value, f"the source's, in {runtime.backend}")
+    else:
+        yield Fact("Speed", value, f"slower than the source in {runtime.backend}", "bad")
 
 
 def snapshot_blocks(snapshot: Snapshot | None) -> Iterator[str | Table]:

@@ -55,8 +55,8 @@ class _Worker:
         self.last_log = ""
         """What the runtime logged during the last request."""
 
-    def ask(self, title: str, request: dict[str, Any], timeout: float) -> None:
-        """Send a request and wait for its answer, or raise `LaunchError`. Messages call the runtime `title`."""
+    def ask(self, title: str, request: dict[str, Any], timeout: float) -> dict[str, Any]:
+        """Send a request and return its answer, or raise `LaunchError`. Messages call the runtime `title`."""
         process = self._started()
         start = self._log.stat().st_size
         assert process.stdin is not None and process.stdout is not None
@@ -85,11 +85,13 @@ class _Worker:
         if not line:
             said = last_words(re.sub(r".*\[I:.*", "", self.last_log))
             raise LaunchError("crash", f"{title} {how_it_ended(process.returncode)}.{said}")
-        if answer := json.loads(line):
+        answer: dict[str, Any] = json.loads(line)
+        if "error" in answer:
             reason = one_line(RuntimeError(answer["error"]), 600)
             if answer["stage"] == "load":
                 raise LaunchError("refusal to load", f"{title} cannot load the model: {reason}")
             raise LaunchError("crash", f"{title} failed: {reason}")
+        return answer
 
     def _started(self) -> "subprocess.Popen[str]":
         if self._process is None or self._process.poll() is not None:
@@ -116,6 +118,7 @@ def _end(process: "subprocess.Popen[str]") -> None:
 class _Hosted(Remote):
     _runtime: str
     title: str
+    tells_time = True
 
     def __init__(self, timeout: float, settings: dict[str, Any]) -> None:
         super().__init__(timeout)
@@ -128,7 +131,7 @@ class _Hosted(Remote):
         self._counter.launches += 1
         request = {"runtime": self._runtime, "settings": self._settings, "names": names}
         request |= {"model": str(model), "inputs": str(inputs), "outputs": str(outputs)}
-        self._worker.ask(self.title, request, self.timeout)
+        self.last_seconds = self._worker.ask(self.title, request, self.timeout)["seconds"]
 
 
 class HostedOrt(_Hosted):

@@ -32,12 +32,16 @@ DEFAULT_TIMEOUT = 600.0
 class Remote(ABC):
     costly = False
     """Whether a launch may take minutes."""
+    tells_time = False
+    """Whether `last_seconds` is set, and is the time of real hardware and not of a simulator."""
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
         self.launches = 0
         self.has_worked = False
         """Whether any launch has given a result."""
+        self.last_seconds = 0.0
+        """How long the runtime took over the last sample, without loading the model or passing files."""
 
     @property
     @abstractmethod

@@ -6,6 +6,7 @@ It reads one JSON request from each line, and answers with one line. The runtime
 import json
 import os
 import sys
+import time
 import zipfile
 from collections.abc import Callable
 from typing import Any
@@ -74,12 +75,14 @@ def serve() -> None:
                 opened = request["model"], request["settings"]
             stage = "run"
             with np.load(request["inputs"]) as inputs:
-                results = run(dict(inputs))
+                feed = dict(inputs)
+            start = time.perf_counter()
+            results = run(feed)
+            answer: dict[str, Any] = {"seconds": time.perf_counter() - start}
             with zipfile.ZipFile(request["outputs"], "w") as archive:
                 for name, result in zip(request["names"], results, strict=True):
                     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                         np.lib.format.write_array(member, flat(result), allow_pickle=False)
-            answer = {}
         except Exception as error:
             answer = {"stage": stage, "error": str(error) or type(error).__name__}
         print(json.dumps(answer), file=answers)

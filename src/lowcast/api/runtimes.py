@@ -1,0 +1,61 @@
+"""Which real runtime checks a lowering, and what the result says of it."""
+
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from lowcast.evaluate.evaluator import Evaluator
+from lowcast.evaluate.figures import RuntimeFigures
+from lowcast.lowering.draft import Draft
+from lowcast.lowering.last_word import Runtime
+from lowcast.lowering.request import Request
+from lowcast.runtime.choose import choose_runtime
+from lowcast.support.errors import RunError
+from lowcast.targets import load_target
+
+
+class _NoTarget(str):
+    """Equal to "generic", as the default always was, and yet told apart from a "generic" that the caller gave."""
+
+
+NO_TARGET = _NoTarget("generic")
+_THIS_MACHINE = "ort-cpu"
+
+
+def with_runtime(request: Request, *, target_given: bool) -> Request:
+    """Add the target's runtime if it is installed. With no target, that is this machine's ONNX Runtime."""
+    target = request.target if target_given else load_target(_THIS_MACHINE)
+    if not target.backend:
+        return request
+    try:
+        backend = choose_runtime(target.backend)
+    except RunError as error:
+        return replace(request, why_no_runtime=f"Only the emulator checked this, and not {target.backend}. {error}")
+    offered = all(name in target.precisions for name in (request.ladder, request.rest) if name)
+    request = replace(request, runtime=Runtime(backend, may_refuse=not offered))
+    if not target_given and offered and request.precision.is_quantised:
+        return replace(request, second_target=target)
+    return request
+
+
+def runtime_figures(
+    draft: Draft, source: ir.Model, request: Request, evaluator: Evaluator | None
+) -> RuntimeFigures | None:
+    check = draft.runtime_check
+    if check is None or request.runtime is None:
+        return None
+    if check.score is None or evaluator is None:
+        return RuntimeFigures(check.backend, None, None)
+    speedup = request.runtime.speedup(source, draft.model.value, evaluator.workload)
+    return RuntimeFigures(check.backend, check.score.sqnr_db, speedup)
+
+
+def runtime_notes(draft: Draft, request: Request) -> list[str]:
+    check = draft.runtime_check
+    if check is None:
+        return [request.why_no_runtime] if request.why_no_runtime else []
+    emulator_agrees = draft.score is None or request.tolerance.met_by(draft.score)
+    if emulator_agrees and check.objects(request.tolerance):
+        advice = f"`lowcast diagnose --backend {check.backend}` looks for the cause."
+        return [f"The runtime has the last word. {check.objection(request.tolerance)} {advice}", *check.notes]
+    return list(check.notes)

@@ -1,0 +1,140 @@
+"""The runtime has the last word: run a lowered model on the backend that its target names, as a user's program would.
+
+The emulator predicts what a runtime computes, but the runtime fuses nodes, picks kernels and has faults of its own. Nor
+can the runtime stand in for the emulator: ONNX Runtime's CPU provider computes most float16 nodes in float32, and so
+hides overflow. A lowering passes only if it passes in both.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from lowcast.data.samples import made_up_sample
+from lowcast.evaluate.evaluator import Evaluator
+from lowcast.evaluate.score import Score
+from lowcast.evaluate.tolerance import Tolerance, is_in_half_floats
+from lowcast.evaluate.verdict import Measurement
+from lowcast.formats.arrays import Tensors
+from lowcast.graph import walk
+from lowcast.graph.tensors import is_large
+from lowcast.passes.draws import with_fixed_draws
+from lowcast.runtime.backends.base import Backend, Runner
+from lowcast.runtime.backends.frugal import frugal_session
+from lowcast.runtime.backends.ort import OnnxRuntime
+from lowcast.runtime.emulator import Emulator
+from lowcast.runtime.tasks import Lazy
+from lowcast.runtime.timing import measure_speedup
+from lowcast.runtime.workload import Workload, first_call
+from lowcast.support import progress
+from lowcast.support.errors import LowcastError, RunError
+
+_MOST_PROBES = 32
+_MADE_UP_EXTENT = 32
+
+
+@dataclass(frozen=True)
+class RuntimeCheck:
+    """What became of one model in the runtime."""
+
+    backend: str
+    score: Score | None = None
+    """None without data, or if the model did not run."""
+    refusal: str | None = None
+    """Why the model did not load or run."""
+    refuses_source: bool = False
+    """Whether the source does not run either, so that the refusal says nothing about the lowering."""
+    notes: tuple[str, ...] = ()
+
+    def measure(self, tolerance: Tolerance) -> list[Measurement]:
+        if self.refuses_source:
+            return [Measurement.missing(f"Not checked in {self.backend}, which refuses the source too. {self.refusal}")]
+        if self.refusal is not None:
+            return [Measurement.counting("runtimes that refuse the model", [self.backend])]
+        return tolerance.measure(self.score)
+
+    def objects(self, tolerance: Tolerance) -> bool:
+        """Whether the runtime refuses the model, or finds it outside the tolerance."""
+        return any(each.fails() for each in self.measure(tolerance))
+
+    def objection(self, tolerance: Tolerance) -> str:
+        """Say in a sentence what the runtime objects to."""
+        if self.score is None:
+            return f"It does not run in {self.backend}. {self.refusal}"
+        missed = ", ".join(each.what for each in self.measure(tolerance) if each.fails())
+        return f"In {self.backend} it gives {self.score.sqnr_db:.1f} dB, and is outside the tolerance ({missed})."
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """The real backend that checks a lowering."""
+
+    backend: Backend
+    may_refuse: bool = False
+    """Whether the precision is one that it is not meant for, so that a refusal is only noted."""
+
+    def open(self, model: ir.Model) -> Runner:
+        """Open a default session, in which random ops draw what they drew for the reference."""
+        model = with_fixed_draws(model)
+        return frugal_session(model) if self._spares_memory(model) else self.backend.open(model)
+
+    def later(self, model: Lazy[ir.Model]) -> Lazy[Runner]:
+        """`open`, when the runner is first needed."""
+        return Lazy(self.open, model)
+
+    def check(self, model: ir.Model, emulator: Emulator, evaluator: Evaluator | None) -> RuntimeCheck:
+        """Score the model on every sample. Without samples, see whether it runs on a made-up one."""
+        name = self.backend.name
+        progress.announce(f"Checking in {name}")
+        notes = []
+        if self._spares_memory(model):
+            notes.append(f"To spare memory, {name} took the weights as inputs, so it tried no fusion of them.")
+        try:
+            run = self.open(model)
+            if evaluator is not None:
+                return RuntimeCheck(name, evaluator.score(run, activity=f"Checking in {name}"), notes=tuple(notes))
+            for inputs in probes_for(model, emulator, None):
+                run(inputs)
+        except RunError as error:
+            if self.may_refuse:
+                return RuntimeCheck(name, notes=(f"Not checked in {name}, which lacks this precision. {error}",))
+            return RuntimeCheck(name, refusal=str(error))
+        return RuntimeCheck(name, notes=tuple(notes))
+
+    def with_blame(
+        self, check: RuntimeCheck, source: ir.Model, emulator: Emulator, evaluator: Evaluator | None
+    ) -> RuntimeCheck:
+        """After a refusal, find out whether the source is refused as well."""
+        if check.refusal is None or self.runs(source, probes_for(source, emulator, evaluator)):
+            return check
+        return replace(check, refuses_source=True)
+
+    def runs(self, model: ir.Model, probes: Sequence[Tensors]) -> bool:
+        try:
+            run = self.open(model)
+            for inputs in probes:
+                run(inputs)
+        except RunError:
+            return False
+        return True
+
+    def speedup(self, source: ir.Model, model: ir.Model, workload: Workload) -> float | None:
+        return None if self._spares_memory(model) else measure_speedup(self.backend, source, model, workload)
+
+    def _spares_memory(self, model: ir.Model) -> bool:
+        """A default session on the CPU would hold a large model's 16-bit weights several times over, in float32."""
+        return self.backend == OnnxRuntime() and is_large(model) and is_in_half_floats(model)
+
+
+def probes_for(model: ir.Model, emulator: Emulator, evaluator: Evaluator | None) -> list[Tensors]:
+    """Inputs to run. Some kernels refuse a type only when they run, and each branch needs a sample that takes it."""
+    if evaluator is not None:
+        has_branches = len(walk.graphs(model.graph)) > 1
+        count = min(len(evaluator), _MOST_PROBES) if has_branches else 1
+        return [first_call(evaluator.workload, index) for index in range(count)]
+    with suppress(LowcastError):
+        inputs = made_up_sample(model, _MADE_UP_EXTENT)
+        emulator.literal.open(model)(inputs)
+        return [inputs]
+    return []
