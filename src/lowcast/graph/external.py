@@ -93,7 +93,7 @@ class _WeightFiles:
     def _locate(self, base_dir: str, written: str) -> Path:
         """Return the path of the file that the model names as `written`, or refuse it."""
         label = self._label
-        location = Path(written.replace("\\", "/"))  # an exporter on Windows writes backslashes
+        location = Path(os.path.normpath(written.replace("\\", "/")))  # an exporter on Windows writes backslashes
         if PureWindowsPath(written).anchor or ".." in location.parts:
             raise InputError(f"{label} keeps its weights at {written}, outside its own folder. Move them beside it.")
         if self._model_path is None and not base_dir and not location.is_file():

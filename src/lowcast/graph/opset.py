@@ -1,7 +1,7 @@
 """Change a model's opset.
 
-ONNX's version converter does the work, on a copy without weights. The rest of this module steers it around custom ops
-and repairs what it gets wrong.
+ONNX's version converter does the work, on a copy without weights. This module steers it around custom ops, and
+opset_repairs.py mends what it gets wrong.
 """
 
 from contextlib import suppress
@@ -12,13 +12,12 @@ import onnx_ir as ir
 
 from lowcast.graph import edit, walk
 from lowcast.graph.normalise import normalise
+from lowcast.graph.opset_repairs import is_converted_here, repair_after, repair_before
 from lowcast.graph.skeleton import proto_graphs, skeleton
 from lowcast.support.errors import InputError, one_line
 
 _ALWAYS_RUNS = 23  # in every ONNX Runtime that lowcast accepts
 _ASIDE = "lowcast.aside"  # a domain in which custom ops wait while the converter runs
-_FORMER_ATTRIBUTES = {"Clip": (1, 2), "Pad": (2,)}
-"""The inputs that were float attributes before opset 11."""
 _FAILURES = (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError)
 
 
@@ -50,13 +49,16 @@ def one_opset_earlier(model: ir.Model, refusal: str) -> ir.Model | None:
 
 def _moved(model: ir.Model, opset: int) -> ir.Model:
     """Return a copy at exactly this opset, in normal form."""
+    old = opset_of(model)
+    model = model.clone()
+    repair_before(model, old, opset)
     proto, weights = skeleton(model)
-    _set_custom_ops_aside(proto)
+    _set_aside(proto, old, opset)
     try:
         proto = _converted(proto, opset)
     except _FAILURES as error:
         raise InputError(
-            f"The model must go from opset {opset_of(model)} to {opset}, and ONNX's converter cannot do it: "
+            f"The model must go from opset {old} to {opset}, and ONNX's converter cannot do it: "
             f"{one_line(error).rpartition('failed: ')[2]} Export the model at opset {opset} or later."
         ) from error
     # The converter leaves the IR version behind, and gives its new nodes no names.
@@ -77,29 +79,22 @@ def _moved(model: ir.Model, opset: int) -> ir.Model:
             edit.set_contents(value, weights[walk.name_of(value)])
         elif value.name in shapes:
             value.shape = shapes[value.name]
-    _cast_former_attributes(moved, model)
+    repair_after(moved, model, old, opset)
     normalise(moved, f"The model, raised to opset {opset},")
     return moved
 
 
-def _set_custom_ops_aside(proto: onnx.ModelProto) -> None:
-    """The converter passes over other domains, but stops at a custom op in its own, where TensorRT's plugins are."""
+def _set_aside(proto: onnx.ModelProto, old: int, new: int) -> None:
+    """Hide from the converter the nodes that it must not touch, by moving them to a domain that it passes over.
+
+    It would stop at a custom op in ONNX's own domain. TensorRT's plugins are there, and so are ops that ONNX Runtime
+    had before ONNX did, such as LayerNormalization.
+    """
     for graph in proto_graphs(proto.graph):
         for node in graph.node:
-            if not node.domain and not onnx.defs.has(node.op_type):
+            if not node.domain and (not onnx.defs.has(node.op_type, old) or is_converted_here(node.op_type, old, new)):
                 node.domain = _ASIDE
     proto.opset_import.add(domain=_ASIDE, version=1)
-
-
-def _cast_former_attributes(moved: ir.Model, source: ir.Model) -> None:
-    """The converter turns Clip's bounds and Pad's value into float32 inputs, whatever the type of the op's data."""
-    source_types = {value.name: value.dtype for value in walk.values(source.graph)}
-    for node in walk.nodes(moved.graph):
-        for index in _FORMER_ATTRIBUTES.get(node.op_type, ()):
-            dtype = source_types.get(node.outputs[0].name)
-            setting = walk.operand(node, index)
-            if dtype and dtype != ir.DataType.FLOAT and setting is not None and setting.name not in source_types:
-                node.replace_input_with(index, edit.Editor(moved).before(node).cast(setting, dtype))
 
 
 def _converted(proto: onnx.ModelProto, opset: int) -> onnx.ModelProto:
