@@ -52,7 +52,7 @@ def _emulate(
     """Run one op in the emulator. The first array is the model's input, and the others are its constants."""
     arrays = [np.asarray(each) for each in given]
     data, weights, *bias = arrays
-    resolver = ComputeTypeResolver(load_target(target), asked)
+    resolver = ComputeTypeResolver(load_target(target), asked).for_op(op_type)
     kind = _input_type(data, weights)
     _resolve_and_warn(resolver, kind)
     on_integers = kind == INTEGER_INPUT

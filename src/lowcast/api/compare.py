@@ -113,7 +113,7 @@ def compare(
     reference_emulator = emulator.literal
     if is_emulated:
         _settle_compute_types(trusted.model, emulator.target)
-        reference_emulator = emulator
+        reference_emulator = emulator.with_true_float32
 
     with open_executor(scheduler) as executor:
         try:
@@ -178,14 +178,14 @@ def _settle_compute_types(reference: ir.Model, target: Target) -> None:
     So a lowered model agrees with itself exactly. Any other op in float32 stays exact, and a compute type that the
     user asks for applies to the candidate alone, since measuring it is the point of asking.
     """
-    resolver = ComputeTypeResolver(target)
     settled = {}
     for node in walk.nodes(reference.graph):
         inputs = input_type(node, target)
         if inputs is None:
             continue
-        has_default = inputs != "float32" and inputs in target.inputs
-        settled[name_of(node)] = target.inputs[inputs].default if has_default else "float32"
+        resolver = ComputeTypeResolver(target).for_op(node.op_type)
+        has_default = inputs != "float32" and inputs in resolver.target.inputs
+        settled[name_of(node)] = resolver.target.inputs[inputs].default if has_default else "float32"
         if (own := node.metadata_props.get(COMPUTE_TYPE_KEY)) is not None:
             with suppress(InputError):  # the reference may have been made for another target
                 settled[name_of(node)] = resolver.resolve(inputs, own).name

@@ -10,7 +10,7 @@ from lowcast.graph.schemas import standard_op_types
 from lowcast.runtime.arithmetic.rewrite import input_type
 from lowcast.runtime.emulator import Emulator
 from lowcast.support.errors import did_you_mean
-from lowcast.targets import Target
+from lowcast.targets import Target, built_in_names
 from lowcast.targets.compute import INPUT_TYPES
 from lowcast.targets.resolver import Setting, by_input_type, misspelt_in_environment
 
@@ -24,13 +24,16 @@ def idle_settings(emulator: Emulator, model: ir.Model) -> list[str]:
 
 def _unknown_ops(target: Target, model: ir.Model) -> list[str]:
     """A standard op that the model lacks gets no note, since a target describes the hardware and not one model."""
-    if not target.float32_ops:
+    listed = dict.fromkeys(target.float32_ops, "float32_ops")
+    if target.name not in built_in_names():  # whose lists may be ahead of the installed ONNX
+        listed |= {name: "missing_kernels" for name in sorted(target.missing_kernels.ops) if "." not in name}
+    if not listed:
         return []
     known = standard_op_types() | {node.op_type for node in walk.nodes(model.graph)}
     return [
-        f"The target {target.name} lists '{name}' in float32_ops, but neither ONNX nor the model has that op, "
+        f"The target {target.name} lists '{name}' in {key}, but neither ONNX nor the model has that op, "
         f"so it has no effect.{did_you_mean(name, known)}"
-        for name in target.float32_ops
+        for name, key in listed.items()
         if name not in known
     ]
 

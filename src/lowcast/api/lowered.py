@@ -13,6 +13,7 @@ from lowcast.api.shared import arithmetic_notes
 from lowcast.diagnosis.survey import Survey, survey_later
 from lowcast.evaluate.evaluator import Evaluator
 from lowcast.evaluate.figures import Figures, RuntimeFigures, output_figures
+from lowcast.evaluate.kernels import missing_kernel_notes
 from lowcast.evaluate.rules import broken_rules
 from lowcast.evaluate.snapshot import Snapshot, mac_shares, snapshot_of
 from lowcast.evaluate.tolerance import Tolerance
@@ -86,6 +87,7 @@ def check_and_describe(draft: Draft, source: Loaded, request: Request, evaluator
         *_checker_notes(source.model, model),
         *_overflow_notes(source.model, model),
         *_broken_rule_notes(model, request.target),
+        *missing_kernel_notes(model, request.target),
         *reasons_unverified(measurements),
         *arithmetic_notes(emulator, model),
     ]

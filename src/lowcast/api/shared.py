@@ -11,6 +11,7 @@ from lowcast.api.idle import idle_settings
 from lowcast.evaluate.evaluator import Metric
 from lowcast.evaluate.tolerance import Tolerance
 from lowcast.graph import walk
+from lowcast.graph.infer import type_name
 from lowcast.graph.load import Loaded
 from lowcast.runtime.arithmetic.rewrite import compute_types_of
 from lowcast.runtime.emulator import Emulator
@@ -38,18 +39,21 @@ def emulator_for(target: PathLike, compute_type: Setting | None) -> Emulator:
 
 
 def arithmetic_notes(emulator: Emulator, emulated: ir.Model | None) -> list[str]:
-    """Say what the target leaves unknown, and which names and settings had no effect on the emulated model."""
+    """Say what the target leaves unknown or warns of, and which names and settings had no effect on the model."""
     notes = []
     if unknown := ", ".join(emulator.target.unknown):
         notes.append(f"The target does not know {unknown}, so the usual is assumed there.")
     if emulated is not None:
         notes += idle_settings(emulator, emulated)
+        notes += emulator.target.caveats.that_apply({type_name(value.dtype) for value in walk.values(emulated.graph)})
     if emulated is not None and emulator.resolver is not None:
         # A lowered model's nodes have their choices written on them, so the resolver is asked without those.
-        input_types = (each.input_type for each in compute_types_of(emulated, emulator.resolver).values())
-        for input_type in dict.fromkeys(input_types):
+        kinds = {
+            (node.op_type, each.input_type) for node, each in compute_types_of(emulated, emulator.resolver).items()
+        }
+        for op_type, input_type in sorted(kinds):
             with suppress(InputError):  # a setting that every such node overrides
-                notes += emulator.resolver.resolve(input_type).warnings
+                notes += emulator.resolver.for_op(op_type).resolve(input_type).warnings
     return list(dict.fromkeys(notes))
 
 

@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
+from lowcast.evaluate.kernels import kernel_problems
 from lowcast.evaluate.snapshot import float_nodes, float_results, state_of
 from lowcast.formats.arrays import Array, is_float
 from lowcast.formats.grids import Grid
@@ -17,6 +18,7 @@ from lowcast.formats.precisions import INT8, half_ladders, offering_type
 from lowcast.graph import walk
 from lowcast.graph.infer import type_name
 from lowcast.graph.ops import BILINEAR, op
+from lowcast.graph.opset import opset_of
 from lowcast.graph.qdq import data_inputs, dequantiser_behind, grid_of, is_dequantiser, is_quantiser, passes_values
 from lowcast.passes.placement import clamp_after, is_quantised_already
 from lowcast.targets import Target
@@ -29,11 +31,13 @@ def broken_rules(model: ir.Model, target: Target) -> Iterator[tuple[ir.Node, str
     """Yield each node that breaks one of the target's rules, with the problem. A node may have several."""
     nodes = walk.nodes(model.graph)
     scheme = target.quantisation
+    opset = opset_of(model)
     has_qdq = any(map(is_dequantiser, nodes))
-    must_be_integer = set() if scheme.has_floats else set(float_nodes(model))
+    has_floats = scheme.has_floats or target.float32_is_float16
+    must_be_integer = set() if has_floats else set(float_nodes(model))
     half_types = {name: ir.DataType.from_numpy(each.start.activations.dtype) for name, each in half_ladders().items()}
     for node in nodes:
-        problems = list(_half_problems(node, target, half_types))
+        problems = [*kernel_problems(node, opset, target), *_half_problems(node, target, half_types)]
         if node.op_type == "DynamicQuantizeLinear" and (scheme.symmetric or not scheme.has_floats):
             problems.append("it finds an unsigned scale and zero point at run time, and the target needs fixed ones")
         if is_quantiser(node) or is_dequantiser(node):
@@ -76,8 +80,8 @@ def _qdq_problems(node: ir.Node, target: Target) -> Iterator[str]:
             yield "the target takes a bias in float, not in int32"
         return
 
-    yield from _storage_problems(grid, target)
     is_constant = _constant_behind(node) is not None
+    yield from _storage_problems(grid, target, is_constant)
     if not is_constant and grid.axis is not None:
         yield "an activation has a scale for each channel, where the target takes one for the tensor"
     if not scheme.has_floats:
@@ -87,13 +91,16 @@ def _qdq_problems(node: ir.Node, target: Target) -> Iterator[str]:
             yield "it quantises a weight at run time, which should be stored as integers"
 
 
-def _storage_problems(grid: Grid, target: Target) -> Iterator[str]:
+def _storage_problems(grid: Grid, target: Target, is_constant: bool) -> Iterator[str]:
     """Check that the target has the stored type, and takes its sign and its zero point."""
     scheme = target.quantisation
-    # A target that offers one small float is taken to offer its variants too.
+    role, readable = ("weights", target.reads.weights) if is_constant else ("activations", target.reads.activations)
+    # Unless it lists what it reads, a target that offers one small float is taken to offer its variants too.
     family = np.dtype(ml_dtypes.float8_e4m3fn) if is_float(grid.dtype) else grid.dtype
     if set(offering_type(family)).isdisjoint(target.precisions):
         yield f"the target has no {grid.dtype.name} tensors"
+    elif readable and grid.dtype.name not in readable:
+        yield f"the target has no {grid.dtype.name} {role}, only {' and '.join(readable)} ones"
     elif scheme.symmetric:
         middle = scheme.adapt(INT8.start).activations.grid_for_range(0, 1).zero
         if grid.dtype.name.startswith("u") and not scheme.is_unsigned:

@@ -21,6 +21,7 @@ from lowcast.graph.skeleton import is_weight
 from lowcast.graph.tensors import converted, is_large
 from lowcast.passes.draws import with_fixed_draws
 from lowcast.passes.tidy import drop_idle_casts
+from lowcast.runtime.arithmetic.no_float32 import with_float32_rounded
 from lowcast.runtime.arithmetic.rewrite import compute_types_of, with_arithmetic
 from lowcast.runtime.arithmetic.unsigned import make_weights_unsigned
 from lowcast.runtime.backends.base import Runner
@@ -28,11 +29,10 @@ from lowcast.runtime.backends.frugal import frugal_session
 from lowcast.runtime.backends.ort import Session, literally
 from lowcast.runtime.backends.portable import feeder, with_portable_io
 from lowcast.runtime.tasks import Lazy
-from lowcast.support.errors import InputError, RunError
+from lowcast.support.errors import RunError
 from lowcast.support.threads import CORES_PER_THREAD
 from lowcast.targets import Target
-from lowcast.targets.compute import INPUT_TYPES
-from lowcast.targets.resolver import ComputeTypeResolver, by_input_type
+from lowcast.targets.resolver import ComputeTypeResolver
 
 _WIDE = ir.DataType.FLOAT
 _HALVES = {ir.DataType.FLOAT16: FLOAT16, ir.DataType.BFLOAT16: BFLOAT16}
@@ -56,16 +56,30 @@ class Emulator:
     @property
     def for_tasks(self) -> "Emulator":
         """One whose samples run side by side, and perhaps where this process's guard and environment do not hold."""
-        return Emulator(self.target, self.resolver and _settled(self.resolver), shares_cores=True)
+        return Emulator(self.target, self.resolver and self.resolver.settled(), shares_cores=True)
 
     @property
     def most_exact(self) -> "Emulator":
         """One that takes the target's most exact compute type wherever this one takes its default."""
         return Emulator(self.target, self.resolver and replace(self.resolver, most_exact=True))
 
+    @property
+    def with_true_float32(self) -> "Emulator":
+        """One that keeps float32 tensors in float32, as a reference needs, even if the target has none."""
+        return replace(self, target=replace(self.target, float32_is_float16=False))
+
+    @property
+    def for_half_floats(self) -> "Emulator":
+        """One in which only matrix ops on 16-bit floats follow their compute types, so that all noise is theirs."""
+        return replace(self.with_true_float32, resolver=self.resolver and self.resolver.for_half_floats())
+
     def spelled_out(self, model: ir.Model) -> ir.Model:
         """A model that computes in the literal emulator as this one does here."""
-        return model if self.resolver is None else with_arithmetic(model, self.resolver)
+        if self.resolver is None:
+            return model
+        if self.target.float32_is_float16:
+            model = with_float32_rounded(model)
+        return with_arithmetic(model, self.resolver)
 
     @property
     def name(self) -> str:
@@ -128,15 +142,6 @@ class Emulator:
     def _share_cores(self, options: Any) -> None:
         if self.shares_cores:
             options.intra_op_num_threads = CORES_PER_THREAD
-
-
-def _settled(resolver: ComputeTypeResolver) -> ComputeTypeResolver:
-    """One that is told, by its argument, all that this one would choose."""
-    chosen = by_input_type(resolver.argument)
-    for kind in INPUT_TYPES:
-        with suppress(InputError):  # which matters only if the model has such inputs
-            chosen[kind] = resolver.resolve(kind).name
-    return ComputeTypeResolver(resolver.target, chosen, resolver.most_exact)
 
 
 def _is_all_wide(model: ir.Model) -> bool:

@@ -20,6 +20,8 @@ from lowcast.support.documents import AnyCase, Document, WholeNumber
 INTEGER_INPUT = "int8"
 """The input type of a matrix op on 8-bit integers, signed or not."""
 INPUT_TYPES = ("float32", "float16", "bfloat16", INTEGER_INPUT)
+REFERENCE = "float32"
+"""The compute type that every target has, whether or not it lists it."""
 SIGNIFICANT_BITS = {"float32": 24, "tf32": 11, "float16": 11, "bfloat16": 8}
 INTEGER_LIMITS = {"int8": 127, "int16": 32767, "int31": 2**30 - 1}
 TIES = ("even", "away", "up", "down", "zero")
@@ -155,4 +157,4 @@ class Support(Document):
     default: str = ""
     """The one that an op takes unless it is told otherwise."""
     environment: Mapping[str, str] = field(default_factory=dict)
-    """Environment variables, each with the compute type that it selects by being set at all. The first one wins."""
+    """Environment variables, as "NAME" or "NAME=VALUE", each with the compute type that it selects. The first wins."""

@@ -2,6 +2,7 @@
 
 import os
 import tomllib
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,11 @@ from lowcast.formats.precisions import LADDERS
 from lowcast.support.documents import bind, with_known_keys
 from lowcast.support.errors import InputError, as_known, did_you_mean
 from lowcast.support.files import PathLike, not_valid, read_text
-from lowcast.targets.compute import INPUT_TYPES, ComputeType, Support
+from lowcast.targets.compute import INPUT_TYPES, REFERENCE, ComputeType, Support
 from lowcast.targets.target import Target
 
 VERSION = 1
+_MATRIX_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _FOLDER = Path(__file__).parent
 
 
@@ -59,13 +61,16 @@ def _parse(table: dict[str, Any], default_name: str) -> Target:
     target = bind(Target, {"name": default_name} | table)
     if target.backend.startswith("cmd:"):
         raise ValueError("a target cannot name a command as its backend. Give that to `lowcast compare --backend`.")
-    inputs = with_known_keys(target.inputs, INPUT_TYPES)
+    op_inputs = with_known_keys(target.op_inputs, _MATRIX_OPS)
+    if unknown := op_inputs.keys() - _MATRIX_OPS:
+        raise ValueError(f"[op_inputs.{min(unknown)}] must name one of {', '.join(_MATRIX_OPS)}.")
     known = target.known_compute_types
     return replace(
         target,
         precisions=tuple(map(_known_precision, target.precisions)),
         float32_ops=_in_onnx_spelling(target.float32_ops),
-        inputs={kind: _checked_support(kind, support, known) for kind, support in inputs.items()},
+        inputs=_checked_inputs("inputs", target.inputs, known),
+        op_inputs={name: _checked_inputs(f"op_inputs.{name}", table, known) for name, table in op_inputs.items()},
     )
 
 
@@ -82,9 +87,13 @@ def _in_onnx_spelling(op_types: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(name if name in standard else as_known(name, standard) for name in op_types)
 
 
-def _checked_support(input_type: str, support: Support, known: dict[str, ComputeType]) -> Support:
+def _checked_inputs(key: str, table: Mapping[str, Support], known: dict[str, ComputeType]) -> dict[str, Support]:
+    by_type = with_known_keys(table, INPUT_TYPES)
+    return {kind: _checked_support(f"[{key}.{kind}]", kind, support, known) for kind, support in by_type.items()}
+
+
+def _checked_support(where: str, input_type: str, support: Support, known: dict[str, ComputeType]) -> Support:
     """Check one [inputs.TYPE] table. If it names no default, the most exact compute type becomes it."""
-    where = f"[inputs.{input_type}]"
     if input_type not in INPUT_TYPES or not support.compute_types:
         raise ValueError(f"{where} must name one of {', '.join(INPUT_TYPES)}, and list its compute_types.")
     offered = tuple(as_known(name, known) for name in support.compute_types)
@@ -94,7 +103,7 @@ def _checked_support(input_type: str, support: Support, known: dict[str, Compute
     for name in offered:
         if name not in fitting:
             raise ValueError(f"{where} cannot have the compute type '{name}'. Choose from {', '.join(fitting)}.")
-    for name in (default, *environment.values()):
+    for name in (default, *(each for each in environment.values() if each != REFERENCE)):
         if name not in offered:
             raise ValueError(f"{where} uses {name!r}, which is not among its compute_types.")
     return Support(offered, default, environment)

@@ -3,9 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import onnx_ir as ir
+
 from lowcast.formats.precisions import FULL, LADDERS
 from lowcast.support.documents import Document
+from lowcast.targets.caveats import Caveats
 from lowcast.targets.compute import BUILT_IN, ComputeType, Support
+from lowcast.targets.kernels import MissingKernels, Reads
 from lowcast.targets.scheme import Scheme
 
 
@@ -20,15 +24,27 @@ class Target(Document):
     float32_ops: tuple[str, ...] = ()
     flush_subnormals: bool = False
     rounds_between_nodes: bool = True
+    float32_is_float16: bool = False
     unknown: tuple[str, ...] = ()
     quantisation: Scheme = field(default_factory=Scheme)
     inputs: Mapping[str, Support] = field(default_factory=dict)
+    op_inputs: Mapping[str, Mapping[str, Support]] = field(default_factory=dict)
     compute_types: Mapping[str, ComputeType] = field(default_factory=dict)
+    missing_kernels: MissingKernels = field(default_factory=MissingKernels)
+    reads: Reads = field(default_factory=Reads)
+    caveats: Caveats = field(default_factory=Caveats)
 
     @property
     def known_compute_types(self) -> dict[str, ComputeType]:
         """The built-in compute types, and those that this target defines."""
         return BUILT_IN | dict(self.compute_types)
+
+    def has_kernel(self, op: str, opset: int, half: ir.DataType) -> bool:
+        """Whether the op can run here in that 16-bit float. A vendor's op is named with its domain."""
+        missing = self.missing_kernels
+        if missing.lacks_op(op, opset) or missing.lacks_type(op, opset, half):
+            return False
+        return op.rpartition(".")[2] not in self.float32_ops
 
     def rungs(self, ladder: str) -> tuple[str, ...]:
         """The precisions that a node may take here under `--precision ladder`, cheapest first."""

@@ -56,8 +56,12 @@ def _open_options(draft: Draft, request: Request) -> dict[str, tuple[str, ...]]:
     if resolver is None or not request.target.inputs:
         return {}
     resolved = compute_types_of(draft.model.value, resolver)
-    offered = {name_of(node): resolver.offered(kind) for node, (kind, each) in resolved.items() if each.why == DEFAULT}
-    return {node: types for node, types in offered.items() if len(types) > 1}
+    options = {}
+    for node, (kind, chosen) in resolved.items():
+        offered = resolver.for_op(node.op_type).offered(kind)
+        if chosen.why == DEFAULT and len(offered) > 1:
+            options[name_of(node)] = offered
+    return options
 
 
 def _plan(base: Plan, options: Mapping[str, tuple[str, ...]], widened: Widened) -> Plan:

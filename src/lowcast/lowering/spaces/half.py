@@ -66,7 +66,7 @@ def half_space(draft: Draft, request: Request, evaluator: Evaluator | None, samp
         costs=_costs(noisy, floats, profile),
         plan=planner.plan,
         apply=partial(with_half_floats, quantised=quantised),
-        blocks=blocks_of(draft, request.emulator.literal, evaluator),
+        blocks=blocks_of(draft, request.emulator.for_half_floats, evaluator),
         forced=pins.forced,
         # Matrix ops go apart from the rest, which is far cheaper to widen.
         families=[[name_of(node) for node in noisy if is_heavy(node) == heavy] for heavy in (True, False)],
@@ -128,7 +128,7 @@ def _unable_or_pinned(
     kept, pinned = {}, pins.kept
     for node in floats:
         obstacle = why_not(node, dtype_of(half), opset)
-        if obstacle is None and node.op_type in request.target.float32_ops:
+        if obstacle is None and not request.target.has_kernel(op(node), opset, dtype_of(half)):
             obstacle = f"the target has no 16-bit {node.op_type}"
         if obstacle is None and request.rest and is_heavy(node) and dequantiser_behind(walk.operand(node, 1)):
             obstacle = "the model came with it quantised"

@@ -1,7 +1,7 @@
 """Rewrite a matrix op on 8-bit inputs so that it computes as an integer kernel does.
 
 The op is one of ONNX's integer ops, or a float op between Q/DQ nodes that a runtime would fuse. Either way, its
-products are summed exactly, an integer bias is added, and the sum is scaled and rounded once. The integers are carried
+products are summed exactly, the bias is added, and the sum is scaled and rounded once. The integers are carried
 in floats, for which ONNX Runtime has fast kernels, but only where those hold them exactly.
 """
 
@@ -93,11 +93,14 @@ def quantiser_after(node: ir.Node) -> Requantiser | None:
     return Requantiser(reader, grid)
 
 
-def rewrite_integers(editor: edit.Editor, node: ir.Node, unit: ComputeType) -> None:
-    """Replace an integer matrix op, or a float one that has `quantised_grids`, by nodes that compute as `unit` does."""
+def rewrite_integers(editor: edit.Editor, node: ir.Node, unit: ComputeType, *, integer_bias: bool) -> None:
+    """Replace an integer matrix op, or a float one that has `quantised_grids`, by nodes that compute as `unit` does.
+
+    With `integer_bias`, a float op's bias is rounded to whole steps of the sums.
+    """
     add = editor.before(node)
     if op(node) not in INTEGER_MATRIX:
-        _rewrite_fused(add, node, unit)
+        _rewrite_fused(add, node, unit, integer_bias)
     elif op(node).startswith("QLinear"):
         edit.replace(node, _qlinear_op(add, node, unit))
     else:  # ConvInteger and MatMulInteger give the sums themselves
@@ -106,7 +109,7 @@ def rewrite_integers(editor: edit.Editor, node: ir.Node, unit: ComputeType) -> N
         edit.replace(node, add.cast(_sums(add, node, data, weights, unit), ir.DataType.INT32))
 
 
-def _rewrite_fused(add: Cursor, node: ir.Node, unit: ComputeType) -> None:
+def _rewrite_fused(add: Cursor, node: ir.Node, unit: ComputeType, integer_bias: bool) -> None:
     """Replace a float op between Q/DQ nodes, and the QuantizeLinear after it if that fuses too."""
     grids = quantised_grids(node)
     assert grids is not None
@@ -120,8 +123,10 @@ def _rewrite_fused(add: Cursor, node: ir.Node, unit: ComputeType) -> None:
 
     scale = _scale_of_sums(node, grids)
     if (bias := walk.operand(node, 2)) is not None:
-        integer_bias = add("Round", add("Div", add.cast(bias, _DOUBLE), scale.astype(np.float64)))
-        total = add("Add", total, along_outputs(add, node, integer_bias, weights.stored))
+        bias_steps = add("Div", add.cast(bias, _DOUBLE), scale.astype(np.float64))
+        if integer_bias:
+            bias_steps = add("Round", bias_steps)
+        total = add("Add", total, along_outputs(add, node, bias_steps, weights.stored))
     total = add.cast(total, _FLOAT)
     factor = along_outputs(add, node, scale, weights.stored)
     if requantiser is not None:

@@ -41,8 +41,9 @@ def compute_types_of(model: ir.Model, resolver: ComputeTypeResolver) -> dict[ir.
     found = {}
     for node in walk.nodes(model.graph):
         if (kind := input_type(node, resolver.target)) is not None:
+            own = node.metadata_props.get(COMPUTE_TYPE_KEY)
             try:
-                found[node] = NodeArithmetic(kind, resolver.resolve(kind, node.metadata_props.get(COMPUTE_TYPE_KEY)))
+                found[node] = NodeArithmetic(kind, resolver.for_op(node.op_type).resolve(kind, own))
             except InputError as error:
                 raise InputError(f"At '{node.name}': {error}") from error
     return found
@@ -62,7 +63,7 @@ def with_arithmetic(model: ir.Model, resolver: ComputeTypeResolver) -> ir.Model:
         if chosen.type == EXACT:
             continue
         if kind == INTEGER_INPUT:
-            rewrite_integers(editor, node, chosen.type)
+            rewrite_integers(editor, node, chosen.type, integer_bias=resolver.target.quantisation.integer_bias)
         else:
             floats.rewrite(node, chosen.type)
     return model
