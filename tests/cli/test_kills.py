@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shlex
 import shutil
 import signal
@@ -51,6 +52,10 @@ LINES = {
 }
 
 
+def untimed(files):
+    return {path: re.sub(rb'"speedup": .*', b"", written) for path, written in files.items()}
+
+
 def launch(line, moment):
     words = [sys.executable, "-c", KILLER, str(moment), *shlex.split(line), "--report", "out/r.json"]
     return subprocess.run(words, start_new_session=True, capture_output=True, text=True)
@@ -84,7 +89,7 @@ def test_a_kill_leaves_the_old_outputs_or_the_new(name):
         is_old = {found[path] == old[path] for path in old}
         assert len(is_old) == 1, f"a mixed set after a kill at moment {moment}"
         if is_old == {False} and name != "plugin":  # a compiler's output need not be the same twice
-            assert found == new
+            assert untimed(found) == untimed(new)
         seen |= is_old
     assert False in seen
 

@@ -27,7 +27,7 @@ from lowcast.graph.walk import name_of
 from lowcast.passes.compute_types import COMPUTE_TYPE_KEY, set_compute_types
 from lowcast.passes.draws import random_nodes, with_fixed_draws
 from lowcast.runtime.arithmetic.rewrite import compute_types_of, input_type
-from lowcast.runtime.backends.remote import DEFAULT_TIMEOUT
+from lowcast.runtime.backends.remote import DEFAULT_TIMEOUT, latest_fallback
 from lowcast.runtime.choose import choose_backend
 from lowcast.runtime.emulator import Emulator
 from lowcast.runtime.tasks import open_executor
@@ -129,6 +129,11 @@ def compare(
     measurements = tolerance.measure(score)
     if data is None:
         measurements.append(Measurement.missing(_MADE_UP))
+    fallback = latest_fallback(runtime)
+    if fallback.is_total:
+        measurements += map(Measurement.missing, fallback.notes)
+    else:
+        notes += fallback.notes
     verdict = verdict_of(measurements)
 
     if scheduler is not None and not is_emulated:
@@ -148,7 +153,7 @@ def compare(
     in_runtime = None
     if not is_emulated:
         speedup = measure_speedup(runtime, trusted.model, tested.model, evaluator.workload)
-        in_runtime = RuntimeFigures(runtime.name, score.sqnr_db, speedup)
+        in_runtime = RuntimeFigures(runtime.name, score.sqnr_db, speedup, fallback.nodes)
 
     worst = [samples[index] for index in score.worst_samples()[:_TRACED_SAMPLES]]
     broken = tolerance if graph_is_at_fault else None

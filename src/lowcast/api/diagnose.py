@@ -21,6 +21,7 @@ from lowcast.evaluate.verdict import Verdict, verdict_of
 from lowcast.graph.load import Loaded, ModelSource, load
 from lowcast.passes.draws import with_fixed_draws
 from lowcast.runtime.backends.command import Command
+from lowcast.runtime.backends.fallback import Fallback
 from lowcast.runtime.backends.hosted import HostedOrt
 from lowcast.runtime.backends.remote import DEFAULT_TIMEOUT, Remote
 from lowcast.runtime.choose import choose_remote
@@ -167,6 +168,8 @@ def _backend_stages(
     found = check_backend(model, source.files[0] if is_as_stored else None, samples, runtime, optimisers=optimisers)
     if cache is not None:
         shutil.rmtree(cache, ignore_errors=True)
+    fallback = next(iter(runtime.fallbacks.values()), Fallback())  # the first launch is of the whole model
+    found += Findings(doubts=tuple(fallback.notes)) if fallback.is_total else Findings(notes=tuple(fallback.notes))
     if model is not source.model:
         found += Findings(notes=("Random ops were replaced by fixed draws, so their kernels were not checked.",))
     return found

@@ -9,7 +9,7 @@ from typing import Any
 from lowcast.api.command import command
 from lowcast.api.shared import check_outputs
 from lowcast.evaluate.verdict import Verdict, verdict_of
-from lowcast.runtime.backends.remote import DEFAULT_TIMEOUT
+from lowcast.runtime.backends.remote import DEFAULT_TIMEOUT, Remote
 from lowcast.runtime.choose import choose_backend
 from lowcast.runtime.emulator import Emulator
 from lowcast.runtime.probes import FLOAT_INPUTS, IntegerKernels, Probed, probe_floats, probe_integers, probe_rounding
@@ -57,6 +57,8 @@ def probe(
     notes = tuple(each.note for each in probes if each.note)
     if not any(each.ran for each in probes):
         raise RunError(f"{backend} ran none of the probes. {notes[0]}")
+    if isinstance(runtime, Remote) and any(each.nodes for each in runtime.fallbacks.values()):
+        notes += (f"{runtime.name} left some probes to the CPU, so what they found holds for the CPU.",)
     unknown = tuple(setting for each in probes for setting in each.unknown)
     units = {kind: each.value for kind, each in floats.items() if each.value is not None}
     if integers.value is not None:

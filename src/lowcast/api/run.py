@@ -16,7 +16,7 @@ from lowcast.evaluate.verdict import Verdict, verdict_of
 from lowcast.formats.arrays import Tensors, is_float
 from lowcast.graph.load import ModelSource, load
 from lowcast.passes.compute_types import set_compute_types
-from lowcast.runtime.backends.remote import DEFAULT_TIMEOUT
+from lowcast.runtime.backends.remote import DEFAULT_TIMEOUT, latest_fallback
 from lowcast.runtime.choose import choose_backend
 from lowcast.support import progress
 from lowcast.support.errors import RunError, as_given
@@ -81,6 +81,7 @@ def run(
         *source.notes,
         *samples.notes,
         *overridden,
+        *latest_fallback(runtime).notes,
         *arithmetic_notes(emulator, source.model if runtime is emulator else None),
         *(f"The output '{name}' holds NaN or infinity." for name in sorted(not_finite)),
     )

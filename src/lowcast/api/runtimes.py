@@ -45,9 +45,9 @@ def runtime_figures(
     if check is None or request.runtime is None:
         return None
     if check.score is None or evaluator is None:
-        return RuntimeFigures(check.backend, None, None)
+        return RuntimeFigures(check.backend, None, None, check.fallback.nodes)
     speedup = request.runtime.speedup(source, draft.model.value, evaluator.workload)
-    return RuntimeFigures(check.backend, check.score.sqnr_db, speedup)
+    return RuntimeFigures(check.backend, check.score.sqnr_db, speedup, check.fallback.nodes)
 
 
 def runtime_notes(draft: Draft, request: Request) -> list[str]:

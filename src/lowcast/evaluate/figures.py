@@ -1,5 +1,6 @@
 """The plain numbers that results and reports give for a tensor, taken from its running `Agreement`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from lowcast.evaluate.agreement import Agreement
@@ -44,6 +45,8 @@ class RuntimeFigures:
     """The worst output's. None without data, or if the model did not run."""
     speedup: float | None = field(compare=False)
     """The source's time over this model's, so below 1 it is slower. None if it could not be timed."""
+    fallback: Mapping[str, str] = field(default_factory=dict)
+    """The nodes that ran on the CPU instead of the backend's device, with their op types."""
 
 
 def output_figures(score: Score) -> tuple[Figures, ...]:

@@ -7,7 +7,7 @@ hides overflow. A lowering passes only if it passes in both.
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
@@ -21,8 +21,10 @@ from lowcast.graph import walk
 from lowcast.graph.tensors import is_large
 from lowcast.passes.draws import with_fixed_draws
 from lowcast.runtime.backends.base import Backend, Runner
+from lowcast.runtime.backends.fallback import Fallback
 from lowcast.runtime.backends.frugal import frugal_session
 from lowcast.runtime.backends.ort import OnnxRuntime
+from lowcast.runtime.backends.remote import latest_fallback
 from lowcast.runtime.emulator import Emulator
 from lowcast.runtime.tasks import Lazy
 from lowcast.runtime.timing import measure_speedup
@@ -45,6 +47,7 @@ class RuntimeCheck:
     """Why the model did not load or run."""
     refuses_source: bool = False
     """Whether the source does not run either, so that the refusal says nothing about the lowering."""
+    fallback: Fallback = field(default_factory=Fallback)
     notes: tuple[str, ...] = ()
 
     def measure(self, tolerance: Tolerance) -> list[Measurement]:
@@ -52,7 +55,10 @@ class RuntimeCheck:
             return [Measurement.missing(f"Not checked in {self.backend}, which refuses the source too. {self.refusal}")]
         if self.refusal is not None:
             return [Measurement.counting("runtimes that refuse the model", [self.backend])]
-        return tolerance.measure(self.score)
+        measurements = tolerance.measure(self.score)
+        if self.fallback.is_total:
+            measurements += map(Measurement.missing, self.fallback.notes)
+        return measurements
 
     def objects(self, tolerance: Tolerance) -> bool:
         """Whether the runtime refuses the model, or finds it outside the tolerance."""
@@ -90,17 +96,20 @@ class Runtime:
         notes = []
         if self._spares_memory(model):
             notes.append(f"To spare memory, {name} took the weights as inputs, so it tried no fusion of them.")
+        score = None
         try:
             run = self.open(model)
-            if evaluator is not None:
-                return RuntimeCheck(name, evaluator.score(run, activity=f"Checking in {name}"), notes=tuple(notes))
-            for inputs in probes_for(model, emulator, None):
-                run(inputs)
+            if evaluator is None:
+                for inputs in probes_for(model, emulator, None):
+                    run(inputs)
+            else:
+                score = evaluator.score(run, activity=f"Checking in {name}")
         except RunError as error:
             if self.may_refuse:
                 return RuntimeCheck(name, notes=(f"Not checked in {name}, which lacks this precision. {error}",))
             return RuntimeCheck(name, refusal=str(error))
-        return RuntimeCheck(name, notes=tuple(notes))
+        fallback = latest_fallback(self.backend)
+        return RuntimeCheck(name, score, fallback=fallback, notes=(*notes, *fallback.notes))
 
     def with_blame(
         self, check: RuntimeCheck, source: ir.Model, emulator: Emulator, evaluator: Evaluator | None

@@ -80,7 +80,7 @@ def test_another_process_takes_over_after_a_kill(runs):
     whole = runs()
     interrupt(arguments)  # at the same point, to count what the killed process had done
     # Repeated are the verdict's tuning samples, a count of multiply-adds, and the runtime's check.
-    assert runs() + after <= whole + 6 + 1 + 8
+    assert runs() + after == whole + 6 + 1 + 8
 
 
 @pytest.mark.parametrize(

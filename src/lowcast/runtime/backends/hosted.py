@@ -17,6 +17,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from lowcast.runtime.backends.fallback import Fallback
 from lowcast.runtime.backends.libraries import libraries_in_use
 from lowcast.runtime.backends.ort import CPU
 from lowcast.runtime.backends.remote import Remote, how_it_ended, last_words, stop
@@ -131,7 +132,10 @@ class _Hosted(Remote):
         self._counter.launches += 1
         request = {"runtime": self._runtime, "settings": self._settings, "names": names}
         request |= {"model": str(model), "inputs": str(inputs), "outputs": str(outputs)}
-        self.last_seconds = self._worker.ask(self.title, request, self.timeout)["seconds"]
+        answer = self._worker.ask(self.title, request, self.timeout)
+        self.last_seconds = answer["seconds"]
+        if self._settings.get("provider", CPU) != CPU:
+            self.fallbacks[model] = Fallback.of(self.name, answer["assigned"])
 
 
 class HostedOrt(_Hosted):

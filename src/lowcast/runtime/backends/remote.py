@@ -21,7 +21,8 @@ from lowcast.formats.arrays import Tensors
 from lowcast.graph.save import save
 from lowcast.graph.unknown import refusal
 from lowcast.graph.walk import name_of
-from lowcast.runtime.backends.base import Runner
+from lowcast.runtime.backends.base import Backend, Runner
+from lowcast.runtime.backends.fallback import Fallback
 from lowcast.runtime.backends.portable import feeder, with_portable_io
 from lowcast.support.errors import InputError, LaunchError, UnknownOpError
 from lowcast.support.files import scratch_folder
@@ -42,6 +43,8 @@ class Remote(ABC):
         """Whether any launch has given a result."""
         self.last_seconds = 0.0
         """How long the runtime took over the last sample, without loading the model or passing files."""
+        self.fallbacks: dict[Path, Fallback] = {}
+        """For each model that has run, in order, what ran on the CPU instead of the device that was asked for."""
 
     @property
     @abstractmethod
@@ -99,6 +102,12 @@ class _FileRunner:
         for name in sequence_outputs(self._model):  # numpy.savez stacks a list of arrays
             results[name] = results[name].ravel()
         return {name: results[name] for name in names}
+
+
+def latest_fallback(backend: Backend) -> Fallback:
+    """What the backend left to the CPU in the last model that it loaded."""
+    fallbacks = backend.fallbacks if isinstance(backend, Remote) else {}
+    return next(reversed(fallbacks.values()), Fallback())
 
 
 def sequence_outputs(model: ir.Model) -> list[str]:

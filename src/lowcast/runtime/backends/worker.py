@@ -9,19 +9,26 @@ import sys
 import time
 import zipfile
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-Run = Callable[[dict[str, Any]], list[Any]]
+
+@dataclass
+class Opened:
+    run: Callable[[dict[str, Any]], list[Any]]
+    assigned: list[dict[str, str]] = field(default_factory=list)
+    """The provider that each node was given to, where the runtime has several."""
 
 
-def open_ort(model: str, settings: dict[str, Any]) -> Run:
+def open_ort(model: str, settings: dict[str, Any]) -> Opened:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 1  # at which each optimiser says whether it changed the graph
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     for entry in settings["config"].items():
         options.add_session_config_entry(*entry)
     for library in settings["libraries"]:
@@ -32,10 +39,15 @@ def open_ort(model: str, settings: dict[str, Any]) -> Run:
     session = onnxruntime.InferenceSession(model, options, [provider], enable_fallback=0, disabled_optimizers=disabled)
     if provider not in session.get_providers():
         raise RuntimeError(f"{provider} did not start. Check that its libraries are installed.")
-    return lambda feed: list(session.run(None, feed))
+    assigned = [
+        {"provider": part.ep_name, "name": node.name, "op": node.op_type}
+        for part in session.get_provider_graph_assignment_info()
+        for node in part.get_nodes()
+    ]
+    return Opened(lambda feed: list(session.run(None, feed)), assigned)
 
 
-def open_openvino(model: str, settings: dict[str, Any]) -> Run:
+def open_openvino(model: str, settings: dict[str, Any]) -> Opened:
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # it then falls back on a stub
     import openvino
 
@@ -45,7 +57,7 @@ def open_openvino(model: str, settings: dict[str, Any]) -> Run:
         taken = {port: feed[min(port.names & feed.keys())] for port in compiled.inputs}
         return list(compiled(taken).to_tuple())
 
-    return run
+    return Opened(run)
 
 
 OPENERS = {"ort": open_ort, "openvino": open_openvino}
@@ -63,22 +75,22 @@ def serve() -> None:
     # Standard output is kept for the answers. Whatever a runtime prints goes to the log instead.
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
+    loaded = None
     opened = None
-    run = None
     for line in sys.stdin:
         request = json.loads(line)
         stage = "load"
         try:
-            if run is None or opened != (request["model"], request["settings"]):
-                run = None  # frees the last model first
-                run = OPENERS[request["runtime"]](request["model"], request["settings"])
-                opened = request["model"], request["settings"]
+            if opened is None or loaded != (request["model"], request["settings"]):
+                opened = None  # frees the last model first
+                opened = OPENERS[request["runtime"]](request["model"], request["settings"])
+                loaded = request["model"], request["settings"]
             stage = "run"
             with np.load(request["inputs"]) as inputs:
                 feed = dict(inputs)
             start = time.perf_counter()
-            results = run(feed)
-            answer: dict[str, Any] = {"seconds": time.perf_counter() - start}
+            results = opened.run(feed)
+            answer: dict[str, Any] = {"seconds": time.perf_counter() - start, "assigned": opened.assigned}
             with zipfile.ZipFile(request["outputs"], "w") as archive:
                 for name, result in zip(request["names"], results, strict=True):
                     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
