@@ -52,12 +52,12 @@ def test_open_dimensions_need_not_be_equal(spelling):
     assert judged(clean, result.model, data) > 50
 
 
-def test_onnx_runtimes_own_ops_run_and_stay_in_float32():
+def test_onnx_runtimes_own_ops_are_lowered():
     text = "(float[n,8] x) => (float[n,8] y) { a = MatMul(x, w)  g = com.microsoft.BiasGelu(a, b)  y = MatMul(g, v) }"
     model = graph(text, w=normal(8, 8), b=normal(8), v=normal(8, 8))
     result = lowcast.lower(model, precision="fp16", data=samples(x=(2, 8)))
     assert (result.verdict, result.macs, result.notes) == ("pass", {"float16": 1}, ())
-    assert result.plan.kept == {"g_BiasGelu"}
+    assert not result.plan.kept
 
 
 def with_op(op, opset=17):

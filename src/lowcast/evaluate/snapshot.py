@@ -15,6 +15,7 @@ from lowcast.graph.infer import type_name
 from lowcast.graph.ops import BILINEAR, CONTROL_FLOW, QUANTISERS, SHAPE_ONLY, only_moves, op
 from lowcast.graph.qdq import data_values, dequantiser_behind, is_dequantiser, is_quantiser
 from lowcast.graph.schemas import is_float32
+from lowcast.graph.vendor import fused_op
 from lowcast.graph.walk import name_of
 from lowcast.passes.placement import clamp_after, is_quantised_already, size_arithmetic
 
@@ -97,13 +98,24 @@ def mac_shares(model: ir.Model, macs: Mapping[str, float]) -> dict[str, float]:
     by_type: defaultdict[str, float] = defaultdict(float)
     for node in walk.nodes(model.graph):
         if count := macs.get(name_of(node)):
-            operands = walk.inputs_of(node)
-            if op(node).startswith("QLinear"):  # each operand is followed by its scale and its zero point
-                operands = operands[::3]
-            types = sorted({_stored_type(value) for value in operands[:2]})
-            by_type[" x ".join(types)] += count
+            by_type[" x ".join(sorted(_operand_types(node)))] += count
     total = sum(by_type.values())
     return {name: count / total for name, count in sorted(by_type.items(), key=lambda item: -item[1])}
+
+
+def _operand_types(node: ir.Node) -> set[str]:
+    """Name the types in which a matrix op's two operands are stored."""
+    operands = walk.inputs_of(node)
+    if op(node).startswith("QLinear"):  # each operand is followed by its scale and its zero point
+        operands = operands[::3]
+    fused = fused_op(node)
+    if fused is not None and fused.rounds_activations:
+        return {"int8"}
+    if fused is not None and fused.scales is not None:  # its weights are packed into bytes
+        return {_stored_type(operands[0]), f"int{node.attributes.get_int('bits', 4)}"}
+    if fused is not None and fused.weights is None:
+        return {_stored_type(operands[0])}
+    return {_stored_type(value) for value in operands[:2]}
 
 
 def _floats_among(values: Iterable[ir.Value]) -> list[ir.Value]:

@@ -116,6 +116,10 @@ class Cursor:
     def constant(self, contents: Array | np.generic) -> ir.Value:
         return self._editor.constant(np.asarray(contents), f"{self._stem}_constant", self._graph)
 
+    def fresh_name(self, suffix: str) -> str:
+        """An unused name for a value that is made here."""
+        return self._editor.value_names.fresh(f"{self._stem}_{suffix}")
+
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         return self("Cast", value, type=dtype, to=int(dtype))
 

@@ -5,14 +5,13 @@ op's results are typed from ONNX Runtime's schemas or from the ops that read the
 """
 
 from collections.abc import Iterator
-from functools import cache
-from typing import Any
 
 import onnx
 import onnx_ir as ir
 
 from lowcast.graph import walk
 from lowcast.graph.skeleton import is_standard, proto_graphs, skeleton
+from lowcast.graph.vendor import vendor_schemas
 from lowcast.support.errors import InputError, one_line
 
 _FAILURES = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError)
@@ -108,6 +107,12 @@ def _type_vendor_ops(model: ir.Model) -> bool:
         for formal, given in zip(schema.inputs, node.inputs, strict=False):
             if given is not None:
                 settled[formal.typeStr] = given.dtype
+        # The runtime gives any other float result, such as a cache that has no past yet, the type of the first input.
+        first = walk.operand(node, 0)
+        if first is not None and first.dtype is not None and first.dtype.is_floating_point():
+            for constraint in schema.type_constraints:
+                if {"tensor(float)", "tensor(float16)"} <= set(constraint.allowed_type_strs):
+                    settled.setdefault(constraint.type_param_str, first.dtype)
         for index, value in untyped.items():
             parameter = schema.outputs[min(index, len(schema.outputs) - 1)].typeStr  # the last may be variadic
             if dtype := settled.get(parameter) or _parse_type(parameter):
@@ -151,13 +156,3 @@ def _type_parameters(node: ir.Node, schema: onnx.defs.OpSchema) -> Iterator[tupl
 def _parse_type(text: str) -> ir.DataType | None:
     """Read a type such as "tensor(float)". A type parameter gives None."""
     return ir.DataType.__members__.get(text.removeprefix("tensor(").removesuffix(")").upper())
-
-
-@cache
-def vendor_schemas() -> dict[tuple[str, str], Any]:
-    """Return the schemas of the ops that ONNX Runtime knows, by domain and op type."""
-    from onnxruntime.capi import onnxruntime_pybind11_state as runtime
-
-    # Not every build exports its schemas.
-    schemas: list[Any] = getattr(runtime, "get_all_operator_schema", list)()
-    return {(schema.domain, schema.name): schema for schema in schemas}

@@ -15,6 +15,7 @@ from lowcast.formats.arrays import Array
 from lowcast.graph import edit, walk
 from lowcast.graph.ops import BILINEAR, op
 from lowcast.graph.schemas import is_float32
+from lowcast.graph.sharing import is_shared
 from lowcast.graph.windows import Window
 
 _SMALLEST_TABLE = 4096  # elements
@@ -88,8 +89,8 @@ class Layer:
 
     @property
     def owns_weight(self) -> bool:
-        """Whether no other node reads the weight."""
-        return len(walk.inputs_of(self.node)[1].uses()) == 1
+        """Whether no other node reads the weight, or a copy of it."""
+        return not is_shared(self.node, 1)
 
     @property
     def takes_bias(self) -> bool:

@@ -2,13 +2,15 @@
 
 import onnx_ir as ir
 
+from lowcast.graph.vendor import FUSED, MICROSOFT
 from lowcast.graph.walk import array_of, operand
 
 BILINEAR = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 """Linear in each of their first two inputs; a third is a bias."""
 RECURRENT = frozenset({"GRU", "LSTM", "RNN"})
 INTEGER_MATRIX = frozenset({"ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul"})
-HEAVY = BILINEAR | RECURRENT | INTEGER_MATRIX | {"Attention", "Einsum"}
+FUSED_MATRIX = frozenset(f"{MICROSOFT}.{name}" for name, each in FUSED.items() if each.like != "Gather")
+HEAVY = BILINEAR | RECURRENT | INTEGER_MATRIX | FUSED_MATRIX | {"Attention", "Einsum"}
 
 CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
 SHAPE_ONLY = frozenset({"Shape", "Size"})

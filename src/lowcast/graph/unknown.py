@@ -8,8 +8,8 @@ from collections import Counter
 import onnx_ir as ir
 
 from lowcast.graph import walk
-from lowcast.graph.infer import vendor_schemas
 from lowcast.graph.skeleton import is_standard
+from lowcast.graph.vendor import vendor_schemas
 from lowcast.support.errors import ConflictError, RunError, UnknownOpError, some_of
 
 

@@ -100,9 +100,12 @@ class Blocks:
         return self._emulator.open(apply(part, plan))
 
     def _for_a_part(self, plan: Plan) -> Plan:
-        """Tensors cross a cut in float32, and the nodes that stand in for random draws are not lowered."""
+        """Tensors cross a cut in float32, and the nodes that stand in for random draws are not lowered.
+
+        A part holds only some readers of a weight, so each is lowered by itself, and adds its own noise.
+        """
         rest = None if plan.rest is None else self._for_a_part(plan.rest)
-        return replace(plan, lower_io=False, nodes={**plan.nodes, **self._added}, rest=rest)
+        return replace(plan, lower_io=False, shares_weights=False, nodes={**plan.nodes, **self._added}, rest=rest)
 
     def _record(self, index: int) -> list[Tensors]:
         """For each call that the sample makes of the unchanged model, its inputs and all that crosses a cut."""

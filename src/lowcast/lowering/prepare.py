@@ -9,7 +9,7 @@ from lowcast.evaluate.evaluator import Evaluator
 from lowcast.formats.floats import FLOAT16, FloatFormat, peak, spell
 from lowcast.formats.precisions import LADDERS
 from lowcast.graph import walk
-from lowcast.graph.ops import is_heavy
+from lowcast.graph.ops import is_heavy, op
 from lowcast.graph.opset import at_opset, opset_of
 from lowcast.graph.schemas import first_opset_taking, is_float32
 from lowcast.graph.tensors import dtype_of
@@ -18,6 +18,7 @@ from lowcast.lowering.dimensions import renaming_note, true_dimensions
 from lowcast.lowering.draft import Draft
 from lowcast.lowering.request import Request
 from lowcast.lowering.rules.overflow import HEADROOM
+from lowcast.lowering.weight_forms import with_weight_forms
 from lowcast.passes.apply import prepare
 from lowcast.passes.batchnorm import can_fold
 from lowcast.passes.masks import find_masks
@@ -56,6 +57,7 @@ def _outline(source: ir.Model, request: Request) -> Plan:
         lower_io=request.lower_io and request.rest is None,
         folds=tuple(foldable) if request.recipe.folds_batch_norms else (),
     )
+    plan = with_weight_forms(plan, model, request)
     if request.precision.is_quantised:
         plan = replace(plan, scheme=request.target.quantisation, masks=_softer_masks(flow, FLOAT16))
     else:
@@ -64,7 +66,7 @@ def _outline(source: ir.Model, request: Request) -> Plan:
     if request.half_ladder is not None:
         half = LADDERS[request.half_ladder].start.activations.as_float
         kept = request.pins.kept
-        op_types = {node.op_type for node in flow.nodes if is_heavy(node) and node.name not in kept}
+        op_types = {op(node) for node in flow.nodes if is_heavy(node) and node.name not in kept}
         opset = max(opset, _opset_taking(half, op_types | {"Cast"}, source))
     return replace(plan, opset=opset)
 

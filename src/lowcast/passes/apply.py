@@ -16,6 +16,7 @@ from lowcast.graph import walk
 from lowcast.graph.ops import BILINEAR, op
 from lowcast.graph.opset import at_opset, opset_of
 from lowcast.graph.schemas import is_float32, touches_float32, why_not
+from lowcast.graph.sharing import mark_readers, unmark_readers
 from lowcast.graph.tensors import dtype_of
 from lowcast.graph.walk import name_of
 from lowcast.passes.adopt import adopt
@@ -23,11 +24,14 @@ from lowcast.passes.batchnorm import can_fold, fold_batch_norms
 from lowcast.passes.casts import lower_types
 from lowcast.passes.compute_types import set_compute_types
 from lowcast.passes.dimensions import rename_dimensions
+from lowcast.passes.fold_views import fold_views, foldable_views
 from lowcast.passes.masks import soften_masks
 from lowcast.passes.quantise import opset_for, quantise, quantised_nodes
 from lowcast.passes.rescale import rescale
 from lowcast.passes.smooth import smooth
+from lowcast.passes.store_once import store_once
 from lowcast.passes.tidy import tidy
+from lowcast.passes.unfuse import can_unfuse, unfuse
 from lowcast.plan import Plan, default_precision, half_part, named_precisions, names_in_use
 from lowcast.support.errors import InputError, did_you_mean
 
@@ -63,6 +67,9 @@ def with_quantisation(prepared: ir.Model, plan: Plan) -> ir.Model:
     """Return a copy with the plan's Q/DQ nodes and integer weights."""
     model = at_opset(prepared, opset_for(plan))
     quantise(model, plan)
+    if plan.shares_weights:
+        store_once(model)
+    unmark_readers(model.graph)
     return model
 
 
@@ -113,6 +120,14 @@ def _preparing_passes(source: ir.Model, plan: Plan) -> Iterator[Step]:
         yield "rename_dimensions", model
     tidy(model)
     yield "tidy", model
+    if plan.views:
+        _require(plan.views, foldable_views(model, casts=True), "view of a weight")
+        fold_views(model, set(plan.views))
+        yield "fold_views", model
+    if plan.unfused:
+        _require(plan.unfused, {name_of(node) for node in walk.nodes(model.graph) if can_unfuse(node)}, "fused op")
+        unfuse(model, set(plan.unfused))
+        yield "unfuse", model
     foldable = {name_of(node) for node in walk.nodes(model.graph) if can_fold(node)}
     _require(plan.folds, foldable, "foldable BatchNormalization")
     fold_batch_norms(model, set(plan.folds))
@@ -124,11 +139,15 @@ def _preparing_passes(source: ir.Model, plan: Plan) -> Iterator[Step]:
     yield "soften_masks", model
     if default_precision(plan).is_quantised:
         adopt(model, plan.scheme)
+        if plan.shares_weights:
+            mark_readers(model.graph)
         yield "adopt_quantisers", model
         readers = [name for first, entry in plan.smoothing.items() for name in (first, *entry.also)]
         _require(readers, {name_of(node) for node in walk.nodes(model.graph) if op(node) in BILINEAR}, "matrix op")
         smooth(model, plan.smoothing, plan.scheme)
         yield "smooth", model
+    elif plan.shares_weights and store_once(model):
+        yield "store_once", model
 
 
 def _casting_passes(model: ir.Model, plan: Plan, quantised: Collection[str]) -> Iterator[str]:

@@ -15,13 +15,16 @@ from lowcast.formats.floats import peak
 from lowcast.graph import edit, walk
 from lowcast.graph.ops import SHAPE_ONLY, is_exact, is_heavy, op
 from lowcast.graph.schemas import is_float32
+from lowcast.graph.vendor import FUSED, MICROSOFT
 from lowcast.plan import Mask
 
 MASK_THRESHOLD = 1e3
 """Beyond this magnitude, all values of a mask mean the same to a Softmax."""
 
-_SINKS = {"Softmax", "Attention"} | SHAPE_ONLY  # where a mask's way may end
-_JOINS = {"Add", "Sub", "Where", "Gemm", "Attention"}  # where it may meet the scores
+_MASK_INPUTS = {"Attention": 3} | {f"{MICROSOFT}.{name}": each.mask for name, each in FUSED.items() if each.mask}
+"""For each op that holds a whole attention, the input that it adds to the scores."""
+_SINKS = {"Softmax", *_MASK_INPUTS} | SHAPE_ONLY  # where a mask's way may end
+_JOINS = {"Add", "Sub", "Where", "Gemm", *_MASK_INPUTS}  # where it may meet the scores
 _MILD = 0.01  # a mask that is scaled by no less than this still silences a score
 
 
@@ -71,6 +74,10 @@ def _path_of_mask(flow: walk.Flow, constant: ir.Value, *, is_negative: bool) -> 
     if any(result in flow.graph.outputs for result in results):
         return None
     carried = {constant, *results}
+    for node in reached:
+        places = {index for index, value in enumerate(node.inputs) if value in carried}
+        if op(node) in _MASK_INPUTS and places != {_MASK_INPUTS[op(node)]}:
+            return None
     return path if all(_keeps_a_mask(flow, node, carried) for node in path) else None
 
 

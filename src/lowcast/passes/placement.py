@@ -17,6 +17,7 @@ from lowcast.graph.layers import Layer, is_table
 from lowcast.graph.ops import BILINEAR, CONTROL_FLOW, QUANTISERS, SHAPE_ONLY, op
 from lowcast.graph.qdq import data_inputs, data_values, is_dequantiser, is_quantiser, passes_values
 from lowcast.graph.schemas import is_float32
+from lowcast.graph.weights_only import weight_inputs
 from lowcast.targets.scheme import Scheme
 
 _INTEGER_KERNELS = frozenset({"Add", "AveragePool", "Concat", "GlobalAveragePool", "MaxPool"})
@@ -48,9 +49,10 @@ def quantisable_nodes(graph: ir.Graph, precision: Precision, scheme: Scheme) -> 
     """The nodes that can take a quantised precision. A node that only moves data follows its neighbours instead."""
     nodes = walk.nodes(graph)
     if not precision.activations.is_quantised:
-        return [node for node in nodes if is_table(node) or Layer.of(node)]
+        return [node for node in nodes if is_table(node) or Layer.of(node) or weight_inputs(node)]
     if scheme.has_floats:
-        return [node for node in nodes if is_table(node) or (op(node) in BILINEAR and is_float32(node.inputs[0]))]
+        matrix_ops = {node for node in nodes if op(node) in BILINEAR and is_float32(node.inputs[0])}
+        return [node for node in nodes if node in matrix_ops or is_table(node) or weight_inputs(node)]
     sizes = size_arithmetic(graph)
     return [node for node in nodes if is_table(node) or (_computes(node) and node not in sizes)]
 

@@ -12,15 +12,17 @@ import onnx_ir as ir
 from lowcast.formats.arrays import Array, is_float
 from lowcast.formats.floats import peak
 from lowcast.formats.grids import SMALLEST_SCALE, Grid
-from lowcast.formats.precisions import Precision
+from lowcast.formats.precisions import INT8_WEIGHTS, Precision
 from lowcast.graph import edit, walk
 from lowcast.graph.layers import Layer, is_table
 from lowcast.graph.ops import BILINEAR, op
 from lowcast.graph.qdq import dequantiser_behind, grid_of, is_dequantiser, is_quantiser, passes_values
 from lowcast.graph.schemas import first_opset_taking
 from lowcast.graph.walk import array_of, name_of
+from lowcast.graph.weights_only import weight_inputs
 from lowcast.passes.grids import ActivationGrids, StoredWeights, stored_table, stored_weights, weight_format
 from lowcast.passes.placement import Placement, is_quantised_already, place, quantisable_nodes
+from lowcast.passes.shared_grids import SharedGrids, shared_grids
 from lowcast.plan import Plan, Weights, default_precision, named_precisions, names_in_use
 from lowcast.support.errors import InputError
 
@@ -48,7 +50,10 @@ def quantised_nodes(model: ir.Model, plan: Plan) -> dict[ir.Node, Precision]:
         for name in names_in_use(plan)
         if known[name].is_quantised
     }
-    chosen = ((node, plan.precision_of(name_of(node))) for node in walk.nodes(model.graph))
+    nodes = walk.nodes(model.graph)
+    if plan.scheme.has_floats:
+        nodes = [node for node in nodes if node.name in plan.weights_only or not weight_inputs(node)]
+    chosen = ((node, plan.precision_of(name_of(node))) for node in nodes)
     return {node: known[name] for node, name in chosen if node in able.get(name, ())}
 
 
@@ -65,15 +70,20 @@ def quantise(model: ir.Model, plan: Plan) -> None:
         for node, precision in quantised_nodes(model, plan).items()
         if node.name in plan.weights and precision.weights == default.weights
     }
+    shared = SharedGrids()
+    if plan.shares_weights:
+        shared = shared_grids(model.graph, quantised_nodes(model, plan), fitted, plan.scheme)
+    fitted = {node: entry for node, entry in fitted.items() if node not in shared.unfitted}
     for node, entry in fitted.items():
         if (layer := Layer.of(node)) is not None and entry.correction.any():
             layer.add_bias(editor, entry.correction)
-    _Quantiser(editor, plan, fitted).run()
+    _Quantiser(editor, plan, fitted, shared).run()
     edit.prune(model.graph)
 
 
 class _Quantiser:
-    def __init__(self, editor: edit.Editor, plan: Plan, fitted: dict[ir.Node, Weights]) -> None:
+    def __init__(self, editor: edit.Editor, plan: Plan, fitted: dict[ir.Node, Weights], shared: SharedGrids) -> None:
+        self._shared = shared
         self._model, self._editor, self._plan, self._fitted = editor.model, editor, plan, fitted
         self._precisions = quantised_nodes(self._model, plan)
         self._reusable: dict[tuple[object, ...], ir.Value] = {}
@@ -92,6 +102,8 @@ class _Quantiser:
                 self._quantise_weights_and_bias(node)
             elif op(node) in BILINEAR and self._plan.scheme.placement == "kernels":
                 self._hide_from_runtime_quantiser(node)
+            elif node in self._precisions:
+                self._quantise_weights_alone(node)
 
     def _choose_grids(self) -> tuple[dict[ir.Value, Grid], dict[tuple[ir.Node, int], Grid]]:
         placement = place(self._model.graph, self._precisions, self._plan.scheme, default_precision(self._plan))
@@ -136,12 +148,17 @@ class _Quantiser:
 
     def _quantise_table(self, node: ir.Node) -> None:
         table, indices = walk.inputs_of(node)
-        stored = stored_table(table, self._precisions[node].weights)
+        stored = self._shared.stored.get(node) or stored_table(table, self._precisions[node].weights)
         add = self._editor.before(node)
+        if table in self._shared.floats:
+            if not self._plan.scheme.has_floats:  # elsewhere, rounding rows that are stored as floats gains nothing
+                node.replace_input_with(0, _weight_round_trip(add, table, stored.grid))
+            return
         key = table, stored.format
         if key not in self._reusable:
             self._reusable[key] = self._editor.constant(stored.values, f"{table.name}_stored", edit.graph_of(table))
-        if not self._plan.scheme.gather_integers:
+        can_gather = stored.format.is_integer and not stored.format.block
+        if not (self._plan.scheme.gather_integers and can_gather):
             node.replace_input_with(0, _dequantise(add, self._reusable[key], stored.grid))
             return
         # Look up integer rows and their scales. A runtime would otherwise dequantise the whole table on every run.
@@ -162,16 +179,32 @@ class _Quantiser:
             if self._plan.scheme.placement == "kernels" and precision.sums_in_int32:
                 self._prevent_float_gemm(layer)
             weights = weight_format(layer, precision.weights, self._plan.scheme)
-            stored = stored_weights(layer, weights, self._fitted.get(node))
+            stored = self._shared.stored.get(node) or stored_weights(layer, weights, self._fitted.get(node))
             if (bias := self._bias_in_input_steps(node, stored.grid)) is not None:
                 stored = _with_room_for(bias, stored)
             weight_grid = stored.grid
             key = weight_input, node.graph, weights, weight_grid.axis, weight_grid.scale.tobytes()
-            if key not in self._reusable:
+            if key not in self._reusable and weight_input in self._shared.floats:
+                self._reusable[key] = _weight_round_trip(self._editor.before(node), weight_input, weight_grid)
+            elif key not in self._reusable:
                 self._reusable[key] = _dequantise(self._editor.before(node), stored.values, weight_grid)
             node.replace_input_with(1, self._reusable[key])
         if bias is not None and weight_grid is not None:
             self._quantise_bias(node, weight_grid)
+
+    def _quantise_weights_alone(self, node: ir.Node) -> None:
+        """Store the weights of an op that computes in float. A weight whose floats are stored anyway stays as it is."""
+        for each in weight_inputs(node):
+            value = node.inputs[each.index]
+            weight = array_of(value)
+            if weight is None or value in self._shared.floats:
+                continue
+            weights = self._precisions[node].weights
+            if weights.block > weight.shape[each.input_axis]:
+                weights = INT8_WEIGHTS
+            grid = weights.grid_for_weights(weight, each.output_axis, each.input_axis)
+            values = weights.nearest(weight / grid.spread(grid.scale, weight.shape)).astype(grid.dtype)
+            node.replace_input_with(each.index, _dequantise(self._editor.before(node), values, grid))
 
     def _bias_in_input_steps(self, node: ir.Node, weights: Grid | None) -> Array | None:
         """The bias over the input's scale, if it is to be stored as int32 at the product of the operands' scales."""
@@ -228,6 +261,14 @@ def _round_trip(add: edit.Cursor, value: ir.Value, grid: Grid) -> ir.Value:
         value = add("Sum", value)  # ONNX Runtime would drop the Relu, as if the grid had no negative values
     stored = add("QuantizeLinear", value, scale, zero, type=zero.dtype)
     return add("DequantizeLinear", stored, scale, zero, type=ir.DataType.FLOAT)
+
+
+def _weight_round_trip(add: edit.Cursor, weight: ir.Value, grid: Grid) -> ir.Value:
+    """Quantise a weight in the graph, where its floats have to be stored anyway. A runtime does so once, at load."""
+    blocks = {"block_size": grid.block} if grid.block else {}
+    dtype = ir.DataType.from_numpy(grid.dtype)
+    stored = add("QuantizeLinear", weight, grid.scale, grid.zero, type=dtype, axis=grid.axis, **blocks)
+    return _dequantise(add, stored, grid)
 
 
 def _dequantise(add: edit.Cursor, stored: Array | ir.Value, grid: Grid) -> ir.Value:

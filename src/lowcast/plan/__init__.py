@@ -130,6 +130,14 @@ class Plan(Document):
     dimensions: Mapping[str, Dimensions] = field(default_factory=dict)
     widens: tuple[str, ...] = ()
     """The source's 16-bit float types that become float32 first, everywhere but at its inputs and outputs."""
+    views: tuple[str, ...] = ()
+    """The nodes that only rearrange a weight, and are folded into it."""
+    unfused: tuple[str, ...] = ()
+    """The fused ops and Einsums that are taken apart, so that the matrix op or the table in each can be quantised."""
+    weights_only: tuple[str, ...] = ()
+    """The recurrent and fused ops that take only the weight format of their precision, and compute in float."""
+    shares_weights: bool = False
+    """Whether a weight that several nodes read is stored once. If not, each reader is lowered by itself."""
 
     def __post_init__(self) -> None:
         for name in TABLES:

@@ -26,7 +26,7 @@ from lowcast.targets.scheme import meanings_of
 
 VERSION = 2
 _FIELDS = [field.name for field in fields(Plan)]
-_ONLY_IF_USED = ("formats", "dimensions", "widens")
+_ONLY_IF_USED = ("formats", "dimensions", "widens", "views", "unfused", "weights_only", "shares_weights")
 _ONLY_FOR_QUANTISED = ("scheme", "smoothing", "ranges", "weights", "rest")
 
 
@@ -40,10 +40,9 @@ def as_document(plan: Plan) -> dict[str, Any]:
     document |= {name: getattr(plan, name) for name in _FIELDS}
     for table in TABLES:
         document[table] = {name: _without_arrays(entry) for name, entry in getattr(plan, table).items()}
-    document["folds"] = list(plan.folds)
     document["scheme"] = asdict(plan.scheme)
     document["rest"] = None if plan.rest is None else as_document(plan.rest)
-    document["widens"] = list(plan.widens)
+    document |= {key: list(value) for key, value in document.items() if isinstance(value, tuple)}
     document = {key: value for key, value in document.items() if value or key not in _ONLY_IF_USED}
     if not _quantises(plan):
         document = {key: value for key, value in document.items() if key not in _ONLY_FOR_QUANTISED}

@@ -4,20 +4,19 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-import numpy as np
 import onnx_ir as ir
 
 from lowcast.data.samples import made_up_sample
 from lowcast.formats.arrays import Tensors
 from lowcast.graph import edit, walk
-from lowcast.graph.ops import RECURRENT, is_heavy, op
+from lowcast.graph.ops import is_heavy
 from lowcast.graph.schemas import is_float32
 from lowcast.graph.walk import name_of
 from lowcast.runtime.backends.base import Backend
+from lowcast.runtime.macs import element_count, multiply_adds
 from lowcast.runtime.observer import Observer, Reduction
 from lowcast.support.errors import LowcastError, RunError
 
-_FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
 _MADE_UP_EXTENTS = (32, 48, 3, 512)  # for open axes; the first that runs is used
 
 
@@ -82,39 +81,6 @@ def _peak(add: edit.Cursor, value: ir.Value) -> ir.Value:
     return add("Max", add("ReduceMax", value, keepdims=0), add("Neg", add("ReduceMin", value, keepdims=0)))
 
 
-def _size(add: edit.Cursor, value: ir.Value) -> ir.Value:
-    return add.cast(add("Size", value, type=_INT64), _FLOAT)
-
-
-def _macs(add: edit.Cursor, result: ir.Value) -> ir.Value:
-    """Compute, from the shapes at run time, the multiply-adds of the node that gives this result."""
-    node = result.producer()
-    assert node is not None
-    data, *others = walk.inputs_of(node)
-    weights = others[2 if op(node).startswith("QLinear") else 0] if others else data
-
-    def extent(value: ir.Value, axis: int) -> ir.Value:
-        size = add.cast(add("Gather", add("Shape", value, type=_INT64), np.int64(axis)), _FLOAT)
-        return add("Max", size, np.float32(1))  # so that it can divide
-
-    def size_without(value: ir.Value, axis: int) -> ir.Value:
-        return add("Div", _size(add, value), extent(value, axis))
-
-    if op(node) == "ConvTranspose":
-        return add("Mul", _size(add, data), size_without(weights, 0))
-    if "Conv" in op(node):
-        return add("Mul", _size(add, result), size_without(weights, 0))
-    if op(node) == "Gemm":
-        return add("Mul", _size(add, data), extent(result, -1))
-    if op(node) in RECURRENT:
-        return add("Mul", size_without(data, -1), add("Add", _size(add, weights), _size(add, others[1])))
-    if op(node) == "Attention":
-        return add("Mul", add("Add", _size(add, data), _size(add, result)), extent(weights, -2))
-    if op(node) == "Einsum":  # each index of a two-operand contraction appears in two of the three tensors
-        return add("Sqrt", add("Mul", add("Mul", _size(add, data), _size(add, weights)), _size(add, result)))
-    return add("Mul", _size(add, result), extent(data, -1))
-
-
 _PEAK = Reduction(_peak, "ReduceMax")
-_SIZE = Reduction(_size, "ReduceSum")
-_MACS = Reduction(_macs, "ReduceSum")
+_SIZE = Reduction(element_count, "ReduceSum")
+_MACS = Reduction(multiply_adds, "ReduceSum")

@@ -12,6 +12,7 @@ from lowcast.formats.floats import FloatFormat, peak, spell
 from lowcast.graph import walk
 from lowcast.graph.ops import BILINEAR, SHAPE_ONLY, is_heavy, op
 from lowcast.graph.schemas import is_float32
+from lowcast.graph.vendor import fused_op
 from lowcast.graph.walk import name_of
 from lowcast.plan import Rescale
 from lowcast.runtime.profile import Profile
@@ -41,7 +42,7 @@ class Magnitudes:
             for value in walk.writes(node) + ([] if reads_any_type else walk.reads(node)):
                 trouble = self._too_large(value)
                 # Whether any other tiny constant matters depends on what it does, which the structural rules judge.
-                if trouble is None and (value.const_value is None or (is_heavy(node) and value in node.inputs[:2])):
+                if trouble is None and (value.const_value is None or value in _factors(node)):
                     trouble = self._too_small(value)
                 if trouble is not None:
                     yield node, f"'{value.name}' {trouble}"
@@ -93,3 +94,11 @@ class Magnitudes:
         if 0 < found < self._format.smallest_normal * HEADROOM:
             return f"peaks at only {spell(found)}, where {self._format.name} loses digits"
         return None
+
+
+def _factors(node: ir.Node) -> list[ir.Value | None]:
+    """The inputs that a matrix op multiplies together, among them the scales of weights that are quantised already."""
+    factors = list(node.inputs[:2]) if is_heavy(node) else []
+    if (fused := fused_op(node)) is not None and fused.scales is not None:
+        factors.append(walk.operand(node, fused.scales))
+    return factors

@@ -15,6 +15,7 @@ from lowcast.graph.ops import BILINEAR, is_heavy, op
 from lowcast.graph.qdq import data_values, inherited_grids, is_dequantiser
 from lowcast.graph.tensors import weight_count
 from lowcast.graph.walk import name_of
+from lowcast.graph.weights_only import weight_inputs
 from lowcast.lowering.calibration.calibrate import calibrate
 from lowcast.lowering.calibration.refine import with_refined_ranges
 from lowcast.lowering.draft import Draft
@@ -30,6 +31,7 @@ from lowcast.plan import Choice, Plan, Range
 from lowcast.runtime.profile import Profile, count_macs
 from lowcast.runtime.workload import first_call
 from lowcast.support.errors import InputError, some_of
+from lowcast.targets.scheme import Scheme
 
 
 def quantised_space(draft: Draft, request: Request, evaluator: Evaluator | None, samples: Sequence[int]) -> Space:
@@ -55,8 +57,8 @@ def quantised_space(draft: Draft, request: Request, evaluator: Evaluator | None,
     rungs = request.target.rungs(request.ladder)
     space = Space(
         draft,
-        # A table has no activations to widen, so its only way up is float32.
-        options={name_of(node): (rungs[0], FULL) if is_table(node) and scheme.has_floats else rungs for node in free},
+        # A node without quantised activations has none to widen, so its only way up is float32.
+        options={name_of(node): (rungs[0], FULL) if _stores_only(node, scheme) else rungs for node in free},
         costs=_costs(free, draft),
         plan=partial(plan_with_precisions, draft.plan),
         apply=with_quantisation,
@@ -70,6 +72,11 @@ def quantised_space(draft: Draft, request: Request, evaluator: Evaluator | None,
     if evaluator is not None and free and refines:
         return with_refined_ranges(space, emulator, evaluator, samples)
     return space
+
+
+def _stores_only(node: ir.Node, scheme: Scheme) -> bool:
+    """Whether quantising the node changes how its weights are stored, and nothing else."""
+    return scheme.has_floats and (is_table(node) or bool(weight_inputs(node)))
 
 
 def _choosing(draft: Draft, choices: dict[str, Choice]) -> Draft:
@@ -116,6 +123,7 @@ def _uncalibrated(model: ir.Model, plan: Plan) -> list[str]:
     reads = [(node, walk.inputs_of(node)[index]) for node, index in placement.operands if op(node) in BILINEAR]
     if not plan.ranges:  # without data, only the model's own grids are known
         light = [node for node in quantised_nodes(model, plan) if op(node) not in BILINEAR and not is_table(node)]
+        light = [node for node in light if not _stores_only(node, plan.scheme)]
         reads += [(node, value) for node in light for value in data_values(node)]
     return [
         name_of(node)
