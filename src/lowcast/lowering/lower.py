@@ -39,6 +39,7 @@ def _lower_for_target(source: ir.Model, request: Request, evaluator: Evaluator |
     if searches:  # precisions are chosen under the most exact compute types, and cheaper ones are tried last
         request = replace(request, emulator=request.emulator.most_exact)
     draft = first_draft(source, request, evaluator)
+    request = replace(request, pins=request.pins.after_fusing(draft.plan))
     if request.precision.is_quantised:
         draft = fit(quantised_space, draft, request, evaluator)
     if request.half_ladder is not None:

@@ -41,6 +41,12 @@ class Pins:
             by_reason[plan.nodes[name].reason].append(f"'{name}'")
         return [f"Forcing {some_of(names)} has no effect: {reason}." for reason, names in by_reason.items()]
 
+    def after_fusing(self, plan: Plan) -> "Pins":
+        """Drop the pins on nodes that are fused away. The op that replaces them has the same pin, by its name."""
+        gone = {node for name, fusion in plan.fusions.items() for node in fusion.nodes if node != name}
+        precisions = {name: precision for name, precision in self.precisions.items() if name not in gone}
+        return replace(self, precisions=precisions, named=self.named - gone)
+
     def over(self, weaker: Mapping[str, str]) -> "Pins":
         """Add pins for the nodes that have none yet."""
         return replace(self, precisions={**weaker, **self.precisions})

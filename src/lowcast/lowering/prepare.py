@@ -1,4 +1,4 @@
-"""The decisions that come before any search, and leave the float32 result as it is: opset, folds and masks."""
+"""The decisions that come before any search, and leave the float32 result as it is: opset, folds, fusions, masks."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -17,6 +17,7 @@ from lowcast.graph.walk import name_of
 from lowcast.lowering.dimensions import renaming_note, true_dimensions
 from lowcast.lowering.draft import Draft
 from lowcast.lowering.request import Request
+from lowcast.lowering.rules.fusions import choose_fusions
 from lowcast.lowering.rules.overflow import HEADROOM
 from lowcast.lowering.weight_forms import with_weight_forms
 from lowcast.passes.apply import prepare
@@ -28,6 +29,7 @@ from lowcast.plan import Mask, Plan
 from lowcast.runtime.emulator import Emulator
 from lowcast.runtime.tasks import Lazy
 from lowcast.support.errors import InputError
+from lowcast.targets.ops import FUSED_SINCE
 
 _OLDEST_OPSET, _NEWEST_OPSET = 7, 22  # the last added a 16-bit type to a matrix op
 _UNCHANGED_DB = 80.0
@@ -56,13 +58,14 @@ def _outline(source: ir.Model, request: Request) -> Plan:
         request.ladder,
         lower_io=request.lower_io and request.rest is None,
         folds=tuple(foldable) if request.recipe.folds_batch_norms else (),
+        fusions=choose_fusions(model, request),
     )
     plan = with_weight_forms(plan, model, request)
     if request.precision.is_quantised:
         plan = replace(plan, scheme=request.target.quantisation, masks=_softer_masks(flow, FLOAT16))
     else:
         plan = replace(plan, masks=_softer_masks(flow, request.precision.activations.as_float))
-    opset = max(opset_of(source), opset_for(plan))
+    opset = max(opset_of(source), opset_for(plan), *(FUSED_SINCE[each.op] for each in plan.fusions.values()))
     if request.half_ladder is not None:
         half = LADDERS[request.half_ladder].start.activations.as_float
         kept = request.pins.kept

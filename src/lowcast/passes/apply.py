@@ -25,6 +25,7 @@ from lowcast.passes.casts import lower_types
 from lowcast.passes.compute_types import set_compute_types
 from lowcast.passes.dimensions import rename_dimensions
 from lowcast.passes.fold_views import fold_views, foldable_views
+from lowcast.passes.fuse import fuse_patterns
 from lowcast.passes.masks import soften_masks
 from lowcast.passes.quantise import opset_for, quantise, quantised_nodes
 from lowcast.passes.rescale import rescale
@@ -132,6 +133,9 @@ def _preparing_passes(source: ir.Model, plan: Plan) -> Iterator[Step]:
     _require(plan.folds, foldable, "foldable BatchNormalization")
     fold_batch_norms(model, set(plan.folds))
     yield "fold_batch_norms", model
+    if plan.fusions:
+        fuse_patterns(model, plan.fusions)
+        yield "fuse_patterns", model
     _require(
         plan.masks, {name_of(each) for each in walk.constants(model.graph) if is_float32(each)}, "float32 constant"
     )

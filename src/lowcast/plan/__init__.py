@@ -34,6 +34,16 @@ class Dimensions(Document):
 
 
 @dataclass(frozen=True)
+class Fusion(Document):
+    """The nodes that spell out an activation or a norm become one `op`, which takes the name of the last."""
+
+    op: str
+    nodes: tuple[str, ...] = ()
+    """For the reader. The pattern is found again from its last node."""
+    reason: str = ""
+
+
+@dataclass(frozen=True)
 class Rescale(Document):
     """A matrix op's operands are multiplied by these powers of two, and its result is divided back in float32."""
 
@@ -138,6 +148,7 @@ class Plan(Document):
     """The recurrent and fused ops that take only the weight format of their precision, and compute in float."""
     shares_weights: bool = False
     """Whether a weight that several nodes read is stored once. If not, each reader is lowered by itself."""
+    fusions: Mapping[str, Fusion] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name in TABLES:
@@ -170,7 +181,7 @@ class Plan(Document):
         return load_plan(Path(path))
 
 
-TABLES = ("formats", "dimensions", "masks", "rescales", "nodes", "compute", "smoothing", "ranges", "weights")
+TABLES = ("formats", "dimensions", "fusions", "masks", "rescales", "nodes", "compute", "smoothing", "ranges", "weights")
 """The fields of a plan that map names to entries."""
 
 

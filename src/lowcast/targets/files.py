@@ -14,6 +14,7 @@ from lowcast.support.documents import bind, with_known_keys
 from lowcast.support.errors import InputError, as_known, did_you_mean
 from lowcast.support.files import PathLike, not_valid, read_text
 from lowcast.targets.compute import INPUT_TYPES, REFERENCE, ComputeType, Support
+from lowcast.targets.ops import FUSED_SINCE
 from lowcast.targets.target import Target
 
 VERSION = 1
@@ -71,6 +72,7 @@ def _parse(table: dict[str, Any], default_name: str) -> Target:
         float32_ops=_in_onnx_spelling(target.float32_ops),
         inputs=_checked_inputs("inputs", target.inputs, known),
         op_inputs={name: _checked_inputs(f"op_inputs.{name}", table, known) for name, table in op_inputs.items()},
+        fuse=tuple(map(_fusable, target.fuse)),
     )
 
 
@@ -78,6 +80,13 @@ def _known_precision(written: str) -> str:
     name = as_known(written, LADDERS)
     if name not in LADDERS:
         raise ValueError(f"it has an unknown precision '{written}'.{did_you_mean(written, LADDERS)}")
+    return name
+
+
+def _fusable(written: str) -> str:
+    name = as_known(written, FUSED_SINCE)
+    if name not in FUSED_SINCE:
+        raise ValueError(f"it cannot fuse '{written}'. Choose from {', '.join(FUSED_SINCE)}.")
     return name
 
 

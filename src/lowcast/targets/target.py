@@ -26,6 +26,7 @@ class Target(Document):
     rounds_between_nodes: bool = True
     float32_is_float16: bool = False
     unknown: tuple[str, ...] = ()
+    fuse: tuple[str, ...] = ()
     quantisation: Scheme = field(default_factory=Scheme)
     inputs: Mapping[str, Support] = field(default_factory=dict)
     op_inputs: Mapping[str, Mapping[str, Support]] = field(default_factory=dict)

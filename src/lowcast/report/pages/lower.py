@@ -114,6 +114,7 @@ def _tally(plan: Plan) -> list[tuple[int, str, str]]:
         (half_part(plan).rescales, "matrix op", "rescaled"),
         (plan.masks, "mask", "given a safe value"),
         (plan.folds, "BatchNormalization", "folded"),
+        (plan.fusions, "pattern", "fused into one op"),
     )
     return [(len(which), noun, what) for which, noun, what in done if which]
 
