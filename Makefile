@@ -10,7 +10,14 @@ export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 export NNCF_CI := 1
 
-.PHONY: demo test test-slow test-paddle lint picture benchmarks $(BENCHMARKS)
+# After `make vulkan`, WebGPU runs on the software driver. Only the loader goes on the library path.
+VULKAN := $(abspath $(VENV)-vulkan)
+ifneq ($(wildcard $(VULKAN)/.ready),)
+export VK_ICD_FILENAMES := $(wildcard $(VULKAN)/share/vulkan/icd.d/lvp_icd.*.json)
+export LD_LIBRARY_PATH := $(VULKAN)/loader$(if $(LD_LIBRARY_PATH),:$(LD_LIBRARY_PATH))
+endif
+
+.PHONY: demo test test-slow test-paddle lint picture vulkan benchmarks $(BENCHMARKS)
 
 demo: $(VENV)/.core
 	$(BIN)/lowcast demo
@@ -30,6 +37,8 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+vulkan: $(VULKAN)/.ready
 
 benchmarks: $(BENCHMARKS)
 
@@ -51,6 +60,12 @@ $(VENV)/.core: pyproject.toml
 $(VENV)/.dev: $(VENV)/.core
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
+	touch $@
+
+$(VULKAN)/.ready:
+	micromamba create --yes --quiet --prefix $(VULKAN) --channel conda-forge mesa-lavapipe libvulkan-loader
+	mkdir -p $(VULKAN)/loader
+	ln -sf ../lib/libvulkan.so.1 $(VULKAN)/loader/
 	touch $@
 
 # Paddle 3 exports. Paddle 2 only saves test models: it is the last that can write float16 on a CPU.

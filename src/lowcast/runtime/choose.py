@@ -6,6 +6,7 @@ from lowcast.runtime.backends.base import Backend
 from lowcast.runtime.backends.command import Command
 from lowcast.runtime.backends.hosted import HostedOrt, OpenVino
 from lowcast.runtime.backends.ort import OnnxRuntime
+from lowcast.runtime.backends.providers import PACKAGES, PackagedOrt
 from lowcast.runtime.backends.remote import DEFAULT_TIMEOUT, Remote
 from lowcast.runtime.emulator import Emulator
 from lowcast.support.errors import InputError
@@ -28,9 +29,11 @@ def choose_remote(spec: str, timeout: float) -> Remote:
         return HostedOrt(timeout, OnnxRuntime.on(detail).provider)
     if kind == "openvino":
         return OpenVino(timeout, detail)
+    if spec in PACKAGES:
+        return PackagedOrt(timeout, spec)
     if kind == "cmd":
         return Command(detail, timeout)
     raise InputError(
-        f"There is no backend '{spec}'. Give emulator, ort[:PROVIDER], openvino[:DEVICE] or "
+        f"There is no backend '{spec}'. Give emulator, ort[:PROVIDER], openvino[:DEVICE], {', '.join(PACKAGES)} or "
         "'cmd:PROGRAM {model} {inputs} {outputs}'."
     )

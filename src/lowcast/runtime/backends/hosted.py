@@ -5,6 +5,7 @@ started again after a crash or a hang.
 """
 
 import contextlib
+import copy
 import importlib.util
 import json
 import re
@@ -134,6 +135,7 @@ class _Hosted(Remote):
         request |= {"model": str(model), "inputs": str(inputs), "outputs": str(outputs)}
         answer = self._worker.ask(self.title, request, self.timeout)
         self.last_seconds = answer["seconds"]
+        self.tells_time = not answer["simulated"]
         if self._settings.get("provider", CPU) != CPU:
             self.fallbacks[model] = Fallback.of(self.name, answer["assigned"])
 
@@ -161,9 +163,8 @@ class HostedOrt(_Hosted):
         dump: Path | None = None,
     ) -> "HostedOrt":
         """The same runtime and worker with other session options. The optimised graph is saved to `dump`."""
-        other = HostedOrt(self.timeout)
-        other._worker = self._worker
-        other._counter = self._counter
+        other = copy.copy(self)
+        other.fallbacks = {}
         changes = {"level": level, "disabled": list(disabled), "config": dict(config or {})}
         other._settings = self._settings | changes | {"dump": str(dump or "")}
         return other
@@ -185,11 +186,14 @@ class HostedOrt(_Hosted):
         lines += [f"options.add_session_config_entry{entry!r}" for entry in settings["config"].items()]
         lines += [f"options.register_custom_ops_library({path!r})" for path in settings["libraries"]]
         disabled = f", disabled_optimizers={settings['disabled']!r}" if settings["disabled"] else ""
-        lines.append(f"session = ort.InferenceSession(model, options, [{settings['provider']!r}]{disabled})")
-        return "\n".join(lines)
+        return "\n".join([*lines, *self._opening_lines(disabled)])
 
     def script(self) -> str:
         return _ORT_SCRIPT.format(session=textwrap.indent(self.session_code(), "    "))
+
+    def _opening_lines(self, more_arguments: str) -> list[str]:
+        """The lines that choose the provider and open the session, given `options`."""
+        return [f"session = ort.InferenceSession(model, options, [{self._settings['provider']!r}]{more_arguments})"]
 
 
 class OpenVino(_Hosted):

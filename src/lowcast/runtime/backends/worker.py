@@ -3,6 +3,7 @@
 It reads one JSON request from each line, and answers with one line. The runtime's own log goes to standard error.
 """
 
+import importlib
 import json
 import os
 import sys
@@ -20,6 +21,8 @@ class Opened:
     run: Callable[[dict[str, Any]], list[Any]]
     assigned: list[dict[str, str]] = field(default_factory=list)
     """The provider that each node was given to, where the runtime has several."""
+    simulated: bool = False
+    """Whether the CPU stands in for the device that the provider is made for."""
 
 
 def open_ort(model: str, settings: dict[str, Any]) -> Opened:
@@ -36,7 +39,12 @@ def open_ort(model: str, settings: dict[str, Any]) -> Opened:
     options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, settings["level"])
     options.optimized_model_filepath = settings["dump"]
     provider, disabled = settings["provider"], set(settings["disabled"])
-    session = onnxruntime.InferenceSession(model, options, [provider], enable_fallback=0, disabled_optimizers=disabled)
+    providers, simulated = [provider], False
+    if package := settings.get("package"):
+        device = device_of(package)
+        options.add_provider_for_devices([device], package["options"])
+        providers, simulated = [], device.device.type == onnxruntime.OrtHardwareDeviceType.CPU
+    session = onnxruntime.InferenceSession(model, options, providers, enable_fallback=0, disabled_optimizers=disabled)
     if provider not in session.get_providers():
         raise RuntimeError(f"{provider} did not start. Check that its libraries are installed.")
     assigned = [
@@ -44,7 +52,22 @@ def open_ort(model: str, settings: dict[str, Any]) -> Opened:
         for part in session.get_provider_graph_assignment_info()
         for node in part.get_nodes()
     ]
-    return Opened(lambda feed: list(session.run(None, feed)), assigned)
+    return Opened(lambda feed: list(session.run(None, feed)), assigned, simulated)
+
+
+def device_of(package: dict[str, Any]) -> Any:
+    """Return the first device of a provider that has a package of its own, registering its library if need be."""
+    import onnxruntime
+
+    if package["module"] not in sys.modules:
+        for variable, value in package["environment"].items():
+            os.environ.setdefault(variable, value)
+        library = importlib.import_module(package["module"]).get_library_path()
+        onnxruntime.register_execution_provider_library(package["provider"], library)
+    for device in onnxruntime.get_ep_devices():
+        if device.ep_name == package["provider"]:
+            return device
+    raise RuntimeError(f"{package['provider']} found no device.")
 
 
 def open_openvino(model: str, settings: dict[str, Any]) -> Opened:
@@ -90,7 +113,8 @@ def serve() -> None:
                 feed = dict(inputs)
             start = time.perf_counter()
             results = opened.run(feed)
-            answer: dict[str, Any] = {"seconds": time.perf_counter() - start, "assigned": opened.assigned}
+            seconds = time.perf_counter() - start
+            answer: dict[str, Any] = {"seconds": seconds, "assigned": opened.assigned, "simulated": opened.simulated}
             with zipfile.ZipFile(request["outputs"], "w") as archive:
                 for name, result in zip(request["names"], results, strict=True):
                     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
