@@ -1,24 +1,26 @@
 """Run a workload through a reference once, keep its answers, and score any number of candidates against them."""
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from lowcast.data.spool import Spool
 from lowcast.evaluate.agreement import Agreement
+from lowcast.evaluate.metrics import Metric as Metric
+from lowcast.evaluate.metrics import WholeSetMetric, metric_of_sample, sees_whole_set
+from lowcast.evaluate.outcomes import Outcome, Ratio, Task
 from lowcast.evaluate.score import Score, agreements_of
 from lowcast.formats.arrays import Tensors, is_float, is_numeric
 from lowcast.runtime.backends.base import Runner
 from lowcast.runtime.tasks import LOCAL, Executor, Lazy
-from lowcast.runtime.workload import Workload
+from lowcast.runtime.workload import GENERATED, Workload
 from lowcast.support import progress
-from lowcast.support.errors import InputError, RunError, as_given, one_line
+from lowcast.support.errors import InputError, RunError, as_given
 
-Metric = Callable[[Tensors, Tensors], float]
-"""Called with one sample's reference and candidate outputs. Higher is better."""
 R = TypeVar("R")
 
 _LARGEST_CACHED_OUTPUT = 4 << 20  # bytes; outputs are cached so that a metric can be called again after a restart
@@ -32,6 +34,8 @@ class Evaluator:
     ) -> None:
         self.workload, self.executor = workload, executor
         self.answers = Spool()
+        self.task: Task | None = None
+        self._labels: Sequence[Any] = [None] * len(workload.labels)
         self._metric = metric
         self._answers_fit_cache = True
         for label, answer in zip(workload.labels, answers, strict=True):
@@ -42,6 +46,7 @@ class Evaluator:
         # Wrapped once, so that they are hashed and sent to workers only once.
         self.shared_workload = Lazy.of(workload)
         self._shared_answers = Lazy.of(self.answers)
+        self._shared_task: Lazy[Task | None] = Lazy.of(None)
 
     @classmethod
     def against(
@@ -55,6 +60,21 @@ class Evaluator:
         """Take the answers from a model that is trusted, so that a run which fails is the sample's fault."""
         answers = _trusted_answers(reference, label, workload, executor if isinstance(reference, Lazy) else LOCAL)
         return cls(workload, answers, metric, executor)
+
+    def judging(self, task: Task | None, labels: Sequence[Any]) -> "Evaluator":
+        """Return an evaluator whose scores also hold the task's outcomes. The labels are for the user's metric."""
+        other = copy.copy(self)
+        other.task = task
+        other._shared_task = Lazy.of(task)
+        other._labels = labels
+        return other
+
+    def driven_by(self, workload: Workload) -> "Evaluator":
+        """Return an evaluator with the same answers, for another workload over the same samples."""
+        other = copy.copy(self)
+        other.workload = workload
+        other.shared_workload = Lazy.of(workload)
+        return other
 
     def __len__(self) -> int:
         return len(self.answers)
@@ -73,21 +93,29 @@ class Evaluator:
         # The metric is the user's code, so it is only ever called here. Tasks hand back the answers for it.
         wants_answers = self._metric is not None
         cached = not fresh and (self._answers_fit_cache or not wants_answers)
-        shared = candidate, self.shared_workload, self._shared_answers, wants_answers
+        shared = candidate, self.shared_workload, self._shared_answers, self._shared_task, wants_answers
         results = executor.map(
             _compare_sample,
             indices,
             *shared,
-            cached_types=(Agreement,) if cached else None,
+            cached_types=(_Compared, Agreement, Outcome, Ratio) if cached else None,
             concurrently=isinstance(candidate, Lazy),
         )
-        agreements, metrics = {}, {}
-        for index, (found, answer) in self._name_failures(results, indices, activity):
-            agreements[index] = found
-            if self._metric is not None:
-                broken = any(agreement.broken for agreement in found.values())
-                metrics[index] = math.nan if broken else _call_metric(self._metric, self.answers[index], answer)
-        return Score(agreements, metrics)
+        whole_set_metric = None
+        if self._metric is not None and sees_whole_set(self._metric):
+            whole_set_metric = WholeSetMetric(self._metric, self.answers, self._labels)
+        agreements, metrics, outcomes, answers = {}, {}, {}, {}
+        for index, found in self._name_failures(results, indices, activity):
+            agreements[index] = found.agreements
+            if found.outcome is not None:
+                outcomes[index] = found.outcome
+            if whole_set_metric is not None:
+                answers[index] = found.answer
+            elif self._metric is not None and _is_broken(found.agreements):
+                metrics[index] = math.nan
+            elif self._metric is not None:
+                metrics[index] = metric_of_sample(self._metric, self.answers[index], found.answer)
+        return Score(agreements, metrics, outcomes, answers, whole_set_metric)
 
     def map_calls(self, function: Lazy[Callable[[Tensors], R]], indices: Sequence[int], activity: str) -> Iterator[R]:
         """Apply a function to the inputs of every call that the given samples make of the graph."""
@@ -117,6 +145,14 @@ class Reference:
     notes: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class _Compared:
+    agreements: dict[str, Agreement]
+    outcome: Outcome | None
+    answer: Tensors
+    """Empty unless the user's metric needs it."""
+
+
 class _SampleError(RunError):
     """A model opened, and then did not run on a sample."""
 
@@ -136,10 +172,17 @@ def _map_calls(function: Callable[[Tensors], R], workload: Workload, index: int)
 
 
 def _compare_sample(
-    run: Runner, workload: Workload, expected: Spool, with_answer: bool, index: int
-) -> tuple[dict[str, Agreement], Tensors]:
+    run: Runner, workload: Workload, references: Spool, task: Task | None, with_answer: bool, index: int
+) -> _Compared:
+    expected = references[index]
     answer = _answer(run, workload, index)
-    return agreements_of(expected[index], answer), answer if with_answer else {}
+    agreements = agreements_of({name: array for name, array in expected.items() if name != GENERATED}, answer)
+    outcome = None if task is None or _is_broken(agreements) else task.judge(index, expected, answer)
+    return _Compared(agreements, outcome, answer if with_answer else {})
+
+
+def _is_broken(agreements: dict[str, Agreement]) -> bool:
+    return any(agreement.broken for agreement in agreements.values())
 
 
 def _trusted_answers(
@@ -166,13 +209,3 @@ def _refuse_nan(answer: Tensors, sample: str) -> None:
                 f"The reference itself gives NaN in '{name}' on {sample}, so nothing can be measured "
                 "against it. Fix or remove the sample, or see whether `lowcast inspect` finds a bad constant."
             )
-
-
-def _call_metric(metric: Metric, expected: Tensors, got: Tensors) -> float:
-    try:
-        return float(metric(expected, got))
-    except Exception as error:  # the user's code
-        raise InputError(
-            f"The metric failed with {type(error).__name__}: {one_line(error)}. It is called with two dicts of "
-            "arrays, the reference's outputs and the candidate's, and must return a number."
-        ) from error

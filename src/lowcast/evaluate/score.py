@@ -1,14 +1,17 @@
 """A score: how closely a candidate's answers follow the reference's, kept sample by sample."""
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
 from lowcast.evaluate.agreement import Agreement, decibels
+from lowcast.evaluate.outcomes import Outcome
 from lowcast.formats.arrays import Array, Tensors, is_float
+
+_BY_SAMPLE = ("samples", "metrics", "outcomes", "answers")
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,11 @@ class Score:
     """By sample, then by output."""
     metrics: Mapping[int, float] = field(default_factory=dict)
     """The user's metric by sample, if there is one."""
+    outcomes: Mapping[int, Outcome] = field(default_factory=dict)
+    """What the task makes of each sample's answers, if there is a task. A broken answer has no outcome."""
+    answers: Mapping[int, Tensors] = field(default_factory=dict)
+    whole_set_metric: Callable[[Mapping[int, Tensors]], float] | None = None
+    """The user's metric if it sees the whole set, for which alone the candidate's answers are kept."""
 
     @classmethod
     def of_failure(cls, indices: Iterable[int]) -> "Score":
@@ -24,11 +32,17 @@ class Score:
         return cls({index: {"": Agreement(wrong_shapes=1)} for index in indices})
 
     def __or__(self, other: "Score") -> "Score":
-        return Score({**self.samples, **other.samples}, {**self.metrics, **other.metrics})
+        merged = {name: {**getattr(self, name), **getattr(other, name)} for name in _BY_SAMPLE}
+        return Score(**merged, whole_set_metric=self.whole_set_metric or other.whole_set_metric)
 
     def only(self, indices: Iterable[int]) -> "Score":
-        samples = {index: self.samples[index] for index in indices}
-        return Score(samples, {index: value for index, value in self.metrics.items() if index in samples})
+        indices = list(indices)
+        tables = {name: getattr(self, name) for name in _BY_SAMPLE}
+        kept = {name: {index: table[index] for index in indices if index in table} for name, table in tables.items()}
+        return Score(**kept, whole_set_metric=self.whole_set_metric)
+
+    def without_metric(self) -> "Score":
+        return replace(self, metrics={}, answers={}, whole_set_metric=None)
 
     @cached_property
     def outputs(self) -> dict[str, Agreement]:
@@ -59,8 +73,10 @@ class Score:
     def cosine(self) -> float:
         return math.nan if self.broken else min(agreement.cosine for agreement in self.outputs.values())
 
-    @property
+    @cached_property
     def metric(self) -> float | None:
+        if self.whole_set_metric is not None:
+            return math.nan if self.broken else self.whole_set_metric(self.answers)
         return sum(self.metrics.values()) / len(self.metrics) if self.metrics else None
 
     def worst_samples(self) -> list[int]:
@@ -95,7 +111,8 @@ class Score:
                     for name, each in sample.items()
                 }
                 for index, sample in self.samples.items()
-            }
+            },
+            outcomes={index: outcome.as_if_exact() for index, outcome in self.outcomes.items()},
         )
 
     @cached_property

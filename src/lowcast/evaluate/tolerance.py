@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from lowcast.evaluate.criteria import Criterion, Intact, MinCosine, MinMetric, MinSqnr
 from lowcast.evaluate.score import Score
+from lowcast.evaluate.task_criteria import MaxDrop, MaxKl, MinAgreement, StaysOnTrack
 from lowcast.evaluate.verdict import Measurement, verdict_of
 from lowcast.formats.arrays import Array, is_float
 from lowcast.formats.precisions import BF16, FP16, INT8, Ladder
@@ -28,6 +29,9 @@ class Tolerance:
     min_sqnr: float | None = None
     min_cosine: float | None = None
     min_metric: float | None = None
+    min_agreement: float | None = None
+    max_drop: float | None = None
+    max_kl: float | None = None
 
     def __post_init__(self) -> None:
         for name, bound in vars(self).items():
@@ -35,6 +39,11 @@ class Tolerance:
                 raise InputError(f"--{name.replace('_', '-')} must be a finite number, not {bound}.")
         if self.min_cosine is not None and not -1 <= self.min_cosine <= 1:
             raise InputError(f"--min-cosine must lie between -1 and 1, not {self.min_cosine:g}. A usual one is 0.99.")
+        for flag, share in (("--min-agreement", self.min_agreement), ("--max-drop", self.max_drop)):
+            if share is not None and not 0 <= share <= 1:
+                raise InputError(f"{flag} is a share from 0 to 1, not {share:g}. Give 1% as 0.01, and 99% as 0.99.")
+        if self.max_kl is not None and self.max_kl < 0:
+            raise InputError(f"--max-kl must be 0 or more, not {self.max_kl:g}. A usual one is 0.01.")
 
     @classmethod
     def usual_for(cls, ladder: Ladder) -> "Tolerance":
@@ -44,12 +53,23 @@ class Tolerance:
         return any(bound is not None for bound in vars(self).values())
 
     def __str__(self) -> str:
-        forms = {"{:g} dB": self.min_sqnr, "cosine {:g}": self.min_cosine, "metric {:g}": self.min_metric}
+        forms = {
+            "{:g} dB": self.min_sqnr,
+            "cosine {:g}": self.min_cosine,
+            "metric {:g}": self.min_metric,
+            "agreement {:g}": self.min_agreement,
+            "drop {:g}": self.max_drop,
+            "KL {:g}": self.max_kl,
+        }
         return " and ".join(form.format(bound) for form, bound in forms.items() if bound is not None)
 
     @property
+    def needs_task(self) -> bool:
+        return any(bound is not None for bound in (self.min_agreement, self.max_drop, self.max_kl))
+
+    @property
     def noise(self) -> float | None:
-        """About how much noise over signal it allows, or None if only a metric bounds it."""
+        """About how much noise over signal it allows, or None if only a metric or a task bounds it."""
         allowed = []
         if self.min_sqnr is not None:
             allowed.append(MinSqnr(self.min_sqnr).allowed_noise)
@@ -58,13 +78,19 @@ class Tolerance:
         return min(allowed, default=None)
 
     def criteria(self) -> list[Criterion]:
-        criteria: list[Criterion] = [Intact()]
+        criteria: list[Criterion] = [Intact(), StaysOnTrack()]
         if self.min_sqnr is not None:
             criteria.append(MinSqnr(self.min_sqnr))
         if self.min_cosine is not None:
             criteria.append(MinCosine(self.min_cosine))
         if self.min_metric is not None:
             criteria.append(MinMetric(self.min_metric))
+        if self.min_agreement is not None:
+            criteria.append(MinAgreement(self.min_agreement))
+        if self.max_drop is not None:
+            criteria.append(MaxDrop(self.max_drop))
+        if self.max_kl is not None:
+            criteria.append(MaxKl(self.max_kl))
         return criteria
 
     def measure(self, score: Score | None) -> list[Measurement]:

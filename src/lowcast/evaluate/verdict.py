@@ -17,6 +17,8 @@ class Measurement:
     error: float | None
     """None if it could not be measured."""
     allowed: float = 0.0
+    feared: float | None = None
+    """What unseen samples may well show, if the criterion can tell. A search then leaves room for that."""
 
     @classmethod
     def counting(cls, what: str, problems: Sized) -> "Measurement":
@@ -29,7 +31,11 @@ class Measurement:
 
     def fails(self, margin: float = 1.0) -> bool:
         """Whether the error, multiplied by `margin`, is more than is allowed. An error of NaN always is."""
-        return self.error is not None and not self.error * margin <= self.allowed
+        if self.error is None:
+            return False
+        if margin > 1 and self.feared is not None:
+            return not (self.error <= self.allowed and self.feared <= self.allowed)
+        return not self.error * margin <= self.allowed
 
 
 def verdict_of(measurements: Iterable[Measurement], margin: float = 1.0) -> Verdict:

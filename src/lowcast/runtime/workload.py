@@ -12,6 +12,9 @@ from lowcast.data.samples import Samples
 from lowcast.formats.arrays import Tensors
 from lowcast.runtime.backends.base import Runner
 
+GENERATED = "generated tokens"
+"""The key of a generation in an answer. One changed token changes all that follow, so only a task compares these."""
+
 
 class Workload(Protocol):
     @property
