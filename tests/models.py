@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx.parser
+import onnxruntime
 from onnx import numpy_helper
 
 from benchmarks import judge
@@ -70,6 +71,15 @@ def result_types(model):
 
 def op_types(model):
     return [node.op_type for each in judge.graphs(model.graph) for node in each.node]
+
+
+def optimised(model):
+    """The graph that a default ONNX Runtime session makes of the model."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    options.optimized_model_filepath = "optimised.onnx"
+    onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    return onnx.load("optimised.onnx")
 
 
 def buried(model, depth=120):

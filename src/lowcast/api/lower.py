@@ -7,7 +7,7 @@ from typing import cast
 
 from lowcast.api.command import command
 from lowcast.api.lowered import LowerResult, check_and_describe
-from lowcast.api.runtimes import NO_TARGET, with_runtime
+from lowcast.api.runtimes import NO_TARGET, target_for, with_runtime
 from lowcast.api.shared import check_outputs, emulator_for, tolerance_of
 from lowcast.data.samples import DataSource, Samples
 from lowcast.evaluate.evaluator import Evaluator, Metric, Reference
@@ -85,7 +85,7 @@ def lower(
     ladder = _ladder(precision, replayed)
     request = Request(
         ladder,
-        emulator_for(target, compute_type),
+        emulator_for(target_for(target, ladder), compute_type),
         tolerance_of(min_sqnr, min_cosine, metric, min_metric) or Tolerance.usual_for(LADDERS[ladder]),
         recipe=Recipe(calibration, frozenset(_listed(skip))),
         rest=rest,

@@ -11,6 +11,7 @@ from lowcast.lowering.last_word import Runtime
 from lowcast.lowering.request import Request
 from lowcast.runtime.choose import choose_runtime
 from lowcast.support.errors import RunError
+from lowcast.support.files import PathLike
 from lowcast.targets import load_target
 
 
@@ -20,6 +21,13 @@ class _NoTarget(str):
 
 NO_TARGET = _NoTarget("generic")
 _THIS_MACHINE = "ort-cpu"
+
+
+def target_for(target: PathLike, ladder: str) -> PathLike:
+    """With no target, a precision that only this machine's ONNX Runtime has is lowered for that."""
+    if target is NO_TARGET and ladder not in load_target(target).precisions:
+        return _THIS_MACHINE
+    return target
 
 
 def with_runtime(request: Request, *, target_given: bool) -> Request:
@@ -33,7 +41,7 @@ def with_runtime(request: Request, *, target_given: bool) -> Request:
         return replace(request, why_no_runtime=f"Only the emulator checked this, and not {target.backend}. {error}")
     offered = all(name in target.precisions for name in (request.ladder, request.rest) if name)
     request = replace(request, runtime=Runtime(backend, may_refuse=not offered))
-    if not target_given and offered and request.precision.is_quantised:
+    if target != request.target and offered and request.precision.is_quantised:
         return replace(request, second_target=target)
     return request
 

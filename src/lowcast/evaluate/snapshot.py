@@ -12,8 +12,9 @@ import onnx_ir as ir
 
 from lowcast.graph import walk
 from lowcast.graph.infer import type_name
+from lowcast.graph.integer_ops import integer_operands
 from lowcast.graph.ops import BILINEAR, CONTROL_FLOW, QUANTISERS, SHAPE_ONLY, only_moves, op
-from lowcast.graph.qdq import data_values, dequantiser_behind, is_dequantiser, is_quantiser
+from lowcast.graph.qdq import data_values, dequantiser_behind, is_dequantiser, is_quantiser, scales_integer_sums
 from lowcast.graph.schemas import is_float32
 from lowcast.graph.vendor import fused_op
 from lowcast.graph.walk import name_of
@@ -35,13 +36,17 @@ class Snapshot:
 
 
 def snapshot_of(model: ir.Model) -> Snapshot | None:
-    """Take the census of a model, or return None if it has no DequantizeLinear node."""
-    dequantisers = [node for node in walk.nodes(model.graph) if is_dequantiser(node)]
-    if not dequantisers:
+    """Take the census of a model, or return None if it has neither a DequantizeLinear nor an integer op."""
+    nodes = walk.nodes(model.graph)
+    stored = [walk.inputs_of(node)[0] for node in nodes if is_dequantiser(node)]
+    integer_ops = [node for node in nodes if integer_operands(node) is not None]
+    stored += [value for node in integer_ops for value in integer_operands(node) or () if not is_float32(value)]
+    if not stored:
         return None
-    states = {node: state_of(node) for node in float_nodes(model)}
+    states = {node: state_of(node) for node in float_nodes(model) if not scales_integer_sums(node)}
+    states |= dict.fromkeys(integer_ops, "quantised")
 
-    tensors = Counter(map(_describe_stored, dict.fromkeys(walk.inputs_of(node)[0] for node in dequantisers)))
+    tensors = Counter(map(_describe_stored, dict.fromkeys(stored)))
     for node in states:
         for value in float_results(node):
             if not is_quantised_already(value) and not dequantiser_behind(value):
@@ -129,10 +134,14 @@ def _is_fused_clamp(node: ir.Node, source: ir.Value) -> bool:
 
 
 def _describe_stored(stored: ir.Value) -> str:
-    """Name the kind of tensor that a DequantizeLinear reads, as in "int8 weights"."""
+    """Name the kind of tensor that a DequantizeLinear or an integer op reads, as in "int8 weights"."""
     producer = stored.producer()
+    if producer is not None and op(producer) == "Transpose":
+        return _describe_stored(walk.inputs_of(producer)[0])
     if stored.const_value is not None:
         kind = "weights"
+    elif producer is not None and op(producer) == "DynamicQuantizeLinear":
+        kind = "dynamic activations"
     elif producer is not None and is_quantiser(producer) and walk.inputs_of(producer)[0].const_value is not None:
         kind = "unbaked weights"
     else:

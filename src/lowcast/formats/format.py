@@ -28,6 +28,8 @@ class Format(Document):
     """Whether the zero point lies in the middle of the type's range."""
     reduced_range: bool = False
     """Whether one bit stays unused, as in the 7-bit weights that cannot saturate an x86 kernel."""
+    dynamic: bool = False
+    """Whether the scale and the zero point are found at run time, from the extremes of each tensor as it comes."""
 
     def __post_init__(self) -> None:
         types = _SCALED_TYPES if self.is_quantised else _UNSCALED_TYPES
@@ -37,6 +39,8 @@ class Format(Document):
             raise ValueError("'block' must be a size above 0 for scales by block, and 0 otherwise.")
         if not self.is_integer and (self.reduced_range or not self.symmetric):
             raise ValueError("only an integer type can be asymmetric or have a reduced range.")
+        if self.dynamic and (self.type != "uint8" or self.scales != "tensor" or self.symmetric):
+            raise ValueError("a dynamic format is asymmetric uint8 with one scale, as DynamicQuantizeLinear gives it.")
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -45,6 +49,11 @@ class Format(Document):
     @property
     def is_quantised(self) -> bool:
         return self.scales != "none"
+
+    @property
+    def is_static(self) -> bool:
+        """Whether it is quantised with scales that are fixed in the model."""
+        return self.is_quantised and not self.dynamic
 
     @property
     def is_half(self) -> bool:

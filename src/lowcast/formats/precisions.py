@@ -30,6 +30,8 @@ class Precision(Document):
             raise ValueError("weights without scales must have the format of the activations.")
         if weights.scales == "tensor" or not weights.symmetric or weights.type.startswith("u"):
             raise ValueError("quantised weights are signed and symmetric, with scales by channel or by block.")
+        if activations.dynamic and (weights.type != "int8" or weights.block):
+            raise ValueError("dynamic activations need int8 weights with scales by channel.")
 
     @property
     def is_quantised(self) -> bool:
@@ -37,17 +39,23 @@ class Precision(Document):
 
     @property
     def needs_calibration(self) -> bool:
-        return self.activations.is_quantised
+        return self.activations.is_static
 
     @property
     def clips_activations(self) -> bool:
         """Whether calibration trades clipping against rounding. Floats and wide integers just cover what was seen."""
+        return self.gains_from_smoothing and self.activations.is_static
+
+    @property
+    def gains_from_smoothing(self) -> bool:
+        """Whether its activations are so coarse that one wide channel would drown the others."""
         return self.activations.is_coarse and self.activations.is_integer
 
     @property
     def sums_in_int32(self) -> bool:
         """Whether it suits an integer kernel, which takes its bias in int32."""
-        return self.activations.is_integer and self.weights.is_integer and self.weights.bits == 8
+        is_static_integer = self.activations.is_integer and self.activations.is_static
+        return is_static_integer and self.weights.is_integer and self.weights.bits == 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,12 +83,13 @@ FULL_PRECISION = _all_in("float32")
 INT8_WEIGHTS = Format("int8", "channel")
 _INT8_ACTIVATIONS = Format("int8", "tensor", symmetric=False)
 _INT16_ACTIVATIONS = Format("int16", "tensor", symmetric=False)
+_INT8_DYNAMIC = Precision(INT8_WEIGHTS, Format("uint8", "tensor", symmetric=False, dynamic=True))
 
 FP16 = Ladder(_all_in("float16"), min_sqnr=40)
 BF16 = Ladder(_all_in("bfloat16"), min_sqnr=22)  # three bits fewer than float16 is 18 dB
 INT8 = Ladder(
     Precision(INT8_WEIGHTS, _INT8_ACTIVATIONS),
-    wider={"int16": Precision(INT8_WEIGHTS, _INT16_ACTIVATIONS)},
+    wider={"int8-dynamic": _INT8_DYNAMIC, "int16": Precision(INT8_WEIGHTS, _INT16_ACTIVATIONS)},
     min_cosine=0.99,
 )
 
@@ -88,6 +97,7 @@ LADDERS = {
     "fp16": FP16,
     "bf16": BF16,
     "int8": INT8,
+    "int8-dynamic": Ladder(_INT8_DYNAMIC, min_cosine=0.99),
     "int16": Ladder(Precision(Format("int16", "channel"), _INT16_ACTIVATIONS), min_sqnr=40),
     "fp8": Ladder(Precision(Format("float8_e4m3fn", "channel"), Format("float8_e4m3fn", "tensor")), min_cosine=0.99),
     "int4": Ladder(Precision(Format("int4", "block", block=32), Format("float32")), min_cosine=0.99),

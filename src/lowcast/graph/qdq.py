@@ -109,3 +109,19 @@ def dequantiser_behind(value: ir.Value | None) -> ir.Node | None:
     while node is not None and passes_values(node) and len(inputs := data_values(node)) == 1:
         node = inputs[0].producer()
     return node if is_dequantiser(node) else None
+
+
+def scales_integer_sums(node: ir.Node) -> bool:
+    """Whether it is the Cast, or one of the two Mul nodes, that turn the sums of a dynamic layer into real numbers."""
+    if op(node) == "Cast":
+        return _is_made_by(node.inputs[0], "MatMulInteger", "ConvInteger")
+    if op(node) != "Mul":
+        return False
+    casts = [value.producer() for value in walk.inputs_of(node) if _is_made_by(value, "Cast")]
+    multiplies_scales = any(_is_made_by(value, "DynamicQuantizeLinear") for value in node.inputs)
+    return multiplies_scales or any(cast is not None and scales_integer_sums(cast) for cast in casts)
+
+
+def _is_made_by(value: ir.Value | None, *op_types: str) -> bool:
+    producer = None if value is None else value.producer()
+    return producer is not None and op(producer) in op_types

@@ -18,6 +18,7 @@ from lowcast.graph.ops import BILINEAR, CONTROL_FLOW, QUANTISERS, SHAPE_ONLY, op
 from lowcast.graph.qdq import data_inputs, data_values, is_dequantiser, is_quantiser, passes_values
 from lowcast.graph.schemas import is_float32
 from lowcast.graph.weights_only import weight_inputs
+from lowcast.passes.dynamic import can_be_dynamic
 from lowcast.targets.scheme import Scheme
 
 _INTEGER_KERNELS = frozenset({"Add", "AveragePool", "Concat", "GlobalAveragePool", "MaxPool"})
@@ -50,6 +51,8 @@ def quantisable_nodes(graph: ir.Graph, precision: Precision, scheme: Scheme) -> 
     nodes = walk.nodes(graph)
     if not precision.activations.is_quantised:
         return [node for node in nodes if is_table(node) or Layer.of(node) or weight_inputs(node)]
+    if precision.activations.dynamic:
+        return [node for node in nodes if is_table(node) or can_be_dynamic(node) or weight_inputs(node)]
     if scheme.has_floats:
         matrix_ops = {node for node in nodes if op(node) in BILINEAR and is_float32(node.inputs[0])}
         return [node for node in nodes if node in matrix_ops or is_table(node) or weight_inputs(node)]
@@ -60,8 +63,8 @@ def quantisable_nodes(graph: ir.Graph, precision: Precision, scheme: Scheme) -> 
 def place(graph: ir.Graph, precisions: Mapping[ir.Node, Precision], scheme: Scheme, default: Precision) -> Placement:
     """Place grids for the quantised nodes. `default` serves nodes that move data between the model's own Q/DQ nodes."""
     placement = Placement()
-    formats = {node: each.activations for node, each in precisions.items() if each.activations.is_quantised}
-    if not formats and not default.activations.is_quantised:
+    formats = {node: each.activations for node, each in precisions.items() if each.activations.is_static}
+    if not formats and not default.activations.is_static:
         return placement
     for node, activations in formats.items():
         if op(node) in BILINEAR:

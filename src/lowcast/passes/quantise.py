@@ -20,6 +20,7 @@ from lowcast.graph.qdq import dequantiser_behind, grid_of, is_dequantiser, is_qu
 from lowcast.graph.schemas import first_opset_taking
 from lowcast.graph.walk import array_of, name_of
 from lowcast.graph.weights_only import weight_inputs
+from lowcast.passes.dynamic import quantise_inputs_at_run_time
 from lowcast.passes.grids import ActivationGrids, StoredWeights, stored_table, stored_weights, weight_format
 from lowcast.passes.placement import Placement, is_quantised_already, place, quantisable_nodes
 from lowcast.passes.shared_grids import SharedGrids, shared_grids
@@ -104,6 +105,8 @@ class _Quantiser:
                 self._hide_from_runtime_quantiser(node)
             elif node in self._precisions:
                 self._quantise_weights_alone(node)
+        dynamic = [node for node, each in self._precisions.items() if each.activations.dynamic and op(node) in BILINEAR]
+        quantise_inputs_at_run_time(self._editor, dynamic)
 
     def _choose_grids(self) -> tuple[dict[ir.Value, Grid], dict[tuple[ir.Node, int], Grid]]:
         placement = place(self._model.graph, self._precisions, self._plan.scheme, default_precision(self._plan))

@@ -32,7 +32,7 @@ class Scheme(Document):
     def adapt(self, precision: Precision) -> Precision:
         """Return the precision with this target's signedness, symmetry and range of weights."""
         activations = precision.activations
-        if activations.is_integer:
+        if activations.is_integer and activations.is_static:
             element_type = f"u{activations.type}" if self.is_unsigned else activations.type
             activations = replace(activations, type=element_type, symmetric=self.symmetric or activations.symmetric)
         return replace(precision, weights=self.adapt_weights(precision.weights), activations=activations)

@@ -13,6 +13,11 @@ from lowcast.targets.kernels import MissingKernels, Reads
 from lowcast.targets.scheme import Scheme
 
 
+def _usual_precisions() -> tuple[str, ...]:
+    """Little hardware can find ranges at run time, so a target has dynamic formats only if it lists them."""
+    return tuple(name for name, ladder in LADDERS.items() if not ladder.start.activations.dynamic)
+
+
 @dataclass(frozen=True)
 class Target(Document):
     """generic.toml explains each field."""
@@ -20,7 +25,7 @@ class Target(Document):
     name: str
     description: str = ""
     backend: str = ""
-    precisions: tuple[str, ...] = field(default_factory=lambda: tuple(LADDERS))
+    precisions: tuple[str, ...] = field(default_factory=_usual_precisions)
     float32_ops: tuple[str, ...] = ()
     flush_subnormals: bool = False
     rounds_between_nodes: bool = True

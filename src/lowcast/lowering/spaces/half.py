@@ -12,7 +12,7 @@ from lowcast.formats.precisions import FULL, LADDERS
 from lowcast.graph import walk
 from lowcast.graph.ops import QUANTISERS, SHAPE_ONLY, is_heavy, op
 from lowcast.graph.opset import opset_of
-from lowcast.graph.qdq import dequantiser_behind
+from lowcast.graph.qdq import dequantiser_behind, scales_integer_sums
 from lowcast.graph.schemas import is_float32, touches_float32, why_not
 from lowcast.graph.tensors import dtype_of, weight_count
 from lowcast.graph.walk import name_of
@@ -132,6 +132,8 @@ def _unable_or_pinned(
             obstacle = f"the target has no 16-bit {node.op_type}"
         if obstacle is None and request.rest and is_heavy(node) and dequantiser_behind(walk.operand(node, 1)):
             obstacle = "the model came with it quantised"
+        if obstacle is None and scales_integer_sums(node):
+            obstacle = "it is part of an integer kernel"
         if obstacle is not None and node.name in pins.named:
             raise InputError(f"'{node.name}' cannot be forced into {half.name}: {obstacle}.")
         if obstacle is not None or node.name in pinned:

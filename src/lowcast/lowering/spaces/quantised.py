@@ -24,10 +24,11 @@ from lowcast.lowering.request import Request
 from lowcast.lowering.rules.structure import structural_risks
 from lowcast.lowering.space import Space, blocks_of, plan_with_precisions
 from lowcast.passes.apply import with_quantisation
+from lowcast.passes.dynamic import can_be_dynamic
 from lowcast.passes.grids import ActivationGrids
 from lowcast.passes.placement import came_quantised, quantisable_nodes
 from lowcast.passes.quantise import placement_of, quantised_nodes
-from lowcast.plan import Choice, Plan, Range
+from lowcast.plan import Choice, Plan, Range, named_precisions
 from lowcast.runtime.profile import Profile, count_macs
 from lowcast.runtime.workload import first_call
 from lowcast.support.errors import InputError, some_of
@@ -57,8 +58,7 @@ def quantised_space(draft: Draft, request: Request, evaluator: Evaluator | None,
     rungs = request.target.rungs(request.ladder)
     space = Space(
         draft,
-        # A node without quantised activations has none to widen, so its only way up is float32.
-        options={name_of(node): (rungs[0], FULL) if _stores_only(node, scheme) else rungs for node in free},
+        options={name_of(node): _options(node, rungs, draft.plan) for node in free},
         costs=_costs(free, draft),
         plan=partial(plan_with_precisions, draft.plan),
         apply=with_quantisation,
@@ -72,6 +72,17 @@ def quantised_space(draft: Draft, request: Request, evaluator: Evaluator | None,
     if evaluator is not None and free and refines:
         return with_refined_ranges(space, emulator, evaluator, samples)
     return space
+
+
+def _options(node: ir.Node, rungs: tuple[str, ...], plan: Plan) -> tuple[str, ...]:
+    """The rungs that the node can take. One without quantised activations has none to widen, and goes to float32."""
+    if _stores_only(node, plan.scheme):
+        return rungs[0], FULL
+    known = named_precisions(plan)
+    first = plan.precision_of(name_of(node))
+    if known[first].activations.dynamic:
+        return rungs[rungs.index(first) :]
+    return tuple(name for name in rungs if can_be_dynamic(node) or not known[name].activations.dynamic)
 
 
 def _stores_only(node: ir.Node, scheme: Scheme) -> bool:

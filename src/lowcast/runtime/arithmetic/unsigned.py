@@ -8,40 +8,25 @@ import numpy as np
 import onnx_ir as ir
 
 from lowcast.graph import edit, walk
+from lowcast.graph.integer_ops import WEIGHTS_TO_ZEROS, can_saturate, has_seven_bits
 from lowcast.graph.ops import op
-
-_WEIGHTS_TO_ZEROS = {  # by their places among the op's inputs
-    "MatMulInteger": {1: 3},
-    "QLinearConv": {3: 5},
-    "QLinearMatMul": {3: 5},
-    "com.microsoft.DynamicQuantizeLSTM": {1: 9, 2: 11},
-    "com.microsoft.DynamicQuantizeMatMul": {1: 3},
-    "com.microsoft.MatMulIntegerToFloat": {1: 5},
-    "com.microsoft.QAttention": {1: 7},
-    "com.microsoft.QGemm": {3: 5},
-    "com.microsoft.QLinearConv": {3: 5},
-}
 
 
 def make_weights_unsigned(model: ir.Model) -> None:
-    """Turn the int8 weights of each integer op whose data is not int8 into uint8, in place."""
+    """Turn the int8 operand of each integer op that could saturate into uint8, in place."""
     places = [
-        (node, weights, zero)
-        for node in walk.nodes(model.graph)
-        for weights, zero in _WEIGHTS_TO_ZEROS.get(op(node), {}).items()
-        if _is_signed(node, weights) and not _is_signed(node, 0)
+        (node, signed, zero)
+        for node in filter(can_saturate, walk.nodes(model.graph))
+        for signed, zero in ({0: 2} if op(node) == "ConvInteger" else WEIGHTS_TO_ZEROS[op(node)]).items()
+        if not has_seven_bits(walk.array_of(node.inputs[signed]))
     ]
     if not places:
         return
     editor = edit.Editor(model)
-    for node, weights, zero in places:
+    for node, signed, zero in places:
         node.resize_inputs(max(zero + 1, len(node.inputs)))
-        for index in (weights, zero):
+        for index in (signed, zero):
             node.replace_input_with(index, _shifted(editor.before(node), node.inputs[index]))
-
-
-def _is_signed(node: ir.Node, index: int) -> bool:
-    return (value := walk.operand(node, index)) is not None and value.dtype == ir.DataType.INT8
 
 
 def _shifted(add: edit.Cursor, value: ir.Value | None) -> ir.Value:
