@@ -27,7 +27,7 @@ from lowcast.lowering.rules.structure import lost_magnitude
 from lowcast.passes.compute_types import set_compute_types
 from lowcast.passes.tidy import tidy
 from lowcast.runtime.arithmetic.rewrite import compute_types_of
-from lowcast.runtime.profile import count_macs
+from lowcast.runtime.profile import count_macs, mean_macs
 from lowcast.support.files import PathLike
 from lowcast.targets.resolver import Setting
 
@@ -89,14 +89,17 @@ def inspect(
     compute_type: Setting | None = None,
     node_compute_types: Mapping[str, str] | None = None,
 ) -> InspectResult:
-    """Describe a model. Multiply-adds are counted on the first sample of `data`, or else on made-up inputs."""
+    """Describe a model. Multiply-adds are counted on the first sample of `data`, or else on made-up inputs.
+
+    In a model with branches or loops they are the mean over all the samples.
+    """
     emulator, source = emulator_for(target, compute_type), load(model).model
     hardware = emulator.target
     overridden = set_compute_types(source, node_compute_types or {})
     picked = compute_types_of(source, emulator.resolver).items() if emulator.resolver else ()
     graph, nodes = source.graph, walk.nodes(source.graph)
     samples = None if data is None else Samples(data, source)
-    macs = count_macs(source, emulator.literal, samples[0] if samples else None)
+    macs = mean_macs(source, emulator.literal, samples) if samples else count_macs(source, emulator.literal, None)
     counted = bool(macs) or not any(map(is_heavy, nodes))
     notes = [*unknown_op_notes(source), *(samples.notes if samples else ()), *arithmetic_notes(emulator, source)]
     notes += overridden

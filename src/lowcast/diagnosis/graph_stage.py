@@ -27,9 +27,10 @@ from lowcast.graph import edit, walk
 from lowcast.graph.cut import ancestors, cut, needs
 from lowcast.graph.schemas import is_float32
 from lowcast.graph.walk import name_of
+from lowcast.passes.widen import widened
 from lowcast.runtime.backends.hosted import HostedOrt
 from lowcast.runtime.backends.remote import DEFAULT_TIMEOUT
-from lowcast.runtime.emulator import Emulator, widened
+from lowcast.runtime.emulator import Emulator
 from lowcast.runtime.oracle.estimate import distance
 from lowcast.runtime.oracle.interpreter import Oracle
 from lowcast.runtime.workload import SingleCall

@@ -7,9 +7,10 @@ from fnmatch import fnmatchcase
 
 import onnx_ir as ir
 
-from lowcast.formats.precisions import FULL
+from lowcast.formats.precisions import FULL, LADDERS
 from lowcast.graph import walk
 from lowcast.graph.schemas import standard_op_types, touches_float32
+from lowcast.passes.widen import widened
 from lowcast.plan import Plan
 from lowcast.support.errors import InputError, did_you_mean, some_of
 
@@ -75,6 +76,8 @@ class PinPatterns:
         by_op = dict.fromkeys(self.keep_ops, FULL) | dict.fromkeys(self.force_ops, ladder)
         precisions = {name: by_op[op_type] for name, op_type in op_types.items() if op_type in by_op}
         precisions |= dict.fromkeys(kept, FULL) | dict.fromkeys(forced, ladder)
+        if self and LADDERS[ladder].start.is_quantised:  # 16-bit nodes are then widened, and can be pinned too
+            model = widened(model)
         notes += self._idle(model, pinned_by_name=kept | forced)
         return Pins(precisions, frozenset(forced), tuple(notes))
 

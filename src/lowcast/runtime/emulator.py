@@ -12,15 +12,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from lowcast.formats.floats import BFLOAT16, FLOAT16, FLOAT32
+from lowcast.formats.floats import FLOAT32
 from lowcast.graph import edit, walk
-from lowcast.graph.ops import CONTROL_FLOW, QUANTISERS, SHAPE_ONLY, TYPE_ATTRIBUTES, is_exact, op
+from lowcast.graph.ops import CONTROL_FLOW, QUANTISERS, SHAPE_ONLY, is_exact, op
 from lowcast.graph.opset import at_opset, one_opset_earlier, opset_of
 from lowcast.graph.qdq import grid_of, is_dequantiser
 from lowcast.graph.skeleton import is_weight
 from lowcast.graph.tensors import converted, is_large
 from lowcast.passes.draws import with_fixed_draws
 from lowcast.passes.tidy import drop_idle_casts
+from lowcast.passes.widen import HALVES, widen_attributes
 from lowcast.runtime.arithmetic.no_float32 import with_float32_rounded
 from lowcast.runtime.arithmetic.rewrite import compute_types_of, with_arithmetic
 from lowcast.runtime.arithmetic.unsigned import make_weights_unsigned
@@ -35,7 +36,6 @@ from lowcast.targets import Target
 from lowcast.targets.resolver import ComputeTypeResolver
 
 _WIDE = ir.DataType.FLOAT
-_HALVES = {ir.DataType.FLOAT16: FLOAT16, ir.DataType.BFLOAT16: BFLOAT16}
 _FLOAT8 = {dtype for dtype in ir.DataType if dtype.name.startswith("FLOAT8")}
 _WIDE_TYPES = {ir.DataType[name] for name in ("FLOAT", "DOUBLE", "INT32", "INT64", "BOOL", "STRING")}
 _OLDEST_OPSET = 7  # ONNX Runtime has no kernels for earlier ones
@@ -166,41 +166,15 @@ def _dequantise_weights(model: ir.Model) -> None:
     edit.drop_unused_constants(model.graph)
 
 
-def widened(model: ir.Model) -> ir.Model:
-    """A copy that has float32 wherever the model has a 16-bit float, and rounds nothing."""
-    model = model.clone()
-    for node in walk.nodes(model.graph):
-        if op(node) != "BitCast" and any(value.dtype in _HALVES for value in node.outputs):
-            _widen_attributes(node)
-    for value in walk.values(model.graph):
-        if value.dtype in _HALVES and value.const_value is not None:
-            edit.set_contents(value, converted(value.const_value, FLOAT32))
-        elif value.dtype in _HALVES:
-            edit.set_type(value, _WIDE)
-    return model
-
-
 def _widened_on_use(model: ir.Model) -> set[ir.Value]:
     """Put a Cast before each reader of a 16-bit weight, so that one at a time is in float32. Returns those weights."""
     editor = edit.Editor(model)
-    weights = [each for each in walk.constants(model.graph) if each.dtype in _HALVES and is_weight(each.const_value)]
+    weights = [each for each in walk.constants(model.graph) if each.dtype in HALVES and is_weight(each.const_value)]
     for weight in weights:
         assert weight.dtype is not None
         for node, index in list(weight.uses()):
             node.replace_input_with(index, editor.before(node).cast(weight, weight.dtype))
     return set(weights)
-
-
-def _widen_attributes(node: ir.Node) -> None:
-    for name, attribute in list(node.attributes.items()):
-        if name == TYPE_ATTRIBUTES.get(op(node)):
-            edit.set_int(node, name, _WIDE)
-        elif attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype in _HALVES:
-            node.attributes[name] = ir.AttrTensor(name, converted(attribute.value, FLOAT32))
-        elif attribute.type == ir.AttributeType.TYPE_PROTO:  # an empty Optional
-            held = attribute.value.type
-            wide = ir.SequenceType(ir.TensorType(_WIDE)) if isinstance(held, ir.SequenceType) else ir.TensorType(_WIDE)
-            node.attributes[name] = ir.AttrTypeProto(name, ir.TypeAndShape(wide, None))
 
 
 class _Widening:
@@ -209,7 +183,7 @@ class _Widening:
     def __init__(self, model: ir.Model, target: Target, spared: Collection[ir.Value]) -> None:
         self._model, self._flush, self._between = model, target.flush_subnormals, target.rounds_between_nodes
         self._editor = edit.Editor(model)
-        self._was = {v: v.dtype for v in walk.values(model.graph) if v.dtype in _HALVES and v not in spared}
+        self._was = {v: v.dtype for v in walk.values(model.graph) if v.dtype in HALVES and v not in spared}
 
     def run(self) -> None:
         for value, dtype in self._was.items():
@@ -217,7 +191,7 @@ class _Widening:
                 edit.set_type(value, _WIDE)
                 continue
             tensor = converted(value.const_value, FLOAT32)
-            edit.set_contents(value, ir.Tensor(_HALVES[dtype].flush(tensor.numpy())) if self._flush else tensor)
+            edit.set_contents(value, ir.Tensor(HALVES[dtype].flush(tensor.numpy())) if self._flush else tensor)
         for node in walk.nodes(self._model.graph):
             if op(node) == "BitCast":
                 self._restore_inputs(node)
@@ -230,7 +204,7 @@ class _Widening:
     def _round_results(self, node: ir.Node) -> None:
         rounds_itself = op(node) in ("Cast", "BitCast")
         if not rounds_itself:
-            _widen_attributes(node)
+            widen_attributes(node)
         if self._between and (is_exact(node) or op(node) == "ConstantOfShape"):
             return
         for value in node.outputs:
@@ -245,7 +219,7 @@ class _Widening:
             rounded = add.cast(value if value.dtype == dtype else add.cast(value, dtype), _WIDE)
             if not self._flush:
                 return rounded
-            tiny = add("Less", add("Abs", rounded), np.float32(_HALVES[dtype].smallest_normal), type=ir.DataType.BOOL)
+            tiny = add("Less", add("Abs", rounded), np.float32(HALVES[dtype].smallest_normal), type=ir.DataType.BOOL)
             return add("Where", tiny, np.float32(0), rounded, type=_WIDE)
 
         self._was[self._editor.follow_with(value, "unrounded", build)] = dtype

@@ -76,6 +76,19 @@ def count_macs(model: ir.Model, backend: Backend, inputs: Tensors | None) -> dic
     return {}
 
 
+def mean_macs(model: ir.Model, backend: Backend, calls: Iterable[Tensors]) -> dict[str, float]:
+    """Count each node's multiply-adds in a mean call, so that a branch or a loop counts as often as it is run.
+
+    Without subgraphs every call runs every node, and the first stands for all. Empty if the model does not run.
+    """
+    if len(walk.graphs(model.graph)) == 1:
+        return count_macs(model, backend, next(iter(calls)))
+    with suppress(LowcastError):
+        profile = Profile.pooled(map(Profiler(model, backend, tensors=False), calls))
+        return {node: total / profile.calls for node, total in profile.macs.items()}
+    return {}
+
+
 def _peak(add: edit.Cursor, value: ir.Value) -> ir.Value:
     # Two reductions are quicker than making a tensor of magnitudes.
     return add("Max", add("ReduceMax", value, keepdims=0), add("Neg", add("ReduceMin", value, keepdims=0)))

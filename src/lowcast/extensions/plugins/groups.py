@@ -10,7 +10,7 @@ from lowcast.graph import edit, walk
 from lowcast.graph.cut import ancestors, cut, fixed_values, needs
 from lowcast.graph.ops import SHAPE_ONLY, op
 from lowcast.graph.walk import name_of
-from lowcast.runtime.emulator import widened
+from lowcast.passes.widen import widened
 from lowcast.support.errors import InputError, did_you_mean
 
 _BAKED = 16  # elements; a larger constant is an input of the plugin, so that nodes with other weights can share it

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -114,6 +115,26 @@ class Session:
         except Exception as error:
             raise RunError(f"ONNX Runtime failed: {_cause(error)}") from error
         return {name: _as_array(result) for name, result in zip(self._outputs, results, strict=True)}
+
+
+def open_file(path: Path) -> Runner:
+    """Run a file node by node, just as it was saved. lowcast's own reading of it plays no part."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    literally(options)
+    try:
+        session = onnxruntime.InferenceSession(str(path), options, [CPU], enable_fallback=0)
+    except Exception as error:
+        raise RunError(f"ONNX Runtime cannot load {path}: {_cause(error)}") from error
+
+    def run(sample: Tensors) -> Tensors:
+        try:
+            results = session.run(None, {each.name: sample[each.name] for each in session.get_inputs()})
+        except Exception as error:
+            raise RunError(f"ONNX Runtime failed: {_cause(error)}") from error
+        return {each.name: _as_array(result) for each, result in zip(session.get_outputs(), results, strict=True)}
+
+    return run
 
 
 def _hoist_placeholders(proto: onnx.ModelProto) -> None:
