@@ -3,8 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BENCH ?= .bench
 BIN := $(VENV)/bin
-BENCHMARKS := bench-scale bench-plugins bench-half bench-integer bench-compute bench-faults
-ALONE := bench-scale bench-plugins
+BENCHMARKS := bench-scale bench-plugins bench-half bench-integer bench-compute bench-targets bench-faults
+ALONE := bench-targets bench-scale bench-plugins
 
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
@@ -45,6 +45,8 @@ benchmarks: $(BENCHMARKS)
 # The peers hold ONNX back, and with it the conformance cases.
 $(ALONE): $(VENV)/.dev
 	$(BIN)/python -m benchmarks.$(@:bench-%=%) $(BENCH)/zoo --write
+
+bench-targets: $(BENCH)/zoo/.built
 
 $(filter-out $(ALONE),$(BENCHMARKS)): $(BENCH)/zoo/.built $(BENCH)/peers/.ready
 	$(BENCH)/peers/bin/python -m benchmarks.$(@:bench-%=%) $(BENCH)/zoo --write

@@ -206,3 +206,19 @@ def test_a_bad_rule_is_explained(text, complaint):
 def test_a_misspelt_op_among_the_missing_kernels_gets_a_note():
     Path("t.toml").write_text('version = 1\n[missing_kernels]\nany_type = ["Tanhh"]\n')
     assert any("Did you mean 'Tanh'" in note for note in lowcast.inspect(mlp(1), target="t.toml").notes)
+
+
+@pytest.mark.parametrize("backend", ["openvino", "ort"])
+def test_a_backend_that_hides_overflow_is_called_out(backend):
+    pytest.importorskip("openvino")
+    model = graph("(float[4] x) => (float[4] y) { square = Mul(x, x)  y = Sqrt(square) }")
+    plain = lowcast.lower(model, plan=lowcast.Plan("fp16"), target="generic").model
+
+    def compared(value):
+        return lowcast.compare(model, plain, data=[{"x": np.full(4, value, np.float32)}], backend=backend)
+
+    overflowing = compared(1000)
+    if overflowing.verdict == "fail":
+        pytest.skip(f"{backend} computes in float16 on this CPU")
+    assert any("says nothing of overflow" in note for note in overflowing.notes)
+    assert not any("overflow" in note for note in compared(10).notes)

@@ -19,7 +19,13 @@ from lowcast.diagnosis.damage import Origin, TensorFigures
 from lowcast.diagnosis.survey import Survey, survey
 from lowcast.evaluate.evaluator import Evaluator, Metric
 from lowcast.evaluate.figures import Figures, RuntimeFigures, output_figures
-from lowcast.evaluate.tolerance import FLOAT32_TOLERANCE, Tolerance, tolerance_of_arrays, usual_tolerance
+from lowcast.evaluate.tolerance import (
+    FLOAT32_TOLERANCE,
+    Tolerance,
+    is_in_half_floats,
+    tolerance_of_arrays,
+    usual_tolerance,
+)
 from lowcast.evaluate.verdict import Measurement, Verdict, reasons_unverified, verdict_of
 from lowcast.graph import walk
 from lowcast.graph.load import ModelSource, load
@@ -33,7 +39,7 @@ from lowcast.runtime.emulator import Emulator
 from lowcast.runtime.tasks import open_executor
 from lowcast.runtime.timing import measure_speedup
 from lowcast.runtime.workload import SingleCall
-from lowcast.support.errors import InputError
+from lowcast.support.errors import InputError, RunError
 from lowcast.support.files import PathLike
 from lowcast.targets import Target
 from lowcast.targets.resolver import ComputeTypeResolver, Setting
@@ -149,6 +155,8 @@ def compare(
         notes.append(
             f"In the emulator the candidate is within tolerance, so {runtime.name} is at fault, not the graph."
         )
+    if verdict != "fail" and not is_emulated and is_in_half_floats(model):
+        notes += _notes_on_hidden_rounding(model, runtime.name, emulator, evaluator, tolerance)
 
     in_runtime = None
     if not is_emulated:
@@ -195,6 +203,23 @@ def _settle_compute_types(reference: ir.Model, target: Target) -> None:
             with suppress(InputError):  # the reference may have been made for another target
                 settled[name_of(node)] = resolver.resolve(inputs, own).name
     set_compute_types(reference, settled)
+
+
+def _notes_on_hidden_rounding(
+    model: ir.Model, backend: str, emulator: Emulator, evaluator: Evaluator, tolerance: Tolerance
+) -> list[str]:
+    """A backend may compute 16-bit nodes in float32, as those on a CPU do, and so hide what true rounding would do."""
+    try:
+        score = evaluator.score(emulator.open(model), activity="Checking with true rounding")
+    except RunError as error:
+        return [f"{backend} may compute 16-bit nodes in float32, and the emulator could not check that. {error}"]
+    if tolerance.met_by(score):
+        return []
+    outcome = "gives NaN or infinity" if score.broken else f"is outside the tolerance, at {score.sqnr_db:.1f} dB"
+    return [
+        f"With every 16-bit result rounded, as in the emulator, the candidate {outcome}. {backend} computes in a wider "
+        "type such as float32, so its result says nothing of overflow or rounding on other hardware."
+    ]
 
 
 def _notes_on_compute_types(model: ir.Model, emulator: Emulator, *, even_if_exact: bool) -> list[str]:

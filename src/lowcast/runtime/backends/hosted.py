@@ -197,7 +197,10 @@ class HostedOrt(_Hosted):
 
 
 class OpenVino(_Hosted):
-    """OpenVINO, asked to compute in the model's own types, since by default some devices lower float32."""
+    """OpenVINO in its accuracy mode, since by default some devices lower float32.
+
+    It still picks its own precision, whatever types the model has: a CPU computes float16 nodes in float32.
+    """
 
     _runtime = "openvino"
     title = "OpenVINO"

@@ -1,0 +1,38 @@
+"""The `rknn` target. Its toolkit is no dependency, so the last test needs RKNN_PYTHON to name a Python that has it."""
+
+import os
+
+import pytest
+
+import lowcast
+from benchmarks.targets import rknn_backend, small_transformer
+
+
+@pytest.fixture(scope="module")
+def case():
+    return small_transformer()
+
+
+@pytest.fixture(scope="module")
+def lowered(case):
+    options = {"precision": "int8", "keep_ops": ["Softmax"], "widen": False, "skip": ["feedback", "refinement"]}
+    return lowcast.lower(case.model, data=case.calibration[:8], target="rknn", **options)
+
+
+def test_a_lowering_is_one_that_the_toolkit_reads(lowered):
+    model = lowered.model
+    assert (lowered.verdict, lowered.macs) == ("pass", {"int8": 1.0})
+    assert lowcast.inspect(model, target="rknn").violations == ()
+    assert model.opset_import[0].version <= 19
+    norms = [node for node in model.graph.node if node.op_type == "LayerNormalization"]
+    assert [{each.name for each in node.attribute} for node in norms] == [{"axis", "epsilon"}] * 4
+    assert any("optimization_level=2" in note for note in lowered.notes)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("RKNN_PYTHON" not in os.environ, reason="RKNN_PYTHON names no Python with rknn-toolkit2")
+def test_the_simulator_gives_what_was_predicted(case, lowered):
+    pair, data = (case.model, lowered.model), case.unseen[:2]
+    predicted = lowcast.compare(*pair, data=data, target="rknn")
+    real = lowcast.compare(*pair, data=data, backend=rknn_backend())
+    assert real.sqnr_db == pytest.approx(predicted.sqnr_db, abs=2)
