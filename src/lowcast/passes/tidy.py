@@ -11,8 +11,7 @@ def tidy(model: ir.Model) -> None:
     """Simplify the model in place.
 
     It needs a model in normal form. It removes whatever is unused, Identities of constants and Casts that change
-    nothing, moves ConstantOfShape's fill into a constant, and writes out LayerNormalization's defaults. It leaves
-    every result the same to the bit.
+    nothing, and moves ConstantOfShape's fill into a constant. It leaves every result the same to the bit.
     """
     # onnx-ir's RemoveUnusedNodesPass would also drop optional outputs and add attributes to nodes that stay.
     edit.prune(model.graph)
@@ -22,9 +21,6 @@ def tidy(model: ir.Model) -> None:
             edit.bypass(node)  # exporters share equal weights this way, which hides that they are constant
         elif op(node) == "ConstantOfShape" and is_float32(node.outputs[0]):
             _spell_out_fill(editor, node)
-        elif op(node) == "LayerNormalization":  # RKNN's toolkit knows no defaults for it
-            node.attributes.setdefault("axis", ir.AttrInt64("axis", -1))
-            node.attributes.setdefault("epsilon", ir.AttrFloat32("epsilon", 1e-5))
     drop_idle_casts(model)
 
 
