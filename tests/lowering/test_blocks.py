@@ -43,7 +43,7 @@ def test_a_trial_agrees_with_the_whole_model(build, lowered):
     model, data = load(build()).model, samples(3, h0=(32, 16))
     wide = {node.name: Choice("fp32") for node in walk.nodes(model.graph) if node.name not in lowered}
     plan = Plan("fp16", nodes=wide)
-    blocks = Blocks(model, Emulator(load_target("generic")), SingleCall(Samples(data, model)), {}, {})
+    blocks = Blocks(model, Emulator(load_target("generic")), SingleCall(Samples(data, model)), {}, {}, {})
     whole = lowcast.lower(to_proto(model), plan=plan, data=data)
     assert -10 * np.log10(blocks.noise(with_half_floats, plan, lowered, [0, 1, 2])) == pytest.approx(
         whole.sqnr_db, abs=0.2

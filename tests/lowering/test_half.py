@@ -199,7 +199,7 @@ def test_a_wholly_masked_row_in_a_held_back_sample_keeps_the_mask():
 
 def test_a_branch_that_no_sample_takes_is_reported():
     data = {"x": normal(2, 8), "which": np.array(False)}
-    assert "reaches 'p_MatMul'" in lowcast.lower(cases.branch_capture()[0], precision="fp16", data=data).notes[0]
+    assert "(node 'p_MatMul')" in lowcast.lower(cases.branch_capture()[0], precision="fp16", data=data).notes[0]
 
 
 def test_a_constant_that_is_forced_to_overflow_is_reported():

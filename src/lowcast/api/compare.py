@@ -19,6 +19,7 @@ from lowcast.diagnosis.damage import Origin, TensorFigures
 from lowcast.diagnosis.survey import Survey, survey
 from lowcast.evaluate.evaluator import Evaluator, Metric
 from lowcast.evaluate.figures import Figures, RuntimeFigures, output_figures
+from lowcast.evaluate.reach import branch_notes, following_branches
 from lowcast.evaluate.tolerance import (
     FLOAT32_TOLERANCE,
     Tolerance,
@@ -129,6 +130,8 @@ def compare(
             if data is not None:
                 raise
             raise InputError(f"{trusted.label} does not run on made-up inputs. Give samples with --data.") from error
+        if data is not None:
+            evaluator = following_branches(evaluator, trusted.model, emulator)
         model = with_fixed_draws(tested.model)
         run_candidate = emulator.later(model) if is_emulated else runtime.open(model)
         score = evaluator.score(run_candidate, activity=f"Running {tested.label}")
@@ -145,6 +148,7 @@ def compare(
     if scheduler is not None and not is_emulated:
         notes.append(f"Only the reference ran on the cluster; {runtime.name} ran on this machine.")
     notes += [*executor.notes, *samples.notes, *reasons_unverified(measurements)]
+    notes += branch_notes(trusted.model, evaluator, score, tolerance)
     if random_nodes(trusted.model):
         notes.append("Random ops were given the same fixed draws on both sides.")
     if is_emulated:

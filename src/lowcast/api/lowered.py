@@ -14,6 +14,7 @@ from lowcast.diagnosis.survey import Survey, survey_later
 from lowcast.evaluate.evaluator import Evaluator
 from lowcast.evaluate.figures import Figures, RuntimeFigures, output_figures
 from lowcast.evaluate.kernels import missing_kernel_notes
+from lowcast.evaluate.reach import macs_per_call
 from lowcast.evaluate.rules import broken_rules
 from lowcast.evaluate.snapshot import Snapshot, mac_shares, snapshot_of
 from lowcast.evaluate.tolerance import Tolerance
@@ -26,8 +27,6 @@ from lowcast.graph.skeleton import skeleton, to_proto
 from lowcast.lowering.draft import CurvePoint, Draft, Sensitivity
 from lowcast.lowering.request import Request
 from lowcast.plan import Plan
-from lowcast.runtime.profile import count_macs
-from lowcast.runtime.workload import first_call
 from lowcast.support.errors import RunError
 from lowcast.targets import Target
 
@@ -91,7 +90,7 @@ def check_and_describe(draft: Draft, source: Loaded, request: Request, evaluator
         *reasons_unverified(measurements),
         *arithmetic_notes(emulator, model),
     ]
-    macs = draft.macs or count_macs(model, emulator.literal, first_call(evaluator.workload) if evaluator else None)
+    macs = draft.macs or macs_per_call(model, emulator.literal, evaluator)
     return LowerResult(
         verdict=verdict_of(measurements),
         precision=draft.plan.precision,

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -36,6 +36,8 @@ class Evaluator:
         self.answers = Spool()
         self.task: Task | None = None
         self._labels: Sequence[Any] = [None] * len(workload.labels)
+        self.branches: Mapping[int, tuple[str, ...]] = {}
+        """The branches that each sample takes in the reference, once those have been followed."""
         self._metric = metric
         self._answers_fit_cache = True
         for label, answer in zip(workload.labels, answers, strict=True):
@@ -74,6 +76,12 @@ class Evaluator:
         other = copy.copy(self)
         other.workload = workload
         other.shared_workload = Lazy.of(workload)
+        return other
+
+    def with_branches(self, taken: Mapping[int, tuple[str, ...]]) -> "Evaluator":
+        """Return an evaluator whose scores also say which branches each sample takes."""
+        other = copy.copy(self)
+        other.branches = taken
         return other
 
     def __len__(self) -> int:
@@ -115,9 +123,12 @@ class Evaluator:
                 metrics[index] = math.nan
             elif self._metric is not None:
                 metrics[index] = metric_of_sample(self._metric, self.answers[index], found.answer)
-        return Score(agreements, metrics, outcomes, answers, whole_set_metric)
+        branches = {index: self.branches[index] for index in indices if index in self.branches}
+        return Score(agreements, metrics, outcomes, answers, whole_set_metric, branches=branches)
 
-    def map_calls(self, function: Lazy[Callable[[Tensors], R]], indices: Sequence[int], activity: str) -> Iterator[R]:
+    def map_calls(
+        self, function: Lazy[Callable[[Tensors], R]], indices: Sequence[int], activity: str | None
+    ) -> Iterator[R]:
         """Apply a function to the inputs of every call that the given samples make of the graph."""
         results: Iterator[tuple[R, ...]] = self.executor.map(
             _map_calls, indices, function, self.shared_workload, concurrently=True

@@ -36,6 +36,8 @@ def broken_rules(model: ir.Model, target: Target) -> Iterator[tuple[ir.Node, str
     has_floats = scheme.has_floats or target.float32_is_float16
     must_be_integer = set() if has_floats else set(float_nodes(model))
     half_types = {name: ir.DataType.from_numpy(each.start.activations.dtype) for name, each in half_ladders().items()}
+    if nodes and not target.takes_opset(opset_of(model)):
+        yield nodes[0], f"the model is at opset {opset_of(model)}, and the target takes none over {target.max_opset}"
     for node in nodes:
         problems = [*kernel_problems(node, opset, target), *_half_problems(node, target, half_types)]
         if node.op_type == "DynamicQuantizeLinear" and (scheme.symmetric or not scheme.has_floats):

@@ -11,7 +11,7 @@ from lowcast.evaluate.agreement import Agreement, decibels
 from lowcast.evaluate.outcomes import Outcome
 from lowcast.formats.arrays import Array, Tensors, is_float
 
-_BY_SAMPLE = ("samples", "metrics", "outcomes", "answers")
+_BY_SAMPLE = ("samples", "metrics", "outcomes", "answers", "branches")
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class Score:
     answers: Mapping[int, Tensors] = field(default_factory=dict)
     whole_set_metric: Callable[[Mapping[int, Tensors]], float] | None = None
     """The user's metric if it sees the whole set, for which alone the candidate's answers are kept."""
+    branches: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
+    """The branches that each sample takes in the reference, if it has any."""
 
     @classmethod
     def of_failure(cls, indices: Iterable[int]) -> "Score":
@@ -86,7 +88,10 @@ class Score:
         return sorted(damage, key=damage.__getitem__, reverse=True)
 
     def telling_samples(self, count: int) -> list[int]:
-        """The samples that show most noise for their size: as many as take about as long as `count` usual ones."""
+        """The samples that show most noise for their size: as many as take about as long as `count` usual ones.
+
+        More are added where those miss a branch, whose nodes would otherwise seem to do no harm.
+        """
         name = self.worst_output
         density = {
             index: (sample[name].broken, sample[name].noise / max(sample[name].elements, 1))
@@ -100,6 +105,10 @@ class Score:
             if size <= 2 * room:
                 chosen.append(index)
                 room -= size
+        for index in others:
+            seen = {name for each in chosen for name in self.branches.get(each, ())}
+            if not seen.issuperset(self.branches.get(index, ())):
+                chosen.append(index)
         return chosen
 
     def as_if_exact(self) -> "Score":
@@ -113,6 +122,7 @@ class Score:
                 for index, sample in self.samples.items()
             },
             outcomes={index: outcome.as_if_exact() for index, outcome in self.outcomes.items()},
+            branches=self.branches,
         )
 
     @cached_property

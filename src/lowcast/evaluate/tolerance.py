@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from lowcast.evaluate.branches import measure_each_branch
 from lowcast.evaluate.criteria import Criterion, Intact, MinCosine, MinMetric, MinSqnr
 from lowcast.evaluate.score import Score
 from lowcast.evaluate.task_criteria import MaxDrop, MaxKl, MinAgreement, StaysOnTrack
@@ -94,8 +95,11 @@ class Tolerance:
         return criteria
 
     def measure(self, score: Score | None) -> list[Measurement]:
-        """One measurement for each criterion, or none without a score."""
-        return [] if score is None else [criterion.measure(score) for criterion in self.criteria()]
+        """One measurement for each criterion, and more for each branch, or none without a score."""
+        if score is None:
+            return []
+        criteria = self.criteria()
+        return [*(criterion.measure(score) for criterion in criteria), *measure_each_branch(criteria, score)]
 
     def met_by(self, score: Score, margin: float = 1.0) -> bool:
         """Whether no criterion fails. This steers a search or a diagnosis, and is not yet a pass."""

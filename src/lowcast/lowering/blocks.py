@@ -16,6 +16,7 @@ from itertools import accumulate, pairwise
 import onnx_ir as ir
 
 from lowcast.evaluate.agreement import Agreement
+from lowcast.evaluate.branches import worst_noise
 from lowcast.evaluate.score import Score
 from lowcast.formats.arrays import Tensors
 from lowcast.formats.precisions import FULL
@@ -43,7 +44,9 @@ class Blocks:
         workload: Workload,
         macs: Mapping[str, float],
         input_ranges: Mapping[str, Range],
+        branches: Mapping[int, tuple[str, ...]],
     ) -> None:
+        self._branches = branches
         self._input_ranges = input_ranges
         """For the tensors that enter a block without a range of their own in the plan."""
         self._model = with_fixed_draws(model)  # before cutting, since each draw's seed follows from its place
@@ -75,7 +78,7 @@ class Blocks:
     def noise(
         self, apply: Callable[[ir.Model, Plan], ir.Model], plan: Plan, nodes: Collection[str], samples: Sequence[int]
     ) -> float:
-        """Apply a plan that changes only `nodes`, and return noise over signal at the worst output."""
+        """Apply a plan that changes only `nodes`, and return noise over signal at the worst output and branch."""
         blocks = {block for name in nodes for block in self._block_of.get(name, ())}
         if not blocks or not self._outputs:
             return 0.0
@@ -84,11 +87,12 @@ class Blocks:
             missing = [index for index in samples if index not in self._calls]
             self._calls |= zip(missing, map_concurrently(self._record, missing), strict=True)
         calls = [call for index in samples for call in self._calls[index]]
+        branches = [self._branches.get(index, ()) for index in samples for _ in self._calls[index]]
         try:
             with self._editing:
                 changed = self._open_changed(apply, plan, first, last)
             agreements = map_concurrently(partial(self._compare, [changed, *self._runners[last + 1 :]]), calls)
-            return Score(dict(enumerate(agreements))).relative_noise
+            return worst_noise(Score(dict(enumerate(agreements)), branches=dict(enumerate(branches))))
         except RunError:  # rounding changed a shape or an index
             return math.inf
 

@@ -30,15 +30,24 @@ class Split:
     held_back: list[int]
 
     @classmethod
-    def of(cls, count: int) -> "Split":
-        """Hold back every fourth sample, if that makes two or more."""
+    def of(cls, evaluator: Evaluator | None) -> "Split":
+        """Hold back every fourth sample, if that makes two or more, but never all that take a branch."""
+        if evaluator is None:
+            return cls([], [])
+        count = len(evaluator)
         held_back = list(range(_HOLD_BACK_EVERY - 1, count, _HOLD_BACK_EVERY)) if count >= 2 * _HOLD_BACK_EVERY else []
-        return cls(sorted(set(range(count)) - set(held_back)), held_back)
+        tuning = set(range(count)) - set(held_back)
+        tuned = {name for index in tuning for name in evaluator.branches.get(index, ())}
+        for index in held_back:
+            if not tuned.issuperset(evaluator.branches.get(index, ())):
+                tuning.add(index)
+                tuned.update(evaluator.branches[index])
+        return cls(sorted(tuning), [index for index in held_back if index not in tuning])
 
 
 def fit(build_space: SpaceBuilder, draft: Draft, request: Request, evaluator: Evaluator | None) -> Draft:
     """Add one space's choices to the draft. If the held-back samples fail, search once more with them taken in."""
-    split = Split.of(0 if evaluator is None else len(evaluator))
+    split = Split.of(evaluator)
     tolerance = request.tolerance
     space = build_space(draft, request, evaluator, split.tuning)
     trials = Trials(space, request.emulator, evaluator)

@@ -13,11 +13,11 @@ import onnx_ir as ir
 
 from lowcast.data.samples import made_up_sample
 from lowcast.evaluate.evaluator import Evaluator
+from lowcast.evaluate.reach import calls_covering_branches
 from lowcast.evaluate.score import Score
 from lowcast.evaluate.tolerance import Tolerance, is_in_half_floats
 from lowcast.evaluate.verdict import Measurement
 from lowcast.formats.arrays import Tensors
-from lowcast.graph import walk
 from lowcast.graph.tensors import is_large
 from lowcast.passes.draws import with_fixed_draws
 from lowcast.runtime.backends.base import Backend, Runner
@@ -28,11 +28,10 @@ from lowcast.runtime.backends.remote import latest_fallback
 from lowcast.runtime.emulator import Emulator
 from lowcast.runtime.tasks import Lazy
 from lowcast.runtime.timing import measure_speedup
-from lowcast.runtime.workload import Workload, first_call
+from lowcast.runtime.workload import Workload
 from lowcast.support import progress
 from lowcast.support.errors import LowcastError, RunError
 
-_MOST_PROBES = 32
 _MADE_UP_EXTENT = 32
 
 
@@ -139,9 +138,7 @@ class Runtime:
 def probes_for(model: ir.Model, emulator: Emulator, evaluator: Evaluator | None) -> list[Tensors]:
     """Inputs to run. Some kernels refuse a type only when they run, and each branch needs a sample that takes it."""
     if evaluator is not None:
-        has_branches = len(walk.graphs(model.graph)) > 1
-        count = min(len(evaluator), _MOST_PROBES) if has_branches else 1
-        return [first_call(evaluator.workload, index) for index in range(count)]
+        return calls_covering_branches(evaluator)
     with suppress(LowcastError):
         inputs = made_up_sample(model, _MADE_UP_EXTENT)
         emulator.literal.open(model)(inputs)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from lowcast.evaluate.evaluator import Evaluator
+from lowcast.evaluate.reach import branch_notes, following_branches
 from lowcast.lowering.draft import Draft
 from lowcast.lowering.fit import fit
 from lowcast.lowering.prepare import first_draft
@@ -22,6 +23,8 @@ def lower_model(source: ir.Model, request: Request, evaluator: Evaluator | None)
 
     If the runtime objects to the result and the request has a second target, the model is lowered again for that.
     """
+    if evaluator is not None:
+        evaluator = following_branches(evaluator, source, request.emulator)
     draft = _with_blame(_lower_for_target(source, request, evaluator), source, request, evaluator)
     check, second, tolerance = draft.runtime_check, request.second_target, request.tolerance
     if second is None or check is None or not check.objects(tolerance):
@@ -47,6 +50,8 @@ def _lower_for_target(source: ir.Model, request: Request, evaluator: Evaluator |
     draft = with_chosen_compute_types(draft, request)
     if searches and has_compute_choices(draft, request):
         draft = fit(compute_type_space, draft, request, evaluator)
+    if evaluator is not None:
+        draft = draft.noting(*branch_notes(source, evaluator, draft.score, request.tolerance))
     return replace(draft, plan=with_formats(draft.plan))
 
 
@@ -54,10 +59,13 @@ def replay(source: ir.Model, plan: Plan, request: Request, evaluator: Evaluator 
     """Apply a plan as it stands, and measure the result on every sample."""
     model = apply(source, plan)
     score = None
+    notes = []
     if evaluator is not None:
+        evaluator = following_branches(evaluator, source, request.emulator)
         score = evaluator.score(request.emulator.later(model), activity="Measuring the result", fresh=True)
+        notes = branch_notes(source, evaluator, score, request.tolerance)
     check = None if request.runtime is None else request.runtime.check(model, request.emulator, evaluator)
-    draft = Draft(plan, Lazy.of(model), score, held_back=False, runtime_check=check)
+    draft = Draft(plan, Lazy.of(model), score, held_back=False, runtime_check=check, notes=tuple(notes))
     return _with_blame(draft, source, request, evaluator)
 
 

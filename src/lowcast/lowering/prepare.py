@@ -1,21 +1,17 @@
 """The decisions that come before any search, and leave the float32 result as it is: opset, folds, fusions, masks."""
 
-from contextlib import suppress
 from dataclasses import replace
 
 import onnx_ir as ir
 
 from lowcast.evaluate.evaluator import Evaluator
 from lowcast.formats.floats import FLOAT16, FloatFormat, peak, spell
-from lowcast.formats.precisions import LADDERS
 from lowcast.graph import walk
-from lowcast.graph.ops import is_heavy, op
-from lowcast.graph.opset import at_opset, opset_of
-from lowcast.graph.schemas import first_opset_taking, is_float32
-from lowcast.graph.tensors import dtype_of
+from lowcast.graph.schemas import is_float32
 from lowcast.graph.walk import name_of
 from lowcast.lowering.dimensions import renaming_note, true_dimensions
 from lowcast.lowering.draft import Draft
+from lowcast.lowering.opsets import choose_opset
 from lowcast.lowering.request import Request
 from lowcast.lowering.rules.fusions import choose_fusions
 from lowcast.lowering.rules.overflow import HEADROOM
@@ -23,15 +19,11 @@ from lowcast.lowering.weight_forms import with_weight_forms
 from lowcast.passes.apply import prepare
 from lowcast.passes.batchnorm import can_fold
 from lowcast.passes.masks import find_masks
-from lowcast.passes.quantise import opset_for
 from lowcast.passes.tidy import tidy
 from lowcast.plan import Mask, Plan
 from lowcast.runtime.emulator import Emulator
 from lowcast.runtime.tasks import Lazy
-from lowcast.support.errors import InputError
-from lowcast.targets.ops import FUSED_SINCE
 
-_OLDEST_OPSET, _NEWEST_OPSET = 7, 22  # the last added a 16-bit type to a matrix op
 _UNCHANGED_DB = 80.0
 _SAME_DB = 0.5
 
@@ -65,13 +57,7 @@ def _outline(source: ir.Model, request: Request) -> Plan:
         plan = replace(plan, scheme=request.target.quantisation, masks=_softer_masks(flow, FLOAT16))
     else:
         plan = replace(plan, masks=_softer_masks(flow, request.precision.activations.as_float))
-    opset = max(opset_of(source), opset_for(plan), *(FUSED_SINCE[each.op] for each in plan.fusions.values()))
-    if request.half_ladder is not None:
-        half = LADDERS[request.half_ladder].start.activations.as_float
-        kept = request.pins.kept
-        op_types = {op(node) for node in flow.nodes if is_heavy(node) and node.name not in kept}
-        opset = max(opset, _opset_taking(half, op_types | {"Cast"}, source))
-    return replace(plan, opset=opset)
+    return replace(plan, opset=choose_opset(model, plan, request))
 
 
 def _softer_masks(flow: walk.Flow, float_format: FloatFormat) -> dict[str, Mask]:
@@ -82,18 +68,6 @@ def _softer_masks(flow: walk.Flow, float_format: FloatFormat) -> dict[str, Mask]
         if is_float32(value) and (array := walk.array_of(value)) is not None:
             masks[name_of(value)] = Mask(magnitude, f"a Softmax mask of magnitude {spell(peak(array))}")
     return masks
-
-
-def _opset_taking(half: FloatFormat, op_types: set[str], source: ir.Model) -> int:
-    """The opset at which these ops take the format. If ONNX's converter cannot get there, some stay in float32."""
-    start = max(opset_of(source), _OLDEST_OPSET)
-    needed = {first_opset_taking(op_type, dtype_of(half), start) for op_type in op_types}
-    *higher, lowest = sorted((each for each in needed if each and each <= _NEWEST_OPSET), reverse=True) or [0]
-    for opset in higher:
-        with suppress(InputError):
-            at_opset(source, opset)
-            return opset
-    return lowest
 
 
 def _changes_outputs(prepared: ir.Model, source: ir.Model, emulator: Emulator, evaluator: Evaluator) -> bool:

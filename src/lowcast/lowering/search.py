@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from lowcast.evaluate.agreement import decibels
+from lowcast.evaluate.branches import worst_noise
 from lowcast.evaluate.score import Score
 from lowcast.evaluate.tolerance import Tolerance
 from lowcast.lowering.sensitivity import BREAKS_WITH_OTHERS, RuntimeScanner, Scanner, first_groups, ranked, split_groups
@@ -52,7 +53,7 @@ class Goal:
         return all(self.tolerance.met_by(part, margin) for part in self._parts(score))
 
     def sqnr_db(self, score: Score) -> float:
-        return min(part.sqnr_db for part in self._parts(score))
+        return decibels(max(map(worst_noise, self._parts(score))))
 
     def _parts(self, score: Score) -> list[Score]:
         return [score, score.only(self.also_alone)] if self.also_alone else [score]
@@ -98,7 +99,7 @@ def _passes(trials: Trials, goal: Goal, start: Score, margin: float, widened: Wi
     if not start.broken:
         for count in range(_SAMPLES_AT_A_TIME, len(worst_first) // 2 + 1, _SAMPLES_AT_A_TIME):
             so_far = trials.score(widened, worst_first[:count])
-            if so_far.broken or not goal.met_by(start.as_if_exact() | Score(so_far.samples), margin):
+            if so_far.broken or not goal.met_by(start.as_if_exact() | so_far.without_metric(), margin):
                 return False
     return goal.met_by(trials.score(widened, goal.samples), margin)
 
@@ -126,7 +127,7 @@ def _predict_count(groups: Sequence[Group], start: Score, tolerance: Tolerance, 
     if tolerance.noise is None or not any(noises):
         return None
     # The groups were measured on the worst samples only, so their sum is scaled to what all samples gave.
-    scale = 1.0 if start.broken or math.isinf(sum(noises)) else start.relative_noise / sum(noises)
+    scale = 1.0 if start.broken or math.isinf(sum(noises)) else worst_noise(start) / sum(noises)
     return next(count for count in range(len(noises) + 1) if sum(noises[count:]) * scale * margin <= tolerance.noise)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from lowcast.evaluate.branches import worst_noise
 from lowcast.formats.precisions import FULL
 from lowcast.lowering.blocks import Blocks
 from lowcast.lowering.space import Group, Space
@@ -82,7 +83,7 @@ class RuntimeScanner(Scanner):
         for nodes in groups:
             progress.announce("Measuring sensitivity in the runtime", self._trials.count)
             others = {node: Choice(self._space.options[node][-1]) for node in self._space.costs if node not in nodes}
-            noise = self._trials.score(others, self._samples).relative_noise
+            noise = worst_noise(self._trials.score(others, self._samples))
             measured.append(Group(tuple(nodes), noise, sum(self._space.costs[node] for node in nodes)))
         return measured
 

@@ -78,4 +78,5 @@ def blocks_of(
 ) -> Lazy[Blocks]:
     """The draft's model in blocks. Nothing is cut or opened until a search asks, which takes an evaluator."""
     workload = None if evaluator is None else evaluator.shared_workload
-    return Lazy(Blocks, draft.model, emulator.for_tasks, workload, draft.macs, input_ranges or {})
+    branches = {} if evaluator is None else evaluator.branches
+    return Lazy(Blocks, draft.model, emulator.for_tasks, workload, draft.macs, input_ranges or {}, branches)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from lowcast.formats.precisions import FULL, LADDERS
-from lowcast.support.documents import Document
+from lowcast.support.documents import Document, WholeNumber
 from lowcast.targets.caveats import Caveats
 from lowcast.targets.compute import BUILT_IN, ComputeType, Support
 from lowcast.targets.kernels import MissingKernels, Reads
@@ -30,6 +30,7 @@ class Target(Document):
     flush_subnormals: bool = False
     rounds_between_nodes: bool = True
     float32_is_float16: bool = False
+    max_opset: WholeNumber = 0
     unknown: tuple[str, ...] = ()
     fuse: tuple[str, ...] = ()
     quantisation: Scheme = field(default_factory=Scheme)
@@ -51,6 +52,9 @@ class Target(Document):
         if missing.lacks_op(op, opset) or missing.lacks_type(op, opset, half):
             return False
         return op.rpartition(".")[2] not in self.float32_ops
+
+    def takes_opset(self, opset: int) -> bool:
+        return not self.max_opset or opset <= self.max_opset
 
     def rungs(self, ladder: str) -> tuple[str, ...]:
         """The precisions that a node may take here under `--precision ladder`, cheapest first."""

@@ -22,7 +22,7 @@ def choose_fusions(model: ir.Model, request: Request) -> dict[str, Fusion]:
         if pattern.op_type in request.target.fuse and len(pins) == 1:
             fusions[names[-1]] = Fusion(pattern.op_type, names, f"the target has a {pattern.op_type}")
     for opset in sorted({FUSED_SINCE[fusion.op] for fusion in fusions.values()}, reverse=True):
-        if _can_reach(model, opset):
+        if request.target.takes_opset(opset) and _can_reach(model, opset):
             return {name: fusion for name, fusion in fusions.items() if FUSED_SINCE[fusion.op] <= opset}
     return {}
 

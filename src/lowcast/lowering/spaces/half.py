@@ -7,13 +7,14 @@ from functools import partial
 import onnx_ir as ir
 
 from lowcast.evaluate.evaluator import Evaluator
+from lowcast.evaluate.reach import macs_per_call
 from lowcast.formats.floats import FloatFormat
 from lowcast.formats.precisions import FULL, LADDERS
 from lowcast.graph import walk
 from lowcast.graph.ops import QUANTISERS, SHAPE_ONLY, is_heavy, op
 from lowcast.graph.opset import opset_of
 from lowcast.graph.qdq import dequantiser_behind, scales_integer_sums
-from lowcast.graph.schemas import is_float32, touches_float32, why_not
+from lowcast.graph.schemas import touches_float32, why_not
 from lowcast.graph.tensors import dtype_of, weight_count
 from lowcast.graph.walk import name_of
 from lowcast.lowering.draft import Draft
@@ -43,10 +44,10 @@ def half_space(draft: Draft, request: Request, evaluator: Evaluator | None, samp
     if request.rest is not None:  # what was forced is quantised by now
         pins = Pins(dict.fromkeys(pins.kept, FULL))
         draft = replace(draft, plan=replace(draft.plan, rest=Plan(ladder, lower_io=request.lower_io)))
-    macs_per_call = {node: total / profile.calls for node, total in profile.macs.items()}
-    draft = replace(draft, macs=draft.macs or macs_per_call)
-    if evaluator is not None:
-        draft = draft.noting(*_unreached_branch_notes(model, profile))
+    if evaluator is not None and evaluator.branches and not draft.macs:  # the held-back samples count too
+        draft = replace(draft, macs=macs_per_call(model, request.emulator.literal, evaluator))
+    tuning_macs = {node: total / profile.calls for node, total in profile.macs.items()}
+    draft = replace(draft, macs=draft.macs or tuning_macs)
 
     quantised = draft.quantised - draft.plan.kept
     floats = [node for node in flow.nodes if _touches_floats(node) and node.name not in quantised]
@@ -173,15 +174,3 @@ def _costs(nodes: list[ir.Node], among: list[ir.Node], profile: Profile) -> dict
         for node in nodes:
             costs[name_of(node)] += importance * measure(node) / total
     return costs
-
-
-def _unreached_branch_notes(model: ir.Model, profile: Profile) -> list[str]:
-    inner = [node for node in walk.nodes(model.graph) if node.graph is not model.graph]
-    idle = [node for node in inner if is_float32(node.outputs[0]) and node.outputs[0].name not in profile.sizes]
-    if not idle:
-        return []
-    others = f" and {len(idle) - 1} other nodes" if len(idle) > 1 else ""
-    return [
-        f"No tuning sample reaches '{idle[0].name}'{others}, so only structural rules protect that branch. "
-        "Add a sample that takes it."
-    ]

@@ -7,6 +7,7 @@ from functools import partial
 import onnx_ir as ir
 
 from lowcast.evaluate.evaluator import Evaluator
+from lowcast.evaluate.reach import macs_per_call
 from lowcast.formats.floats import FLOAT16
 from lowcast.formats.precisions import FULL
 from lowcast.graph import walk
@@ -19,6 +20,7 @@ from lowcast.graph.weights_only import weight_inputs
 from lowcast.lowering.calibration.calibrate import calibrate
 from lowcast.lowering.calibration.refine import with_refined_ranges
 from lowcast.lowering.draft import Draft
+from lowcast.lowering.opsets import rungs_within_opset
 from lowcast.lowering.pins import PINNED
 from lowcast.lowering.request import Request
 from lowcast.lowering.rules.structure import structural_risks
@@ -29,8 +31,7 @@ from lowcast.passes.grids import ActivationGrids
 from lowcast.passes.placement import came_quantised, quantisable_nodes
 from lowcast.passes.quantise import placement_of, quantised_nodes
 from lowcast.plan import Choice, Plan, Range, named_precisions
-from lowcast.runtime.profile import Profile, count_macs
-from lowcast.runtime.workload import first_call
+from lowcast.runtime.profile import Profile
 from lowcast.support.errors import InputError, some_of
 from lowcast.targets.scheme import Scheme
 
@@ -47,15 +48,14 @@ def quantised_space(draft: Draft, request: Request, evaluator: Evaluator | None,
         draft = calibrate(draft, request.recipe, emulator, evaluator, samples)
     model = draft.model.value
     draft = _choosing(draft, dict.fromkeys(_uncalibrated(model, draft.plan), unseen))
-    inputs = None if evaluator is None else first_call(evaluator.workload, samples[0])
     quantised = quantised_nodes(model, draft.plan)
-    draft = replace(draft, quantised=frozenset(map(name_of, quantised)), macs=count_macs(model, emulator, inputs))
+    draft = replace(draft, quantised=frozenset(map(name_of, quantised)), macs=macs_per_call(model, emulator, evaluator))
 
     forced = request.pins.forced
     free = [node for node in quantised if node.name not in forced and not came_quantised(node)]
     if not free and not forced:
         draft = draft.noting(_why_nothing_is_free(model, request))
-    rungs = request.target.rungs(request.ladder)
+    rungs = rungs_within_opset(request)
     space = Space(
         draft,
         options={name_of(node): _options(node, rungs, draft.plan) for node in free},
@@ -113,7 +113,7 @@ def _check_pins(quantisable: list[ir.Node], request: Request) -> list[str]:
 def _decided_beforehand(model: ir.Model, quantisable: list[ir.Node], request: Request) -> dict[str, Choice]:
     """The precisions that the structure, the user's pins and the target settle without any data."""
     choices = {}
-    rungs = request.target.rungs(request.ladder)
+    rungs = rungs_within_opset(request)
     if not request.target.quantisation.has_floats and len(rungs) > 2:
         # What 16-bit floats cannot hold, the narrowest integers cannot either.
         light = {node for node in quantisable if not is_heavy(node)}
