@@ -6,6 +6,7 @@ import pytest
 
 import lowcast
 from benchmarks.targets import rknn_backend, small_transformer
+from tests.models import graph
 
 
 @pytest.fixture(scope="module")
@@ -25,6 +26,11 @@ def test_a_lowering_is_one_that_the_toolkit_reads(lowered):
     assert lowcast.inspect(model, target="rknn").violations == ()
     assert model.opset_import[0].version <= 19
     assert any("optimization_level=2" in note for note in lowered.notes)
+
+
+def test_a_later_opset_than_the_toolkit_reads_is_reported():
+    model = graph("(float[4] x) => (float[4] y) { y = Gelu(x) }", 20)
+    assert "19" in lowcast.inspect(model, target="rknn").violations[0].problem
 
 
 @pytest.mark.slow

@@ -158,6 +158,18 @@ def test_ort_cuda_has_a_float16_clip_from_opset_12(opset, expected):
     assert len(problems(for_anything, "ort-cuda")) == (expected == "float32")
 
 
+@pytest.mark.parametrize(("pool", "conv_type"), [("MaxPool", "float32"), ("AveragePool", "bfloat16")])
+def test_ort_cuda_is_not_raised_to_an_opset_that_loses_a_kernel(pool, conv_type):
+    """A bfloat16 Conv needs opset 22, from which on the provider has no MaxPool."""
+    text = f"""(float[1,4,4,4] x) => (float[1,4,3,3] y) {{
+        c = Conv(x, k)  p = {pool}<kernel_shape=[2,2]>(c)  y = MatMul(p, w) }}"""
+    lowered = lowcast.lower(
+        graph(text, k=normal(4, 4, 1, 1), w=normal(3, 3)), precision="bf16", target="ort-cuda"
+    ).model
+    assert result_types(lowered)["c_Conv"] == conv_type
+    assert problems(lowered, "ort-cuda") == []
+
+
 def test_ort_cuda_lists_the_gaps_in_the_providers_own_registry():
     onnxruntime = pytest.importorskip("onnxruntime")
     if "CUDAExecutionProvider" not in onnxruntime.get_available_providers() or onnxruntime.__version__ != "1.32.0":

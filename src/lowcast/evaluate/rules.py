@@ -101,13 +101,13 @@ def _storage_problems(grid: Grid, target: Target, is_constant: bool) -> Iterator
     family = np.dtype(ml_dtypes.float8_e4m3fn) if is_float(grid.dtype) else grid.dtype
     if set(offering_type(family)).isdisjoint(target.precisions):
         yield f"the target has no {grid.dtype.name} tensors"
+    elif scheme.symmetric and grid.dtype.name.startswith("u") and not scheme.is_unsigned:
+        yield f"the target has no {grid.dtype.name} tensors, only signed ones"
     elif readable and grid.dtype.name not in readable:
         yield f"the target has no {grid.dtype.name} {role}, only {' and '.join(readable)} ones"
     elif scheme.symmetric:
         middle = scheme.adapt(INT8.start).activations.grid_for_range(0, 1).zero
-        if grid.dtype.name.startswith("u") and not scheme.is_unsigned:
-            yield f"the target has no {grid.dtype.name} tensors, only signed ones"
-        elif (grid.zero != middle).any():
+        if (grid.zero != middle).any():
             yield "its zero point is not 0, and the target is symmetric"
 
 

@@ -14,6 +14,7 @@ from lowcast.lowering.request import Request
 from lowcast.passes.quantise import opset_for
 from lowcast.plan import Choice, Plan
 from lowcast.support.errors import InputError
+from lowcast.targets import Target
 from lowcast.targets.ops import FUSED_SINCE
 
 _OLDEST_OPSET = 7  # ONNX Runtime has no kernels for earlier ones
@@ -40,7 +41,7 @@ def choose_opset(model: ir.Model, plan: Plan, request: Request) -> int:
     needed = max(current, *needs.values(), *(FUSED_SINCE[fusion.op] for fusion in plan.fusions.values()))
     # A matrix op whose wish cannot be met, by the target or by ONNX's converter, stays in float32.
     for opset in sorted(wishes, reverse=True):
-        if needed < opset <= _NEWEST_OPSET and target.takes_opset(opset):
+        if needed < opset <= _NEWEST_OPSET and target.takes_opset(opset) and _keeps_kernels(model, opset, target):
             with suppress(InputError):
                 at_opset(model, opset)
                 return opset
@@ -56,6 +57,13 @@ def rungs_within_opset(request: Request) -> tuple[str, ...]:
         return target.takes_opset(opset_for(plan))
 
     return tuple(filter(fits, target.rungs(request.ladder)))
+
+
+def _keeps_kernels(model: ir.Model, opset: int, target: Target) -> bool:
+    """Whether each op that has a kernel on the target still has one when the model is raised to this opset."""
+    missing, current = target.missing_kernels, opset_of(model)
+    ops = set(map(op, walk.nodes(model.graph)))
+    return all(missing.lacks_op(each, current) or not missing.lacks_op(each, opset) for each in ops)
 
 
 def _matrix_op_types(model: ir.Model, request: Request) -> set[str]:
