@@ -12,7 +12,7 @@ from lowcast.support.errors import InputError, did_you_mean
 from lowcast.targets import Target
 
 CALIBRATION_METHODS = ("mse", "minmax", "percentile", "kl")
-STEPS = ("smoothing", "feedback", "bias-correction", "refinement")
+STEPS = ("smoothing", "feedback", "bias-correction", "refinement", "splitting")
 
 
 @dataclass(frozen=True)

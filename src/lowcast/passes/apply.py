@@ -30,6 +30,7 @@ from lowcast.passes.masks import soften_masks
 from lowcast.passes.quantise import opset_for, quantise, quantised_nodes
 from lowcast.passes.rescale import rescale
 from lowcast.passes.smooth import smooth
+from lowcast.passes.split import split_operands
 from lowcast.passes.store_once import store_once
 from lowcast.passes.tidy import tidy
 from lowcast.passes.unfuse import can_unfuse, unfuse
@@ -68,6 +69,7 @@ def with_quantisation(prepared: ir.Model, plan: Plan) -> ir.Model:
     """Return a copy with the plan's Q/DQ nodes and integer weights."""
     model = at_opset(prepared, opset_for(plan))
     quantise(model, plan)
+    split_operands(model, plan.ranges)
     if plan.shares_weights:
         store_once(model)
     unmark_readers(model.graph)

@@ -87,6 +87,8 @@ class Range(Document):
     most: float
     """The extremes that were seen, from which a wider grid follows."""
     reason: str = ""
+    split: bool = False
+    """Whether matrix ops also read what the 8-bit grid leaves over, in a second product."""
 
 
 @dataclass(frozen=True, eq=False)

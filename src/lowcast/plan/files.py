@@ -18,7 +18,7 @@ from lowcast.data.writers import write_npz
 from lowcast.formats.arrays import Tensors
 from lowcast.formats.floats import FLOAT32
 from lowcast.formats.precisions import LADDERS, Precision, half_ladders
-from lowcast.plan import TABLES, Plan, built_in_precisions, named_precisions, names_in_use, with_formats
+from lowcast.plan import TABLES, Plan, Range, built_in_precisions, named_precisions, names_in_use, with_formats
 from lowcast.support.documents import bind, with_known_keys
 from lowcast.support.errors import InputError, did_you_mean
 from lowcast.support.files import as_written, read_json, together, write_text
@@ -77,6 +77,8 @@ def _without_arrays(entry: Any) -> dict[str, Any]:
     if isinstance(entry, Precision):
         return asdict(entry)
     plain = {field: value for field, value in vars(entry).items() if not isinstance(value, np.ndarray)}
+    if isinstance(entry, Range) and not entry.split:  # version 1 has no such field
+        del plain["split"]
     return {field: list(value) if isinstance(value, tuple) else value for field, value in plain.items()}
 
 

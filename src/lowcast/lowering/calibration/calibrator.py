@@ -31,11 +31,18 @@ class Settings:
         """The factor by which an added float op must cut a layer's noise to be worth its time."""
         return 1.3 if self.scheme.placement == "kernels" else 1.05
 
-    def fitter(self, channels: Channels, importance: Array | None = None, shift: Array | None = None) -> RangeFitter:
+    def fitter(
+        self,
+        channels: Channels,
+        importance: Array | None = None,
+        shift: Array | None = None,
+        clipping_weight: float = 1.0,
+    ) -> RangeFitter:
         """By default, all channels matter alike and none is shifted."""
         importance = np.ones(channels.count, np.float32) if importance is None else importance
         shift = np.zeros(channels.count, np.float32) if shift is None else shift
-        return RangeFitter(channels, importance, shift, symmetric=self.precision.activations.symmetric)
+        symmetric = self.precision.activations.symmetric
+        return RangeFitter(channels, importance, shift, symmetric=symmetric, clipping_weight=clipping_weight)
 
     def fit_operand(self, channels: Channels, rounding_weight: float = 1.0) -> Fit:
         """Fit a whole tensor whose large values are summed with others, as attention's probabilities are.

@@ -132,6 +132,12 @@ class Channels:
     def low(self) -> Array:
         return np.asarray(-np.max([fold.lower.extreme for fold in self.folds], 0))
 
+    @cached_property
+    def centre(self) -> Array:
+        """The middle between each channel's two tails. Shifted by that, a skewed channel wastes no levels."""
+        high, negated_low = np.concatenate([fold.extremes for fold in self.folds], 1).mean(1)
+        return np.asarray((high - negated_low) / 2)
+
     def weighted_values(self, shift: Array, factor: Array) -> tuple[Array, Array]:
         """Values that stand in for all those of (x - shift) / factor, and how many each stands for."""
         values, counts = [], []

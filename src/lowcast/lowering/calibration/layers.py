@@ -3,7 +3,7 @@
 Smoothing makes the input easier to round and the weights harder, so each candidate is charged for both.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -14,24 +14,29 @@ from lowcast.graph.walk import name_of
 from lowcast.lowering.calibration.calibrator import Finding, Settings
 from lowcast.lowering.calibration.channels import Channels
 from lowcast.lowering.calibration.gptq import Moments
+from lowcast.lowering.calibration.lattice import lattice_fit
 from lowcast.lowering.calibration.ranges import Fit, discounted_variance
 from lowcast.lowering.calibration.smoothing import power_of_spans, relative_spans, spell_gain
 from lowcast.plan import Smoothing
 
 # Of the input's span, and of the weights'.
-_POWERS = ((0.25, 0.0), (0.5, 0.0), (0.5, 0.5), (0.75, 0.0), (0.75, 0.25), (1.0, 0.0))
+_MILD_POWERS = ((0.25, 0.0), (0.5, 0.0), (0.5, 0.5))
+_STRONG_POWERS = ((0.75, 0.0), (0.75, 0.25), (1.0, 0.0))
 _ROWS = 384  # of each sample, for the covariance
 _FEW_INPUTS = 32  # a layer with no more than this needs only a quarter of the rows
 _SAMPLED_OUTPUTS = 256  # whose weights stand for all when their noise is estimated
 _NOISE_LEFT_BY_GPTQ = 0.3
+_KEY_CLIPPING_WEIGHT = 100.0
+"""The few tokens that stand out are often those that all others attend to, so clipping one changes every token."""
 
 
 class LayerInputCalibrator:
     """`added_ops` counts the float ops that smoothing adds, without and with a shift. What cannot be done is absent."""
 
-    def __init__(self, layers: list[Layer], added_ops: Mapping[bool, int]) -> None:
+    def __init__(self, layers: list[Layer], added_ops: Mapping[bool, int], *, feeds_attention: bool) -> None:
         self.tensors = [name_of(walk.inputs_of(layers[0].node)[0])]
         self._layers, self._added_ops = layers, added_ops
+        self._clipping_weight = _KEY_CLIPPING_WEIGHT if feeds_attention else 1.0
         self._channels = Channels()
         self._random = np.random.default_rng(0)
         # Layers that read the same rows of the input share their moments.
@@ -61,7 +66,7 @@ class LayerInputCalibrator:
         def noise(fit: Fit) -> float:
             return fit.noise + weights.noise(fit.factor, variance, settings.precision.weights.bounds[1])
 
-        plain = settings.fitter(self._channels, weights.importance).fit()
+        plain = settings.fitter(self._channels, weights.importance, None, self._clipping_weight).fit()
         candidates = [(plain, 0)]
         if settings.smooths:
             candidates += self._smoothed_fits(weights, settings)
@@ -77,14 +82,23 @@ class LayerInputCalibrator:
 
     def _smoothed_fits(self, weights: "_WeightSizes", settings: Settings) -> list[tuple[Fit, int]]:
         """Each candidate's fit, with the number of ops that it adds."""
-        mean = self._channels.bulk.mean(0)
-        fits = []
-        for shifted, added_ops in self._added_ops.items():
-            fitter = settings.fitter(self._channels, weights.importance, mean if shifted else None)
-            for power, weight_power in _POWERS:
-                factors = power_of_spans(power, weights.spans**weight_power)
-                fits.append((fitter.fit(factors), added_ops))
-        return fits
+        channels = self._channels
+
+        def fits(shift: Array | None, powers: Sequence[tuple[float, float]]) -> list[Fit]:
+            fitter = settings.fitter(channels, weights.importance, shift, self._clipping_weight)
+            return [fitter.fit(power_of_spans(power, weights.spans**weight_power)) for power, weight_power in powers]
+
+        candidates = []
+        if False in self._added_ops:
+            candidates += [(fit, self._added_ops[False]) for fit in fits(None, _MILD_POWERS + _STRONG_POWERS)]
+        if True in self._added_ops:
+            shifted = fits(channels.bulk.mean(0), _MILD_POWERS + _STRONG_POWERS)
+            shifted += fits(channels.centre, _STRONG_POWERS)
+            exact = lattice_fit(channels, symmetric=settings.precision.activations.symmetric)
+            if exact is not None and settings.method == "mse":
+                shifted.append(exact)
+            candidates += [(fit, self._added_ops[True]) for fit in shifted]
+        return candidates
 
 
 class _WeightSizes:

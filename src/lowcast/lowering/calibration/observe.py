@@ -13,8 +13,9 @@ import onnx_ir as ir
 from lowcast.evaluate.evaluator import Evaluator
 from lowcast.graph import walk
 from lowcast.graph.layers import Layer, is_table
-from lowcast.graph.ops import op
+from lowcast.graph.ops import BILINEAR, op
 from lowcast.graph.qdq import data_values, inherited_grids, is_dequantiser, passes_values
+from lowcast.graph.schemas import is_float32
 from lowcast.graph.walk import name_of
 from lowcast.lowering.calibration.attention import AttentionCalibrator
 from lowcast.lowering.calibration.calibrator import Calibrator, Finding, Settings, TensorCalibrator
@@ -110,6 +111,7 @@ def _for_layer_inputs(
         if source.const_value is None:
             readers.setdefault((source, layer.channel_axis), []).append(layer)
     inherited = inherited_grids(model.graph)
+    key_layers = _key_and_value_layers(model)
     calibrators: list[Calibrator] = []
     for (source, _), layers in readers.items():
         can_change = source not in inherited and all(layer.owns_weight for layer in layers)
@@ -117,8 +119,20 @@ def _for_layer_inputs(
         may_add_ops = settings.scheme.has_floats and source not in placement.results
         added_ops = _ops_added_by_smoothing(layers, settings) if can_change else {}
         allowed = {shifted: count for shifted, count in added_ops.items() if may_add_ops or not count}
-        calibrators.append(LayerInputCalibrator(layers, allowed))
+        feeds_attention = any(layer.node in key_layers for layer in layers)
+        calibrators.append(LayerInputCalibrator(layers, allowed, feeds_attention=feeds_attention))
     return calibrators
+
+
+def _key_and_value_layers(model: ir.Model) -> set[ir.Node]:
+    """The matrix ops whose results, with only light ops between, are the second operand of a product of activations."""
+    products = [node for node in walk.nodes(model.graph) if op(node) == "MatMul" and Layer.of(node) is None]
+    operands = [walk.inputs_of(node)[1] for node in products]
+
+    def is_light(node: ir.Node) -> bool:
+        return op(node) not in BILINEAR and is_float32(node.outputs[0])
+
+    return {node for node in walk.Flow(model.graph).upstream(operands, is_light) if op(node) in BILINEAR}
 
 
 def _ops_added_by_smoothing(layers: list[Layer], settings: Settings) -> dict[bool, int]:

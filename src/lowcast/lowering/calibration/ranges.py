@@ -49,11 +49,19 @@ class RangeFitter:
     """Fits ranges to one tensor, less a shift, under any number of candidate factors.
 
     `importance` weighs each channel's error. With `discounts_outliers`, clipping a row that is far larger than usual
-    counts only against that row's own size, as it does after a normalisation.
+    counts only against that row's own size, as it does after a normalisation. `clipping_weight` is above 1 where
+    clipping does more harm than rounding errors of the same energy.
     """
 
     def __init__(
-        self, channels: Channels, importance: Array, shift: Array, *, symmetric: bool, discounts_outliers: bool = True
+        self,
+        channels: Channels,
+        importance: Array,
+        shift: Array,
+        *,
+        symmetric: bool,
+        discounts_outliers: bool = True,
+        clipping_weight: float = 1.0,
     ) -> None:
         self._channels, self._importance, self._shift, self._symmetric = channels, importance, shift, symmetric
         squares = np.square(channels.bulk - shift)
@@ -62,7 +70,8 @@ class RangeFitter:
         usual = float(np.median(squares @ importance)) if discounts_outliers else 0.0
 
         def weights(tail: Tail, centre: Array) -> Array:
-            return np.asarray(tail.shares * importance * _discount(importance * (tail.values - centre) ** 2, usual))
+            discount = _discount(importance * (tail.values - centre) ** 2, usual)
+            return np.asarray(clipping_weight * tail.shares * importance * discount)
 
         self._tail_weights = [(weights(fold.upper, shift), weights(fold.lower, -shift)) for fold in channels.folds]
 

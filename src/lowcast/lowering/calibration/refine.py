@@ -1,89 +1,188 @@
 """Refine ranges by the error at the model's outputs.
 
 Calibration judges a range by the error of its own layer, and cannot know that a few clipped values decide the answer,
-or that they do not matter. So the nodes that cause much of the noise are found, and their ranges are stretched or
-squeezed for as long as that helps.
+or that they do not matter. So the nodes that cause much of the noise are found. Where such a node does little
+arithmetic, its operand is split into two 8-bit parts. Otherwise its ranges are stretched or squeezed for as long as
+that helps.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from lowcast.evaluate.evaluator import Evaluator
 from lowcast.evaluate.score import Score
 from lowcast.graph import walk
+from lowcast.graph.ops import BILINEAR, op
 from lowcast.graph.walk import name_of
+from lowcast.lowering.request import Request
 from lowcast.lowering.sensitivity import Scanner, first_groups, split_groups
 from lowcast.lowering.space import Group, Space, plan_with_precisions
 from lowcast.lowering.trials import Trials
 from lowcast.passes.placement import clamp_after
 from lowcast.passes.quantise import placement_of
+from lowcast.passes.smooth import is_row_softmax
 from lowcast.plan import Range
-from lowcast.runtime.emulator import Emulator
 from lowcast.support import progress
 
 _RANKED_SAMPLES = 12  # that are run to find the worst
 _QUICK_SAMPLES = 2
 _CAREFUL_SAMPLES = 4
 _FIRST_GROUPS = 12
-_MOST_SPLITS = 10  # in a round
-_MOST_NODES = 6
+_MOST_HALVINGS = 10  # in a round
+_MOST_ROUNDS = 6
 _NOTABLE_SHARE = 0.1  # of the noise; removing less than this gains under half a decibel
+_AMPLE_NOISE = 1e-3  # 30 dB, beyond which a plan that meets its tolerance is left as it is
 _STRETCH = 1.4
 _REAL_GAIN = 0.9  # a smaller one may be the luck of rounding
 _LARGE_GAIN = 0.7  # after which a further step is worth trying
 _MOST_STEPS = 12
+_MOST_ADDED_MACS = 0.1  # by splitting, as a share of the model's
+_LARGEST_SPLIT_LAYER = 0.03  # of the multiply-adds; whether to spend more on one layer is for the search to decide
+_SPLIT_GAIN = 0.5  # that makes a second product worth its time
+_SPLIT_HEADROOM = 2.0  # over the extremes that were seen, since two parts have levels to spare
 
 
-def with_refined_ranges(space: Space, emulator: Emulator, evaluator: Evaluator, samples: Sequence[int]) -> Space:
+def with_refined_ranges(space: Space, request: Request, evaluator: Evaluator, samples: Sequence[int]) -> Space:
     """Return the space with better ranges in its plan, and with the sensitivity that was measured on the way."""
     progress.announce("Trying the plan")
-    ranked_samples = samples[:_RANKED_SAMPLES]
+    emulator, ranked_samples = request.emulator.literal, samples[:_RANKED_SAMPLES]
     score = Trials(space, emulator, evaluator).score({}, ranked_samples)
-    quick = Scanner(space, evaluator.executor, score.telling_samples(_QUICK_SAMPLES))
-    careful = Scanner(space, evaluator.executor, score.telling_samples(_CAREFUL_SAMPLES))
-    groups = first_groups(quick, [list(space.costs)], _FIRST_GROUPS)
-    gains: dict[str, float] = {}
-
-    # Each gain raises the other nodes' shares of the noise, so what is notable is decided afresh in every round.
-    ranges = dict(space.draft.plan.ranges)
-    owners = _owners_by_tensor(space)
-    for _ in progress.track(range(_MOST_NODES), "Refining ranges"):
-        groups = split_groups(quick, groups, partial(_run_to_split, gains), _MOST_SPLITS)
-        group = _noisiest_notable(groups, gains)
-        if group is None or len(group.nodes) > 1:
+    # Elsewhere a kernel rounds its own result, which would lose what the second part adds.
+    splits = request.recipe.uses("splitting") and space.draft.plan.scheme.placement == "operands"
+    refiner = _Refiner(space, evaluator, score, splits=splits)
+    ample_noise = _AMPLE_NOISE if request.tolerance.met_by(score) else 0.0
+    for _ in progress.track(range(_MOST_ROUNDS), "Refining ranges"):
+        if score.relative_noise * refiner.noise_left < ample_noise or not refiner.refine_noisiest():
             break
-        (node,) = group.nodes
-        gains[node] = 1.0
-        for tensor in [name for name, nodes in owners.items() if node in nodes]:
-            ranges[tensor], gain = _best_range(quick, careful, owners.pop(tensor), tensor, ranges)
-            gains[node] *= gain
-        groups[groups.index(group)] = replace(group, noise=group.noise * gains[node])
-    if ranges != space.draft.plan.ranges:
-        plan = replace(space.draft.plan, ranges=ranges)
-        refined = replace(space, draft=replace(space.draft, plan=plan), plan=partial(plan_with_precisions, plan))
+
+    groups = refiner.groups
+    if refiner.ranges != space.draft.plan.ranges:
+        plan = replace(space.draft.plan, ranges=refiner.ranges)
+        draft = replace(space.draft, plan=plan).noting(*refiner.notes)
+        refined = replace(space, draft=draft, plan=partial(plan_with_precisions, plan))
         # A range that suits the few samples it was chosen on may clip the others.
         refined_score = Trials(refined, emulator, evaluator).score({}, ranked_samples)
         if refined_score.relative_noise <= score.relative_noise:
-            space, score = refined, refined_score
-        else:
-            groups = [replace(each, noise=each.noise / (gains.get(each.nodes[0]) or 1.0)) for each in groups]
+            space, score, groups = refined, refined_score, refiner.refined_groups
     return replace(space, groups=groups, first_score=Score({}) if score.broken else score)
 
 
-def _noisiest_notable(groups: Sequence[Group], done: Collection[str]) -> Group | None:
-    """The noisiest group that has not been refined, if it causes a notable share of the noise."""
-    finite = [group for group in groups if math.isfinite(group.noise)]
-    least = _NOTABLE_SHARE * sum(group.noise for group in finite)
-    notable = [group for group in finite if group.noise > least and group.nodes[0] not in done]
-    return max(notable, key=lambda group: group.noise, default=None)
+class _Refiner:
+    """Improves the ranges of one group of nodes at a time, and keeps count of what each gained."""
+
+    def __init__(self, space: Space, evaluator: Evaluator, score: Score, *, splits: bool) -> None:
+        self._quick = Scanner(space, evaluator.executor, score.telling_samples(_QUICK_SAMPLES))
+        self._careful = Scanner(space, evaluator.executor, score.telling_samples(_CAREFUL_SAMPLES))
+        self._owners = _owners_by_tensor(space)
+        self._macs = space.draft.macs
+        self._added_macs = 0.0
+        self._gains: dict[Group, float] = {}
+        self.ranges = dict(space.draft.plan.ranges)
+
+        nodes = [node for node in walk.nodes(space.draft.model.value.graph) if node.name in space.costs]
+        operands = {name_of(node): walk.inputs_of(node)[0] for node in nodes if splits and op(node) in BILINEAR}
+        # Attention's probabilities add a little noise in every block, which is notable only when taken together.
+        self._attention = [node for node, value in operands.items() if is_row_softmax(value.producer())]
+        largest = _LARGEST_SPLIT_LAYER * sum(self._macs.values())
+        self._splittable = {
+            node: name_of(value)
+            for node, value in operands.items()
+            if node in self._attention or self._macs.get(node, 0.0) <= largest
+        }
+        others = [node for node in space.costs if node not in self._attention]
+        self.groups = first_groups(self._quick, [others], _FIRST_GROUPS)
+        """With their noise under the ranges that calibration chose."""
+        self.groups += first_groups(self._quick, [self._attention], 1)
+
+    @property
+    def refined_groups(self) -> list[Group]:
+        return [replace(group, noise=group.noise * self._gains.get(group, 1.0)) for group in self.groups]
+
+    @property
+    def noise_left(self) -> float:
+        """The share of the noise that the new ranges are expected to leave."""
+        before = _finite_noise(self.groups)
+        return _finite_noise(self.refined_groups) / before if before else 1.0
+
+    @property
+    def notes(self) -> list[str]:
+        count = sum(found.split for found in self.ranges.values())
+        if not count:
+            return []
+        which = "One activation is" if count == 1 else f"{count} activations are each"
+        share = self._added_macs / sum(self._macs.values())
+        return [f"{which} split into two 8-bit parts, which adds {share:.1%} to the multiply-adds."]
+
+    def refine_noisiest(self) -> bool:
+        """Find the noisiest group that can be refined as a whole, and refine it. Return whether there was one."""
+        self.groups = split_groups(self._quick, self.groups, self._group_to_halve, _MOST_HALVINGS)
+        group = self._noisiest_notable(self.groups)
+        if group is None or not self._is_refined_whole(group):
+            return False
+        self._gains[group] = self._split(group)
+        if self._gains[group] == 1 and len(group.nodes) == 1:
+            self._gains[group] = self._stretch(group.nodes[0])
+        return True
+
+    def _noisiest_notable(self, groups: Sequence[Group]) -> Group | None:
+        """Each gain raises the other groups' shares of the noise, so what is notable changes from round to round."""
+        waiting = [group for group in groups if group not in self._gains and math.isfinite(group.noise)]
+        refined = sum(group.noise * gain for group, gain in self._gains.items())
+        least = _NOTABLE_SHARE * (refined + _finite_noise(waiting))
+        return max((group for group in waiting if group.noise > least), key=lambda group: group.noise, default=None)
+
+    def _group_to_halve(self, groups: Sequence[Group]) -> Group | None:
+        group = self._noisiest_notable(groups)
+        return None if group is None or self._is_refined_whole(group) else group
+
+    def _is_refined_whole(self, group: Group) -> bool:
+        return len(group.nodes) == 1 or (group.nodes[0] in self._attention and bool(self._tensors_to_split(group)))
+
+    def _tensors_to_split(self, group: Group) -> list[str]:
+        """The first operands of the group's nodes, or none if they would add too many multiply-adds."""
+        operands = dict.fromkeys(self._splittable.get(node, "") for node in group.nodes)
+        tensors = [tensor for tensor in operands if tensor in self._owners]
+        cost = sum(self._macs.get(node, 0.0) for node in self._owners_of(tensors))
+        return tensors if cost > 0 and self._added_macs + cost <= _MOST_ADDED_MACS * sum(self._macs.values()) else []
+
+    def _owners_of(self, tensors: Sequence[str]) -> list[str]:
+        return [node for tensor in tensors for node in self._owners[tensor]]
+
+    def _split(self, group: Group) -> float:
+        """Split the group's operands if that pays, and return the factor by which its noise changes."""
+        tensors = self._tensors_to_split(group)
+        if not tensors:
+            return 1.0
+        ranges = self.ranges | {tensor: _in_two_parts(self.ranges[tensor]) for tensor in tensors}
+        (noise,) = self._quick.noises(group.nodes, [ranges])
+        if not noise < group.noise * _SPLIT_GAIN:
+            return 1.0
+        self.ranges = ranges
+        self._added_macs += sum(self._macs.get(node, 0.0) for node in self._owners_of(tensors))
+        for tensor in tensors:
+            del self._owners[tensor]
+        return noise / group.noise
+
+    def _stretch(self, node: str) -> float:
+        """Give each tensor that the node rounds its best range, and return the factor by which its noise changes."""
+        total = 1.0
+        for tensor in [name for name, nodes in self._owners.items() if node in nodes]:
+            owners = self._owners.pop(tensor)
+            self.ranges[tensor], gain = _best_range(self._quick, self._careful, owners, tensor, self.ranges)
+            total *= gain
+        return total
 
 
-def _run_to_split(done: Collection[str], groups: Sequence[Group]) -> Group | None:
-    group = _noisiest_notable(groups, done)
-    return group if group is not None and len(group.nodes) > 1 else None
+def _finite_noise(groups: Sequence[Group]) -> float:
+    return sum(group.noise for group in groups if math.isfinite(group.noise))
+
+
+def _in_two_parts(found: Range) -> Range:
+    low, high = found.least * _SPLIT_HEADROOM, found.most * _SPLIT_HEADROOM
+    return replace(found, low=low, high=high, split=True, reason="split by the error at the outputs")
 
 
 def _owners_by_tensor(space: Space) -> dict[str, list[str]]:

@@ -70,7 +70,7 @@ def quantised_space(draft: Draft, request: Request, evaluator: Evaluator | None,
     recipe = request.recipe
     refines = recipe.uses("refinement") and recipe.method == "mse" and request.precision.clips_activations
     if evaluator is not None and free and refines:
-        return with_refined_ranges(space, emulator, evaluator, samples)
+        return with_refined_ranges(space, request, evaluator, samples)
     return space
 
 
