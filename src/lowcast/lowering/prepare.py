@@ -9,6 +9,7 @@ from lowcast.formats.floats import FLOAT16, FloatFormat, peak, spell
 from lowcast.graph import walk
 from lowcast.graph.schemas import is_float32
 from lowcast.graph.walk import name_of
+from lowcast.lowering.check_preparation import check_preparation
 from lowcast.lowering.dimensions import renaming_note, true_dimensions
 from lowcast.lowering.draft import Draft
 from lowcast.lowering.opsets import choose_opset
@@ -20,6 +21,7 @@ from lowcast.passes.apply import prepare
 from lowcast.passes.batchnorm import can_fold
 from lowcast.passes.masks import find_masks
 from lowcast.passes.tidy import tidy
+from lowcast.passes.widen import half_type_of_matrices, half_types_in, widen_halves
 from lowcast.plan import Mask, Plan
 from lowcast.runtime.emulator import Emulator
 from lowcast.runtime.tasks import Lazy
@@ -32,22 +34,34 @@ def first_draft(source: ir.Model, request: Request, evaluator: Evaluator | None)
     """Return the prepared float32 model, with a plan that lowers all of it."""
     plan = _outline(source, request)
     plan = replace(plan, dimensions=true_dimensions(source, request.emulator.literal, evaluator))
-    notes = (renaming_note(plan.dimensions),) if plan.dimensions else ()
+    notes = [renaming_note(plan.dimensions)] if plan.dimensions else []
+    if plan.widens and request.rest is None:
+        notes.append(
+            f"What is not quantised computes in float32, where the source has {' and '.join(plan.widens)}. "
+            "Give --rest to take it to 16 bits."
+        )
     prepared = prepare(source, plan)
-    if evaluator is not None and plan.masks and _changes_outputs(prepared, source, request.emulator.literal, evaluator):
+    emulator = request.emulator.literal
+    if evaluator is not None and plan.masks and _masks_change_outputs(prepared, source, plan, emulator, evaluator):
         plan = replace(plan, masks={})
-        note = "Masks keep their values, since smaller ones change the output, as where a whole row is masked."
-        return Draft(plan, Lazy.of(prepare(source, plan)), notes=(*notes, note))
-    return Draft(plan, Lazy.of(prepared), notes=notes)
+        prepared = prepare(source, plan)
+        notes.append("Masks keep their values, since smaller ones change the output, as where a whole row is masked.")
+    notes += check_preparation(source, request.source_file, plan, prepared, emulator, evaluator)
+    return Draft(plan, Lazy.of(prepared), notes=tuple(notes))
 
 
 def _outline(source: ir.Model, request: Request) -> Plan:
     model = source.clone()
+    widens = half_types_in(source) if request.precision.is_quantised else ()
+    if widens:
+        widen_halves(model, widens)
     tidy(model)
     flow = walk.Flow(model.graph)
     foldable = [name_of(node) for node in flow.nodes if can_fold(node) and node.name not in request.pins.precisions]
     plan = Plan(
         request.ladder,
+        widens=widens,
+        stores_matrices_in=half_type_of_matrices(source) if widens else "",
         lower_io=request.lower_io and request.rest is None,
         folds=tuple(foldable) if request.recipe.folds_batch_norms else (),
         fusions=choose_fusions(model, request),
@@ -70,9 +84,12 @@ def _softer_masks(flow: walk.Flow, float_format: FloatFormat) -> dict[str, Mask]
     return masks
 
 
-def _changes_outputs(prepared: ir.Model, source: ir.Model, emulator: Emulator, evaluator: Evaluator) -> bool:
+def _masks_change_outputs(
+    prepared: ir.Model, source: ir.Model, plan: Plan, emulator: Emulator, evaluator: Evaluator
+) -> bool:
     after = evaluator.score(emulator.later(prepared), activity="Checking the masks").sqnr_db
     if after >= _UNCHANGED_DB:
         return False
-    # The source itself may fall short of a reference that another framework computed.
-    return after < evaluator.score(emulator.later(source)).sqnr_db - _SAME_DB
+    # Even with its masks the model may fall short, of a 16-bit source or of another framework's results.
+    with_masks = prepare(source, replace(plan, masks={}))
+    return after < evaluator.score(emulator.later(with_masks)).sqnr_db - _SAME_DB

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from lowcast.evaluate.tolerance import Tolerance
 from lowcast.formats.precisions import LADDERS, Precision, half_ladders
@@ -54,6 +55,8 @@ class Request:
     """A sentence for the report, if the target names a backend that is not installed."""
     second_target: Target | None = None
     """The target to lower for instead, if the runtime objects to a quantised result for the first."""
+    source_file: Path | None = None
+    """The user's own file, which the prepared model is checked against."""
 
     @property
     def target(self) -> Target:

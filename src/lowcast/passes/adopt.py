@@ -13,10 +13,11 @@ from lowcast.graph import edit, walk
 from lowcast.graph.layers import Layer
 from lowcast.graph.ops import op
 from lowcast.graph.qdq import grid_of, is_dequantiser, is_quantiser
+from lowcast.graph.sharing import shared_weights
 from lowcast.targets.scheme import Scheme
 
 
-def adopt(model: ir.Model, scheme: Scheme) -> None:
+def adopt(model: ir.Model, scheme: Scheme, *, shares_weights: bool) -> None:
     """Rewrite the model's own quantisation in place.
 
     It needs a model in normal form. It stores as integers the weights that were quantised at run time, spells out
@@ -24,6 +25,8 @@ def adopt(model: ir.Model, scheme: Scheme) -> None:
     bias into floats for a target that takes those. It leaves every scale, and what the model computes.
     """
     editor = edit.Editor(model)
+    if shares_weights:
+        _move_factors_off_shared_weights(editor)
     for node in walk.nodes(model.graph):
         if op(node) == "Gemm":
             _fold_factors(editor, node)
@@ -44,6 +47,16 @@ def _adopt_qdq(editor: edit.Editor, node: ir.Node, grid: Grid, scheme: Scheme) -
         result.replace_all_uses_with(editor.constant(baked, f"{result.name}_baked", edit.graph_of(node)))
     elif walk.operand(node, 2) is None:
         editor.set_operand(node, 2, grid.zero)
+
+
+def _move_factors_off_shared_weights(editor: edit.Editor) -> None:
+    """Multiply a Gemm's input by its alpha, where folding that into the weight would make a second copy."""
+    readers = [reader for weight in shared_weights(editor.model.graph) for reader in weight.readers]
+    for node in [reader.node for reader in readers if op(reader.node) == "Gemm" and reader.index == 1]:
+        data, alpha = walk.inputs_of(node)[0], node.attributes.get_float("alpha", 1.0)
+        if alpha != 1 and data.dtype == ir.DataType.FLOAT:
+            node.replace_input_with(0, editor.before(node)("Mul", data, np.array(alpha, np.float32)))
+            del node.attributes["alpha"]
 
 
 def _fold_factors(editor: edit.Editor, node: ir.Node) -> None:

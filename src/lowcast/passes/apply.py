@@ -34,6 +34,7 @@ from lowcast.passes.split import split_operands
 from lowcast.passes.store_once import store_once
 from lowcast.passes.tidy import tidy
 from lowcast.passes.unfuse import can_unfuse, unfuse
+from lowcast.passes.widen import store_weights_narrow, widen_halves
 from lowcast.plan import Plan, default_precision, half_part, named_precisions, names_in_use
 from lowcast.support.errors import InputError, did_you_mean
 
@@ -61,7 +62,7 @@ def steps(source: ir.Model, plan: Plan) -> Iterator[Step]:
 
 def prepare(source: ir.Model, plan: Plan) -> ir.Model:
     """Return the float32 model to whose nodes and tensors the plan's choices refer."""
-    *_, (_, model) = _preparing_passes(source, plan)
+    *_, (_, model) = preparing_passes(source, plan)
     return model
 
 
@@ -73,6 +74,8 @@ def with_quantisation(prepared: ir.Model, plan: Plan) -> ir.Model:
     if plan.shares_weights:
         store_once(model)
     unmark_readers(model.graph)
+    if plan.widens:
+        store_weights_narrow(model, plan.widens, plan.stores_matrices_in)
     return model
 
 
@@ -93,7 +96,7 @@ def with_compute_types(model: ir.Model, plan: Plan) -> ir.Model:
 
 def _all_passes(source: ir.Model, plan: Plan) -> Iterator[Step]:
     model = source
-    for name, model in _preparing_passes(source, plan):
+    for name, model in preparing_passes(source, plan):
         yield name, model
     known = named_precisions(plan)
     _require(names_in_use(plan), known.keys(), "precision")
@@ -114,13 +117,17 @@ def _all_passes(source: ir.Model, plan: Plan) -> Iterator[Step]:
     _record_compute_types(model, plan)
 
 
-def _preparing_passes(source: ir.Model, plan: Plan) -> Iterator[Step]:
+def preparing_passes(source: ir.Model, plan: Plan) -> Iterator[Step]:
+    """Prepare the float32 model one pass at a time."""
     model = at_opset(source, plan.opset)
     yield "raise_opset", model
     if plan.dimensions:
         _require(plan.dimensions, set(map(name_of, [*model.graph.inputs, *model.graph.outputs])), "input or output")
         rename_dimensions(model, plan.dimensions)
         yield "rename_dimensions", model
+    if plan.widens:
+        widen_halves(model, plan.widens)
+        yield "widen_halves", model
     tidy(model)
     yield "tidy", model
     if plan.views:
@@ -144,7 +151,7 @@ def _preparing_passes(source: ir.Model, plan: Plan) -> Iterator[Step]:
     soften_masks(model, plan.masks)
     yield "soften_masks", model
     if default_precision(plan).is_quantised:
-        adopt(model, plan.scheme)
+        adopt(model, plan.scheme, shares_weights=plan.shares_weights)
         if plan.shares_weights:
             mark_readers(model.graph)
         yield "adopt_quantisers", model

@@ -142,6 +142,8 @@ class Plan(Document):
     dimensions: Mapping[str, Dimensions] = field(default_factory=dict)
     widens: tuple[str, ...] = ()
     """The source's 16-bit float types that become float32 first, everywhere but at its inputs and outputs."""
+    stores_matrices_in: str = ""
+    """One of `widens`, to which the weight matrices that are not quantised are rounded again."""
     views: tuple[str, ...] = ()
     """The nodes that only rearrange a weight, and are folded into it."""
     unfused: tuple[str, ...] = ()

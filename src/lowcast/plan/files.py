@@ -26,7 +26,17 @@ from lowcast.targets.scheme import meanings_of
 
 VERSION = 2
 _FIELDS = [field.name for field in fields(Plan)]
-_ONLY_IF_USED = ("formats", "dimensions", "widens", "views", "unfused", "weights_only", "shares_weights", "fusions")
+_ONLY_IF_USED = (
+    "formats",
+    "dimensions",
+    "widens",
+    "stores_matrices_in",
+    "views",
+    "unfused",
+    "weights_only",
+    "shares_weights",
+    "fusions",
+)
 _ONLY_FOR_QUANTISED = ("scheme", "smoothing", "ranges", "weights", "rest")
 
 
