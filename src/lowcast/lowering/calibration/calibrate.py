@@ -18,9 +18,14 @@ from lowcast.lowering.request import Recipe
 from lowcast.passes.smooth import smooth
 from lowcast.plan import Plan, Range, Smoothing, Weights, default_precision
 from lowcast.runtime.emulator import Emulator
+from lowcast.runtime.profile import count_macs
 from lowcast.runtime.tasks import Executor, Lazy
+from lowcast.runtime.workload import Workload, first_call
 from lowcast.support import progress
 from lowcast.support.threads import sharing_blas_threads
+
+_ENOUGH_SAMPLES = 32
+_MOST_MACS = 1e11  # that are spent on further samples: a few seconds
 
 
 @dataclass(frozen=True)
@@ -42,11 +47,12 @@ def calibrate(draft: Draft, recipe: Recipe, emulator: Emulator, evaluator: Evalu
     """Return the draft with its model smoothed, and with smoothing, ranges and rounded weights in its plan."""
     plan = draft.plan
     precision = default_precision(plan)
-    clips = precision.clips_activations
-    settings = Settings(
-        plan.scheme, precision, recipe.method if clips else "minmax", clips and recipe.uses("smoothing")
-    )
-    run = CalibrationRun(plan, settings, emulator, samples)
+    method = recipe.method if precision.clips_activations else "minmax"
+    settings = Settings(plan.scheme, precision, method, precision.gains_from_smoothing and recipe.uses("smoothing"))
+    observed = _samples_to_observe(draft.model.value, emulator, evaluator.workload, samples)
+    if len(observed) < len(samples):
+        draft = draft.noting(f"To save time, calibration read {len(observed)} of the samples, evenly spread.")
+    run = CalibrationRun(plan, settings, emulator, observed)
     depends_on = "calibration", draft.model, run, recipe, evaluator.shared_workload
     with sharing_blas_threads():
         tables = evaluator.executor.remember(
@@ -54,6 +60,20 @@ def calibrate(draft: Draft, recipe: Recipe, emulator: Emulator, evaluator: Evalu
         )
     plan = replace(plan, smoothing=tables.smoothing, ranges=tables.ranges, weights=tables.weights)
     return replace(draft, plan=plan, model=Lazy.of(_smoothed(draft.model.value, plan)))
+
+
+def _samples_to_observe(model: ir.Model, emulator: Emulator, workload: Workload, samples: Sequence[int]) -> list[int]:
+    """Ranges and moments settle after a few dozen samples, so a heavy model is shown no more than that.
+
+    They are spread evenly, since data is often sorted by class or length. A model with subgraphs is shown every
+    sample, since a branch may be taken by just one.
+    """
+    if len(samples) <= _ENOUGH_SAMPLES or len(walk.graphs(model.graph)) > 1:
+        return list(samples)
+    macs = sum(count_macs(model, emulator, first_call(workload, samples[0])).values())
+    affordable = int(_MOST_MACS / max(macs, 1))
+    count = min(max(affordable, _ENOUGH_SAMPLES), len(samples))
+    return [samples[place * len(samples) // count] for place in range(count)]
 
 
 def _calibrate(model: Lazy[ir.Model], run: CalibrationRun, recipe: Recipe, evaluator: Evaluator) -> _Tables:

@@ -13,6 +13,7 @@ import numpy as np
 from lowcast.formats.arrays import Array
 
 _STRETCHES = 16  # of each sample, whose extremes are candidates for the tails
+_SHORTEST_STRIDED = 64  # rows of a stretch; NumPy reduces fewer than this slowly where channels come first
 _TAIL_LENGTH = 16
 _QUANTILES = 12
 _BULK_VALUES = 1 << 16
@@ -53,6 +54,8 @@ class Fold:
 
     def add(self, rows: Array) -> None:
         length = math.ceil(len(rows) / _STRETCHES)
+        if length < _SHORTEST_STRIDED:
+            rows = np.ascontiguousarray(rows)
         whole = len(rows) // length * length
         stretches = [rows[:whole].reshape(-1, length, rows.shape[1])]
         if whole < len(rows):

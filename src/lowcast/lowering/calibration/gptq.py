@@ -85,7 +85,7 @@ def round_with_feedback(weight: Array, step: Array, hessian: Array, nearest: Cal
     # others are left to make up for them.
     order = np.argsort(np.einsum("bii->bi", hessian), axis=1, kind="stable")
     ordered = np.stack([block.take(at, 0).take(at, 1) for block, at in zip(hessian, order, strict=True)])
-    factor = np.linalg.cholesky(ordered)
+    factor = _cholesky(ordered)
     feedback = np.ascontiguousarray((factor / np.einsum("bii->bi", factor)[:, None]).swapaxes(1, 2), np.float32)
 
     each_block = np.arange(len(order))[:, None]
@@ -101,3 +101,20 @@ def round_with_feedback(weight: Array, step: Array, hessian: Array, nearest: Cal
             errors[:, at] = exact[:, at] - rounded[:, at] * steps[:, at]
     restored = rounded[each_block, np.argsort(order, axis=1)]
     return restored.reshape(len(weight), -1, weight.shape[1]).swapaxes(1, 2)[..., : weight.shape[2]]
+
+
+def _cholesky(matrices: Array) -> Array:
+    """The lower factors, a panel of columns at a time. This leaves most of the work to float32 matrix products.
+
+    NumPy's own routine works in float64 throughout, and takes three times as long for a wide block.
+    """
+    factor = np.zeros_like(matrices)
+    for start in range(0, matrices.shape[1], _PANEL):
+        end = start + _PANEL
+        known = factor[:, start:, :start] @ factor[:, start:end, :start].swapaxes(1, 2)
+        panel = matrices[:, start:, start:end] - known
+        corner = np.linalg.cholesky(panel[:, :_PANEL])
+        factor[:, start:end, start:end] = corner
+        if end < matrices.shape[1]:
+            factor[:, end:, start:end] = panel[:, _PANEL:] @ np.linalg.inv(corner).swapaxes(1, 2)
+    return factor
