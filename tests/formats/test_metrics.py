@@ -32,4 +32,4 @@ def test_noise_on_silence_fails():
 
 
 def test_top1_counts_rows():
-    assert Agreement.between(np.eye(4), np.eye(4)[[0, 1, 3, 2]], top1=True).top1 == 0.5
+    assert Agreement.of_top1(np.eye(4), np.eye(4)[[0, 1, 3, 2]]).top1 == 0.5

@@ -15,9 +15,10 @@ from lowcast.api.shared import check_outputs, tolerance_of
 from lowcast.data.samples import Samples, made_up_sample
 from lowcast.data.signature import inputs_of
 from lowcast.evaluate.evaluator import Evaluator
+from lowcast.evaluate.kinds.lineage import trace_outputs
 from lowcast.evaluate.score import Score
 from lowcast.evaluate.tolerance import Tolerance
-from lowcast.evaluate.verdict import Measurement, Verdict, reasons_unverified, verdict_of
+from lowcast.evaluate.verdict import Measurement, Verdict, findings_of, reasons_unverified, verdict_of
 from lowcast.extensions.pulsar2 import analysis
 from lowcast.extensions.pulsar2.analysis import Check, LayerPrecision
 from lowcast.extensions.pulsar2.binding import Request, read_request
@@ -115,6 +116,9 @@ def build(
     measurements = lowering.tolerance.measure(score)
     notes = [*prepared.notes, *pins.notes, *recipe_notes, *output_notes, *analysed.notes]
     notes += reasons_unverified(measurements) + _advice(score, draft, lowering)
+    lowered = check_and_describe(draft, replace(source, model=prepared.model), lowering, prepared.evaluator)
+    if not lowered.failures:  # it may fail with its processors alone
+        notes += findings_of(measurements)
     # Checks can fail a build, but without data they cannot pass one.
     if failed := [check for check in analysed.checks if not check.passed]:
         measurements.append(Measurement.counting("failed checks", failed))
@@ -123,7 +127,7 @@ def build(
         verdict=verdict_of(measurements),
         sqnr_db=score.sqnr_db if score else None,
         cosine=score.cosine if score else None,
-        lowered=check_and_describe(draft, replace(source, model=prepared.model), lowering, prepared.evaluator),
+        lowered=lowered,
         analysis=quant.precision_analysis_method if quant.precision_analysis else None,
         layers=analysed.layers,
         checks=analysed.checks,
@@ -173,7 +177,8 @@ def _apply_config(source: Loaded, request: Request, emulator: Emulator) -> _Prep
     if config.quant.input_configs:
         samples, data_notes = read_calibration(request, stages, model)
         notes += data_notes
-        evaluator = Evaluator.against(emulator.literal.later(model), source.label, SingleCall(samples))
+        lineage = trace_outputs(model, emulator.literal, samples)
+        evaluator = Evaluator.against(emulator.literal.later(model), source.label, SingleCall(samples), lineage=lineage)
     return _Prepared(sized, model, stages, outputs, reference, evaluator, tuple(notes))
 
 
@@ -226,15 +231,16 @@ def _score_with_processors(prepared: _Prepared, whole: ir.Model, draft: Draft, e
     chosen = list(draft.score.samples)
     raw = ({name: stages[name].source_of(x) for name, x in first_call(workload, index).items()} for index in chosen)
     given = SingleCall(Samples(raw, whole))
+    lineage = trace_outputs(prepared.reference, emulator.literal, given.samples)
     if any(stage.loses_detail for stage in stages.values()):
         reference = emulator.literal.open(prepared.reference)
-        evaluator = Evaluator.against(reference, "the float model with its processors", given)
+        evaluator = Evaluator.against(reference, "the float model with its processors", given, lineage=lineage)
     else:
         orders = {name: entry.dst_perm for name, entry in prepared.outputs.items() if entry.dst_perm}
         moved = [
             {name: y.transpose(orders.get(name, range(y.ndim))) for name, y in answers[at].items()} for at in chosen
         ]
-        evaluator = Evaluator(given, moved)
+        evaluator = Evaluator(given, moved, lineage=lineage)
     return evaluator.score(emulator.open(whole), activity="Measuring with the processors")
 
 

@@ -19,6 +19,8 @@ from lowcast.diagnosis.damage import Origin, TensorFigures
 from lowcast.diagnosis.survey import Survey, survey
 from lowcast.evaluate.evaluator import Evaluator, Metric
 from lowcast.evaluate.figures import Figures, RuntimeFigures, output_figures
+from lowcast.evaluate.kinds.criteria import notes_on_ties
+from lowcast.evaluate.kinds.lineage import trace_outputs
 from lowcast.evaluate.reach import branch_notes, following_branches
 from lowcast.evaluate.tolerance import (
     FLOAT32_TOLERANCE,
@@ -27,7 +29,7 @@ from lowcast.evaluate.tolerance import (
     tolerance_of_arrays,
     usual_tolerance,
 )
-from lowcast.evaluate.verdict import Measurement, Verdict, reasons_unverified, verdict_of
+from lowcast.evaluate.verdict import Measurement, Verdict, findings_of, reasons_unverified, verdict_of
 from lowcast.graph import walk
 from lowcast.graph.load import ModelSource, load
 from lowcast.graph.walk import name_of
@@ -71,6 +73,8 @@ class CompareResult:
     """This and the next two are set only where two sets of checkpoints were compared."""
     last_good: str | None = None
     first_bad: str | None = None
+    failures: tuple[str, ...] = ()
+    """A sentence for each part, sample or kind of output that fails by itself."""
     _subject: str = field(default="", repr=False, compare=False)
     _survey: Survey = field(default=Survey(), repr=False, compare=False)
 
@@ -125,7 +129,8 @@ def compare(
     with open_executor(scheduler) as executor:
         try:
             run_reference = reference_emulator.later(trusted.model)
-            evaluator = Evaluator.against(run_reference, trusted.label, SingleCall(samples), metric, executor)
+            lineage = trace_outputs(trusted.model, reference_emulator, samples)
+            evaluator = Evaluator.against(run_reference, trusted.label, SingleCall(samples), metric, executor, lineage)
         except InputError as error:
             if data is not None:
                 raise
@@ -148,6 +153,7 @@ def compare(
     if scheduler is not None and not is_emulated:
         notes.append(f"Only the reference ran on the cluster; {runtime.name} ran on this machine.")
     notes += [*executor.notes, *samples.notes, *reasons_unverified(measurements)]
+    notes += notes_on_ties(score, tolerance.noise)
     notes += branch_notes(trusted.model, evaluator, score, tolerance)
     if random_nodes(trusted.model):
         notes.append("Random ops were given the same fixed draws on both sides.")
@@ -183,6 +189,7 @@ def compare(
         origin=found.origin,
         notes=(*notes, *found.notes, *arithmetic_notes(emulator, tested.model if runtime is emulator else None)),
         runtime=in_runtime,
+        failures=findings_of(measurements),
         _subject=f"{tested.label} against {trusted.label}",
         _survey=found,
     )
@@ -276,4 +283,5 @@ def _compare_checkpoints(reference: Any, candidate: Any, asked: Tolerance) -> Co
         checkpoints=tuple(found),
         last_good=good[-1].name if good else None,
         first_bad=bad[0].name if bad else None,
+        failures=bad[0]._failures if bad else (),
     )

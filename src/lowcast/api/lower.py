@@ -11,6 +11,7 @@ from lowcast.api.runtimes import NO_TARGET, target_for, with_runtime
 from lowcast.api.shared import check_outputs, emulator_for, tolerance_of
 from lowcast.data.samples import DataSource, Samples
 from lowcast.evaluate.evaluator import Evaluator, Metric, Reference
+from lowcast.evaluate.kinds.lineage import trace_outputs
 from lowcast.evaluate.tolerance import Tolerance
 from lowcast.extensions.paddle.export import Export, export_if_paddle
 from lowcast.extensions.paddle.layer import PaddleLayer
@@ -159,7 +160,8 @@ def _own_reference(
         return Reference(None)
     run = request.emulator.literal.later(source.model)
     try:
-        return Reference(Evaluator.against(run, source.label, SingleCall(samples), metric, executor))
+        lineage = trace_outputs(source.model, request.emulator.literal, samples)
+        return Reference(Evaluator.against(run, source.label, SingleCall(samples), metric, executor, lineage))
     except UnknownOpError as error:
         if required:
             raise

@@ -14,11 +14,12 @@ from lowcast.diagnosis.survey import Survey, survey_later
 from lowcast.evaluate.evaluator import Evaluator
 from lowcast.evaluate.figures import Figures, RuntimeFigures, output_figures
 from lowcast.evaluate.kernels import missing_kernel_notes
+from lowcast.evaluate.kinds.criteria import notes_on_ties
 from lowcast.evaluate.reach import macs_per_call
 from lowcast.evaluate.rules import broken_rules
 from lowcast.evaluate.snapshot import Snapshot, mac_shares, snapshot_of
 from lowcast.evaluate.tolerance import Tolerance
-from lowcast.evaluate.verdict import Verdict, reasons_unverified, verdict_of
+from lowcast.evaluate.verdict import Verdict, findings_of, reasons_unverified, verdict_of
 from lowcast.formats.floats import FLOAT16, peak
 from lowcast.graph import walk
 from lowcast.graph.load import Loaded
@@ -56,6 +57,8 @@ class LowerResult:
     curve: tuple[CurvePoint, ...]
     snapshot: Snapshot | None
     """Of a quantised result."""
+    failures: tuple[str, ...]
+    """A sentence for each part, sample or kind of output that fails by itself."""
     notes: tuple[str, ...]
     output: Path | None
     plan_file: Path | None
@@ -87,6 +90,7 @@ def check_and_describe(draft: Draft, source: Loaded, request: Request, evaluator
         *_overflow_notes(source.model, model),
         *_broken_rule_notes(model, request.target),
         *missing_kernel_notes(model, request.target),
+        *notes_on_ties(score, tolerance.noise),
         *reasons_unverified(measurements),
         *arithmetic_notes(emulator, model),
     ]
@@ -108,6 +112,7 @@ def check_and_describe(draft: Draft, source: Loaded, request: Request, evaluator
         sensitivity=draft.sensitivity,
         curve=draft.curve,
         snapshot=snapshot_of(model),
+        failures=findings_of(measurements),
         notes=tuple(dict.fromkeys(notes)),
         output=None,
         plan_file=None,

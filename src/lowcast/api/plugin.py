@@ -14,7 +14,8 @@ from lowcast.api.serialise import write_json
 from lowcast.api.shared import check_outputs, emulator_for
 from lowcast.data.samples import DataSource, Samples, made_up_sample
 from lowcast.data.signature import spell_shape
-from lowcast.evaluate.score import Score, agreements_of
+from lowcast.evaluate.kinds.rubric import Rubric
+from lowcast.evaluate.score import Score
 from lowcast.evaluate.tolerance import Tolerance, coarsest_ladder
 from lowcast.evaluate.verdict import Measurement, Verdict, verdict_of
 from lowcast.extensions.plugins import deliver, tensorrt
@@ -339,7 +340,9 @@ def _built_earlier(folder: Path) -> set[Path]:
 
 
 def _agreement(references: Iterable[Tensors], results: Iterable[Tensors]) -> Score:
-    return Score(dict(enumerate(map(agreements_of, references, results))))
+    answers = list(references)
+    rubric = Rubric(answers)
+    return Score.of({index: rubric.compare(index, answers[index], got) for index, got in enumerate(results)})
 
 
 def _spelled(port: Port) -> str:

@@ -46,6 +46,11 @@ class Spool:
     def __getitem__(self, index: int) -> Tensors:
         return {name: self._fetch(entry) for name, entry in self._entries[index].items()}
 
+    def tensor(self, index: int, name: str) -> Array | None:
+        """Read one tensor of a sample, without the others."""
+        entry = self._entries[index].get(name)
+        return None if entry is None else self._fetch(entry)
+
     def __iter__(self) -> Iterator[Tensors]:
         return (self[index] for index in range(len(self)))
 

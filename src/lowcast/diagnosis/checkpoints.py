@@ -1,20 +1,17 @@
 """Compare two sets of checkpoints: tensors that two runs saved on their way, with no model at hand."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lowcast.diagnosis.pairing import Match, align, pair_by_name_and_value, pair_by_shape
-from lowcast.evaluate.agreement import Agreement
 from lowcast.evaluate.figures import Figures
+from lowcast.evaluate.kinds.rubric import compare_alone
 from lowcast.evaluate.score import Score
 from lowcast.evaluate.tolerance import Tolerance
-from lowcast.formats.arrays import Array, Tensors, is_float
-from lowcast.passes.masks import MASK_THRESHOLD
+from lowcast.evaluate.verdict import findings_of
+from lowcast.formats.arrays import Array, Tensors
 
 _ITERATION = re.compile(r"#\d+$")
-# With no graph to show what a mask is, a value must be near the mildest usual one, -10,000, and stand far apart.
-_MILDEST_MASK = -9 * MASK_THRESHOLD
-_FAR_APART = 90
 
 
 @dataclass(frozen=True)
@@ -28,6 +25,7 @@ class CheckpointFigures(Figures):
     layout: str
     """What it took to align the two: nothing, "transposed" or "reshaped"."""
     passed: bool
+    _failures: tuple[str, ...] = field(default=(), repr=False, compare=False)
 
 
 def compare_checkpoints(reference: Tensors, candidate: Tensors, tolerance: Tolerance) -> list[CheckpointFigures]:
@@ -41,28 +39,22 @@ def compare_checkpoints(reference: Tensors, candidate: Tensors, tolerance: Toler
     return [_figures(name, match, reference[name], candidate[match.twin], tolerance) for name, match in pairs.items()]
 
 
-def agreement_beside_masks(want: Array, got: Array) -> Agreement:
-    """Compare two tensors without the elements that both mask, since those would drown all the others."""
-    if want.shape == got.shape and is_float(want.dtype) and is_float(got.dtype):
-        masked = (want <= _MILDEST_MASK) & (got <= _MILDEST_MASK)
-        if masked.any() and want[masked].max() < _FAR_APART * want.min(where=~masked, initial=-1):
-            return Agreement.between(want[~masked], got[~masked])
-    return Agreement.between(want, got)
+def score_of_pair(name: str, want: Array, got: Array) -> Score:
+    """Judge one tensor against another by its kind, as far as its values show that."""
+    return Score.of({0: compare_alone({name: want}, {name: got})})
 
 
 def _figures(name: str, match: Match, want: Array, got: Array, tolerance: Tolerance) -> CheckpointFigures:
     layout = align(want, got)
-    agreement = agreement_beside_masks(layout.array, got)
-    passed = tolerance.met_by(Score({0: {name: agreement}}))
-    if _holds_indices(want) and _holds_indices(got) and agreement.noise:
-        passed = False
-    figures = vars(Figures.of(name, agreement))
-    return CheckpointFigures(**figures, candidate=match.twin, paired_by=match.by, layout=layout.change, passed=passed)
-
-
-def _holds_indices(array: Array) -> bool:
-    """Wide integers are ids or indices, which must match exactly. Narrow ones are quantised values."""
-    return array.dtype.kind in "iu" and array.itemsize > 2
+    score = score_of_pair(name, layout.array, got)
+    return CheckpointFigures(
+        **vars(Figures.of(name, score.outputs[name])),
+        candidate=match.twin,
+        paired_by=match.by,
+        layout=layout.change,
+        passed=tolerance.met_by(score),
+        _failures=findings_of(tolerance.measure(score)),
+    )
 
 
 def _with_last_iterations(reference: Tensors, candidate: Tensors) -> Tensors:

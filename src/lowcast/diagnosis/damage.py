@@ -17,9 +17,11 @@ import numpy as np
 import onnx_ir as ir
 
 from lowcast.diagnosis.causes import Evidence, explain
-from lowcast.evaluate.agreement import Agreement
+from lowcast.evaluate.agreement import Agreement, decibels
 from lowcast.evaluate.figures import Figures
-from lowcast.evaluate.score import Score, agreements_of
+from lowcast.evaluate.kinds.lineage import trace_outputs
+from lowcast.evaluate.kinds.rubric import Rubric
+from lowcast.evaluate.score import Score
 from lowcast.evaluate.tolerance import Tolerance
 from lowcast.formats.arrays import Array, Tensors, is_float
 from lowcast.graph import walk
@@ -64,7 +66,7 @@ class Origin:
     """One of overflow, underflow, clipping, cancellation, coarse rounding and different result."""
     detail: str
     impact_db: float | None
-    """The outputs' SQNR with this error alone."""
+    """The SQNR of the outputs' worst part, with this error alone."""
     decisive: bool
     """Whether that alone breaks the tolerance. If not, it is one of many errors that add up."""
     _result: str = field(default="", repr=False, compare=False)
@@ -207,25 +209,27 @@ class Damage:
         if any(self._total[name].broken for name in map(name_of, self.candidate.graph.outputs) if name in self._total):
             likely.sort(key=lambda name: not errors[name].broken)  # only these can make a NaN by themselves
         planted = Observer(self._runnable_reference, self._emulator, replace={self.pairs[name] for name in likely})
+        outputs = {name: self._truth[name] for name in map(name_of, self.reference.graph.outputs)}
+        rubric = Rubric([outputs], lineage=trace_outputs(self.reference, self._emulator, [self._sample]))
         for name in progress.track(likely, "Tracing errors to the outputs"):
             if self.pairs[name] not in planted.replaceable:  # in a loop, only a NaN or an infinity can be trusted
                 if errors[name].broken:
                     yield self._describe(name, None, decisive=True)
                 continue
-            score = None if errors[name].wrong_shapes else self._score_planted(planted, name)
+            score = None if errors[name].wrong_shapes else self._score_planted(planted, name, rubric)
             if score is None:
                 yield self._describe(name, -math.inf, decisive=True)
-            elif score.sqnr_db < math.inf:
-                yield self._describe(name, score.sqnr_db, decisive=not tolerance.met_by(score))
+            elif score.relative_noise:
+                yield self._describe(name, decibels(score.relative_noise), decisive=not tolerance.met_by(score))
 
-    def _score_planted(self, planted: Observer, name: str) -> Score | None:
+    def _score_planted(self, planted: Observer, name: str, rubric: Rubric) -> Score | None:
         """Score the reference with one of the candidate's own results planted in it. None if it then does not run."""
         expected = {name: self._truth[name] for name in map(name_of, self.reference.graph.outputs)}
         try:
             got = planted(self._sample, {self.pairs[name]: self._own_results[name]})
         except RunError:
             return None
-        return Score({0: agreements_of(expected, got)})
+        return Score.of({0: rubric.compare(0, expected, got)})
 
     def _likely_origins(self, errors: dict[str, Agreement]) -> list[str]:
         """In graph order: the first results that break, the noisiest, and those just before the total error leaps."""

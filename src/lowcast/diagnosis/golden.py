@@ -15,12 +15,10 @@ import onnx_ir as ir
 
 from lowcast.data.checkpoints import checkpoint_runs, read_checkpoints
 from lowcast.diagnosis.causes import Evidence, explain
-from lowcast.diagnosis.checkpoints import agreement_beside_masks
+from lowcast.diagnosis.checkpoints import score_of_pair
 from lowcast.diagnosis.finding import Fault, Findings
 from lowcast.diagnosis.graph_stage import GraphCheck, nodes_between, rounding_tolerance
 from lowcast.diagnosis.pairing import Match, align, pair_by_name_and_value, pair_by_shape
-from lowcast.evaluate.agreement import Agreement
-from lowcast.evaluate.score import Score
 from lowcast.evaluate.tolerance import Tolerance, coarsest_ladder, tolerance_of_arrays, usual_tolerance
 from lowcast.formats.arrays import Array, Tensors
 from lowcast.graph import walk
@@ -146,8 +144,8 @@ class _Comparison:
         truth = {match.twin: self._aligned(self.golden[name], match.twin) for name, match in pairs.items()}
         given = {twin: array for twin, array in truth.items() if array.shape == self.seen[twin].shape}
         forced = Observer(self.model, self.check.emulator, truth, replace=given)(self.sample, given)
-        own = {twin: agreement_beside_masks(truth[twin], forced[twin]) for twin in self.seen if twin in truth}
-        bad = [twin for twin, agreement in own.items() if not self._accepts(agreement)]
+        own = {twin: score_of_pair(twin, truth[twin], forced[twin]) for twin in self.seen if twin in truth}
+        bad = [twin for twin, score in own.items() if not self.tolerance.met_by(score)]
         if not bad and all(self._fits(array, twin) for twin, array in truth.items()):
             detail = f"The model computes nothing like the last golden tensor, '{list(self.golden)[-1]}'."
             return Findings((Fault("graph", (), "different result", detail, sample=self.label),))
@@ -178,7 +176,4 @@ class _Comparison:
         return want if twin in self._outputs and want.shape == got.shape else align(want, got).array
 
     def _fits(self, want: Array, twin: str) -> bool:
-        return self._accepts(agreement_beside_masks(self._aligned(want, twin), self.seen[twin]))
-
-    def _accepts(self, agreement: Agreement) -> bool:
-        return self.tolerance.met_by(Score({0: {"": agreement}}))
+        return self.tolerance.met_by(score_of_pair(twin, self._aligned(want, twin), self.seen[twin]))

@@ -18,9 +18,10 @@ from lowcast.diagnosis.reproducer import Bounds, Reproducer
 from lowcast.diagnosis.survey import Survey
 from lowcast.evaluate.agreement import Agreement
 from lowcast.evaluate.evaluator import Evaluator
+from lowcast.evaluate.kinds.lineage import trace_outputs
 from lowcast.evaluate.score import Score
 from lowcast.evaluate.tolerance import FLOAT32_TOLERANCE, Tolerance, coarsest_ladder, usual_tolerance
-from lowcast.evaluate.verdict import reasons_unverified
+from lowcast.evaluate.verdict import findings_of, reasons_unverified
 from lowcast.formats.arrays import Array, Tensors, is_numeric
 from lowcast.formats.floats import FLOAT32, peak
 from lowcast.graph import edit, walk
@@ -49,7 +50,8 @@ class GraphCheck:
     samples: Samples
 
     def answers_of(self, reference: ir.Model, label: str) -> Evaluator:
-        return Evaluator.against(self.emulator.open(reference), label, SingleCall(self.samples))
+        lineage = trace_outputs(reference, self.emulator, self.samples)
+        return Evaluator.against(self.emulator.open(reference), label, SingleCall(self.samples), lineage=lineage)
 
     def against(self, reference: ir.Model, model: ir.Model, answers: Evaluator, tolerance: Tolerance) -> Findings:
         """Score the model against trusted answers. If it fails, find where it departs from the reference."""
@@ -125,7 +127,7 @@ class GraphCheck:
         outcome = (
             f"reach {score.sqnr_db:.1f} dB" if math.isfinite(score.sqnr_db) else "have NaN, infinity or other shapes"
         )
-        summary = f"The outputs {outcome} (needed: {tolerance})."
+        summary = " ".join([f"The outputs {outcome} (needed: {tolerance}).", *findings_of(tolerance.measure(score))])
 
         def unlocated(why: str) -> Findings:
             return Findings((Fault("graph", (), "different result", f"{summary} {why}"),))

@@ -29,7 +29,7 @@ class Agreement:
     same_top1: int = 0
 
     @classmethod
-    def between(cls, reference: Array, candidate: Array, *, top1: bool = False) -> "Agreement":
+    def between(cls, reference: Array, candidate: Array) -> "Agreement":
         if reference.shape != candidate.shape:
             return cls(wrong_shapes=1)
         if not is_numeric(reference) or not is_numeric(candidate):
@@ -38,10 +38,19 @@ class Agreement:
         want, got = reference.reshape(-1), candidate.reshape(-1)
         for start in range(0, want.size, _CHUNK):
             total += _sums(want[start : start + _CHUNK], got[start : start + _CHUNK])
-        if top1 and reference.size and reference.ndim and reference.shape[-1] > 1:
-            same = np.asarray(reference.argmax(-1) == candidate.argmax(-1))
-            total += cls(rows=same.size, same_top1=int(same.sum()))
         return total
+
+    @classmethod
+    def of_top1(cls, reference: Array, candidate: Array) -> "Agreement":
+        """Only count the rows of the last axis, and those whose largest element is in the same place."""
+        if not reference.size or not reference.ndim or reference.shape[-1] == 1:
+            return cls()
+        same = np.asarray(reference.argmax(-1) == candidate.argmax(-1))
+        return cls(rows=same.size, same_top1=int(same.sum()))
+
+    def as_if_exact(self) -> "Agreement":
+        """The agreement of a candidate that equals the reference."""
+        return Agreement(signal=self.signal, energy=self.signal, dot=self.signal, elements=self.elements)
 
     def __add__(self, other: "Agreement") -> "Agreement":
         sums = {name: getattr(self, name) + getattr(other, name) for name in _FIELDS}
@@ -77,6 +86,13 @@ class Agreement:
         return min(self.dot / lengths, 1.0) if lengths else 0.0
 
     @property
+    def gain(self) -> float:
+        """The candidate's size over the reference's."""
+        if not self.signal:
+            return math.inf if self.energy else 1.0
+        return math.sqrt(self.energy / self.signal)
+
+    @property
     def top1(self) -> float | None:
         return self.same_top1 / self.rows if self.rows else None
 
@@ -86,6 +102,10 @@ _FIELDS = [field.name for field in fields(Agreement)]
 
 def decibels(relative_noise: float) -> float:
     return -10 * math.log10(relative_noise) if relative_noise else math.inf
+
+
+def spelled_decibels(relative_noise: float) -> str:
+    return "only noise" if math.isinf(relative_noise) else f"{decibels(relative_noise) + 0:.1f} dB"
 
 
 def _sums(reference: Array, candidate: Array) -> Agreement:

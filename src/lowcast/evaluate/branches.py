@@ -41,5 +41,5 @@ def measure_each_branch(criteria: Sequence[Criterion], score: Score) -> list[Mea
 
 
 def worst_noise(score: Score) -> float:
-    """Return noise over signal at the worst output, in the branch where that is highest."""
+    """Return noise over signal at the worst part of an output, in the branch where that is highest."""
     return max(each.relative_noise for each in (score, *scores_by_branch(score).values()))

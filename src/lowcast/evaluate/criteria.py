@@ -36,7 +36,8 @@ class MinSqnr:
         return math.pow(10, min(-self.decibels, _LARGEST_DB) / 10)
 
     def measure(self, score: Score) -> Measurement:
-        return Measurement("noise over signal", score.relative_noise, self.allowed_noise)
+        noise = max((agreement.relative_noise for agreement in score.numbers.values()), default=0.0)
+        return Measurement("noise over signal", noise, self.allowed_noise)
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class MinCosine:
     cosine: float
 
     def measure(self, score: Score) -> Measurement:
-        return Measurement("cosine distance", 1 - score.cosine, 1 - self.cosine)
+        return Measurement("cosine distance", 1 - score.cosine if score.numbers else 0.0, 1 - self.cosine)
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from lowcast.data.spool import Spool
-from lowcast.evaluate.agreement import Agreement
+from lowcast.evaluate.kinds.comparison import COMPARISON_TYPES, Comparison
+from lowcast.evaluate.kinds.lineage import Lineage
+from lowcast.evaluate.kinds.rubric import Rubric
 from lowcast.evaluate.metrics import Metric as Metric
 from lowcast.evaluate.metrics import WholeSetMetric, metric_of_sample, sees_whole_set
 from lowcast.evaluate.outcomes import Outcome, Ratio, Task
-from lowcast.evaluate.score import Score, agreements_of
+from lowcast.evaluate.score import Score
 from lowcast.formats.arrays import Tensors, is_float, is_numeric
 from lowcast.runtime.backends.base import Runner
 from lowcast.runtime.tasks import LOCAL, Executor, Lazy
@@ -30,8 +32,14 @@ class Evaluator:
     """A candidate given as a `Lazy` runner goes through the executor. An open runner cannot leave this process."""
 
     def __init__(
-        self, workload: Workload, answers: Iterable[Tensors], metric: Metric | None = None, executor: Executor = LOCAL
+        self,
+        workload: Workload,
+        answers: Iterable[Tensors],
+        metric: Metric | None = None,
+        executor: Executor = LOCAL,
+        lineage: Lineage | None = None,
     ) -> None:
+        """With the `lineage` of the reference's outputs, their kinds follow from its graph as well as from the data."""
         self.workload, self.executor = workload, executor
         self.answers = Spool()
         self.task: Task | None = None
@@ -48,6 +56,7 @@ class Evaluator:
         # Wrapped once, so that they are hashed and sent to workers only once.
         self.shared_workload = Lazy.of(workload)
         self._shared_answers = Lazy.of(self.answers)
+        self.shared_rubric = Lazy.of(Rubric(self.answers, workload.labels, lineage))
         self._shared_task: Lazy[Task | None] = Lazy.of(None)
 
     @classmethod
@@ -58,10 +67,11 @@ class Evaluator:
         workload: Workload,
         metric: Metric | None = None,
         executor: Executor = LOCAL,
+        lineage: Lineage | None = None,
     ) -> "Evaluator":
         """Take the answers from a model that is trusted, so that a run which fails is the sample's fault."""
         answers = _trusted_answers(reference, label, workload, executor if isinstance(reference, Lazy) else LOCAL)
-        return cls(workload, answers, metric, executor)
+        return cls(workload, answers, metric, executor, lineage)
 
     def judging(self, task: Task | None, labels: Sequence[Any]) -> "Evaluator":
         """Return an evaluator whose scores also hold the task's outcomes. The labels are for the user's metric."""
@@ -101,30 +111,32 @@ class Evaluator:
         # The metric is the user's code, so it is only ever called here. Tasks hand back the answers for it.
         wants_answers = self._metric is not None
         cached = not fresh and (self._answers_fit_cache or not wants_answers)
-        shared = candidate, self.shared_workload, self._shared_answers, self._shared_task, wants_answers
+        shared = candidate, self.shared_workload, self._shared_answers, self.shared_rubric, self._shared_task
         results = executor.map(
             _compare_sample,
             indices,
             *shared,
-            cached_types=(_Compared, Agreement, Outcome, Ratio) if cached else None,
+            wants_answers,
+            cached_types=(_Compared, Outcome, Ratio, *COMPARISON_TYPES) if cached else None,
             concurrently=isinstance(candidate, Lazy),
         )
         whole_set_metric = None
         if self._metric is not None and sees_whole_set(self._metric):
             whole_set_metric = WholeSetMetric(self._metric, self.answers, self._labels)
-        agreements, metrics, outcomes, answers = {}, {}, {}, {}
+        comparisons, metrics, outcomes, answers = {}, {}, {}, {}
         for index, found in self._name_failures(results, indices, activity):
-            agreements[index] = found.agreements
+            comparisons[index] = found.comparison
             if found.outcome is not None:
                 outcomes[index] = found.outcome
             if whole_set_metric is not None:
                 answers[index] = found.answer
-            elif self._metric is not None and _is_broken(found.agreements):
+            elif self._metric is not None and (found.comparison.broken or found.resized):
                 metrics[index] = math.nan
             elif self._metric is not None:
                 metrics[index] = metric_of_sample(self._metric, self.answers[index], found.answer)
         branches = {index: self.branches[index] for index in indices if index in self.branches}
-        return Score(agreements, metrics, outcomes, answers, whole_set_metric, branches=branches)
+        agreements = {index: comparison.outputs for index, comparison in comparisons.items()}
+        return Score(agreements, metrics, outcomes, answers, whole_set_metric, branches, comparisons)
 
     def map_calls(
         self, function: Lazy[Callable[[Tensors], R]], indices: Sequence[int], activity: str | None
@@ -158,10 +170,12 @@ class Reference:
 
 @dataclass(frozen=True)
 class _Compared:
-    agreements: dict[str, Agreement]
+    comparison: Comparison
     outcome: Outcome | None
     answer: Tensors
     """Empty unless the user's metric needs it."""
+    resized: bool
+    """Whether a selection has another number of rows, which a metric of one sample is not written for."""
 
 
 class _SampleError(RunError):
@@ -183,17 +197,15 @@ def _map_calls(function: Callable[[Tensors], R], workload: Workload, index: int)
 
 
 def _compare_sample(
-    run: Runner, workload: Workload, references: Spool, task: Task | None, with_answer: bool, index: int
+    run: Runner, workload: Workload, references: Spool, rubric: Rubric, task: Task | None, with_answer: bool, index: int
 ) -> _Compared:
     expected = references[index]
     answer = _answer(run, workload, index)
-    agreements = agreements_of({name: array for name, array in expected.items() if name != GENERATED}, answer)
-    outcome = None if task is None or _is_broken(agreements) else task.judge(index, expected, answer)
-    return _Compared(agreements, outcome, answer if with_answer else {})
-
-
-def _is_broken(agreements: dict[str, Agreement]) -> bool:
-    return any(agreement.broken for agreement in agreements.values())
+    tensors = {name: array for name, array in expected.items() if name != GENERATED}
+    comparison = rubric.compare(index, tensors, answer)
+    outcome = None if task is None or comparison.broken else task.judge(index, expected, answer)
+    resized = any(answer[name].shape != array.shape for name, array in tensors.items())
+    return _Compared(comparison, outcome, answer if with_answer else {}, resized)
 
 
 def _trusted_answers(

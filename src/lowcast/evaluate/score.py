@@ -4,14 +4,19 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 
-from lowcast.evaluate.agreement import Agreement, decibels
+from lowcast.evaluate.agreement import Agreement
+from lowcast.evaluate.kinds.comparison import Comparison
+from lowcast.evaluate.kinds.discrete import Changes
+from lowcast.evaluate.kinds.parts import PartAgreement
 from lowcast.evaluate.outcomes import Outcome
-from lowcast.formats.arrays import Array, Tensors, is_float
+from lowcast.formats.arrays import Tensors
 
-_BY_SAMPLE = ("samples", "metrics", "outcomes", "answers", "branches")
+_BY_SAMPLE = ("samples", "metrics", "outcomes", "answers", "branches", "comparisons")
+_Sums = TypeVar("_Sums", Agreement, PartAgreement, Changes)
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,12 @@ class Score:
     """The user's metric if it sees the whole set, for which alone the candidate's answers are kept."""
     branches: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
     """The branches that each sample takes in the reference, if it has any."""
+    comparisons: Mapping[int, Comparison] = field(default_factory=dict)
+    """By sample, what judging each output by its kind showed. Without it, each output counts as one part."""
+
+    @classmethod
+    def of(cls, comparisons: Mapping[int, Comparison]) -> "Score":
+        return cls({index: each.outputs for index, each in comparisons.items()}, comparisons=comparisons)
 
     @classmethod
     def of_failure(cls, indices: Iterable[int]) -> "Score":
@@ -49,31 +60,44 @@ class Score:
     @cached_property
     def outputs(self) -> dict[str, Agreement]:
         """Each output's agreement, pooled over samples."""
-        pooled: dict[str, Agreement] = {}
-        for sample in self.samples.values():
-            for name, agreement in sample.items():
-                pooled[name] = pooled[name] + agreement if name in pooled else agreement
-        return pooled
+        return _pooled(self.samples.values())
+
+    @cached_property
+    def parts(self) -> dict[str, PartAgreement]:
+        """Each output of real numbers, and each of its segments and fields, pooled over samples."""
+        return _pooled(sample.parts for sample in self._by_kind.values())
+
+    @cached_property
+    def changes(self) -> dict[str, Changes]:
+        """The changes among ids, masks and selections, pooled over samples."""
+        return _pooled(sample.changes for sample in self._by_kind.values())
+
+    @property
+    def numbers(self) -> dict[str, Agreement]:
+        """The outputs that hold real numbers, for which alone an SQNR or a cosine means something."""
+        names = {name for sample in self._by_kind.values() for name in sample.parts}
+        return {name: agreement for name, agreement in self.outputs.items() if name in names}
 
     @property
     def broken(self) -> bool:
         return any(agreement.broken for agreement in self.outputs.values())
 
     @property
-    def worst_output(self) -> str:
-        return max(self.outputs, key=lambda name: self.outputs[name].relative_noise)
-
-    @property
     def relative_noise(self) -> float:
-        return self.outputs[self.worst_output].relative_noise
+        """The noise over signal of whatever is worst, be it an output, a part of one, or its decisions.
+
+        This steers a search, so that it protects what the verdict checks.
+        """
+        return max(self._noises.values(), default=0.0)
 
     @property
     def sqnr_db(self) -> float:
-        return decibels(self.relative_noise)
+        """Of the worst whole output."""
+        return min(agreement.sqnr_db for agreement in (self.numbers or self.outputs).values())
 
     @property
     def cosine(self) -> float:
-        return math.nan if self.broken else min(agreement.cosine for agreement in self.outputs.values())
+        return math.nan if self.broken else min(each.cosine for each in (self.numbers or self.outputs).values())
 
     @cached_property
     def metric(self) -> float | None:
@@ -82,9 +106,8 @@ class Score:
         return sum(self.metrics.values()) / len(self.metrics) if self.metrics else None
 
     def worst_samples(self) -> list[int]:
-        """All the samples, starting with those that add most noise to the worst output."""
-        name = self.worst_output
-        damage = {index: (sample[name].broken, sample[name].noise) for index, sample in self.samples.items()}
+        """All the samples, starting with those that add most noise to the worst part."""
+        damage = {index: (each.broken, each.noise) for index, each in self._weakest.items()}
         return sorted(damage, key=damage.__getitem__, reverse=True)
 
     def telling_samples(self, count: int) -> list[int]:
@@ -92,16 +115,13 @@ class Score:
 
         More are added where those miss a branch, whose nodes would otherwise seem to do no harm.
         """
-        name = self.worst_output
-        density = {
-            index: (sample[name].broken, sample[name].noise / max(sample[name].elements, 1))
-            for index, sample in self.samples.items()
-        }
+        weakest = self._weakest
+        density = {index: (each.broken, each.noise / max(each.elements, 1)) for index, each in weakest.items()}
         first, *others = sorted(density, key=density.__getitem__, reverse=True)
         chosen = [first]
-        room = count * self.outputs[name].elements / len(self.samples) - self.samples[first][name].elements
+        room = count * sum(each.elements for each in weakest.values()) / len(weakest) - weakest[first].elements
         for index in others[: count - 1]:
-            size = self.samples[index][name].elements
+            size = weakest[index].elements
             if size <= 2 * room:
                 chosen.append(index)
                 room -= size
@@ -113,38 +133,41 @@ class Score:
 
     def as_if_exact(self) -> "Score":
         """The score that a candidate would have on these samples if it gave the reference's very answers."""
-        return Score(
-            {
-                index: {
-                    name: Agreement(signal=each.signal, energy=each.signal, dot=each.signal, elements=each.elements)
-                    for name, each in sample.items()
-                }
-                for index, sample in self.samples.items()
-            },
-            outcomes={index: outcome.as_if_exact() for index, outcome in self.outcomes.items()},
-            branches=self.branches,
-        )
+        exact = Score.of({index: sample.as_if_exact() for index, sample in self._by_kind.items()})
+        outcomes = {index: outcome.as_if_exact() for index, outcome in self.outcomes.items()}
+        return replace(exact, outcomes=outcomes, branches=self.branches)
 
     @cached_property
     def uncertainty(self) -> float:
-        """The standard error of the worst output's noise, as a share of it, by the jackknife over samples."""
-        name = self.worst_output
-        whole = self.outputs[name]
-        parts = [sample[name] for sample in self.samples.values()]
-        one_holds_all = any(part.signal >= whole.signal for part in parts)
+        """The standard error of the worst part's noise, as a share of it, by the jackknife over samples."""
+        samples = list(self._weakest.values())
+        whole = sum(samples, Agreement())
+        one_holds_all = any(each.signal >= whole.signal for each in samples)
         if one_holds_all or not 0 < whole.relative_noise < math.inf:
             return 0.0
-        left_out = [(whole.noise - part.noise) / (whole.signal - part.signal) for part in parts]
-        return math.sqrt(len(parts) - 1) * float(np.std(left_out)) / whole.relative_noise
+        left_out = [(whole.noise - each.noise) / (whole.signal - each.signal) for each in samples]
+        return math.sqrt(len(samples) - 1) * float(np.std(left_out)) / whole.relative_noise
+
+    @cached_property
+    def _by_kind(self) -> dict[int, Comparison]:
+        known = self.comparisons
+        return {index: known.get(index) or Comparison.of_numbers(outputs) for index, outputs in self.samples.items()}
+
+    @cached_property
+    def _noises(self) -> dict[str, float]:
+        noises = {label: changes.relative_noise for label, changes in self.changes.items()}
+        return noises | {label: part.relative_noise for label, part in self.parts.items()}
+
+    @cached_property
+    def _weakest(self) -> dict[int, Agreement]:
+        """By sample, the agreement of whatever is worst over all samples."""
+        label = max(self._noises, key=self._noises.__getitem__, default="")
+        return {index: sample.agreement_of(label) for index, sample in self._by_kind.items()}
 
 
-def agreements_of(expected: Tensors, got: Tensors) -> dict[str, Agreement]:
-    """Compare one sample's outputs, by name."""
-    return {name: Agreement.between(want, got[name], top1=_are_scores(want)) for name, want in expected.items()}
-
-
-def _are_scores(array: Array) -> bool:
-    """Whether the last axis could rank classes: a batch of vectors, or rows of probabilities."""
-    if not is_float(array.dtype) or array.ndim < 2 or not array.size:
-        return False
-    return array.ndim == 2 or bool(array.min() >= 0 and np.allclose(array.sum(-1, dtype=np.float32), 1, atol=0.01))
+def _pooled(samples: Iterable[Mapping[str, _Sums]]) -> dict[str, _Sums]:
+    pooled: dict[str, _Sums] = {}
+    for sample in samples:
+        for name, sums in sample.items():
+            pooled[name] = pooled[name] + sums if name in pooled else sums
+    return pooled

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from lowcast.evaluate.branches import measure_each_branch
 from lowcast.evaluate.criteria import Criterion, Intact, MinCosine, MinMetric, MinSqnr
+from lowcast.evaluate.kinds.criteria import criteria_by_kind
 from lowcast.evaluate.score import Score
 from lowcast.evaluate.task_criteria import MaxDrop, MaxKl, MinAgreement, StaysOnTrack
 from lowcast.evaluate.verdict import Measurement, verdict_of
@@ -84,6 +85,8 @@ class Tolerance:
             criteria.append(MinSqnr(self.min_sqnr))
         if self.min_cosine is not None:
             criteria.append(MinCosine(self.min_cosine))
+        if self.noise is not None:
+            criteria += criteria_by_kind(self.noise)
         if self.min_metric is not None:
             criteria.append(MinMetric(self.min_metric))
         if self.min_agreement is not None:

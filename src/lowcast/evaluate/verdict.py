@@ -19,6 +19,8 @@ class Measurement:
     allowed: float = 0.0
     feared: float | None = None
     """What unseen samples may well show, if the criterion can tell. A search then leaves room for that."""
+    finding: str = ""
+    """A sentence for the user if it fails, where the headline's figures do not show why."""
 
     @classmethod
     def counting(cls, what: str, problems: Sized) -> "Measurement":
@@ -49,6 +51,11 @@ def verdict_of(measurements: Iterable[Measurement], margin: float = 1.0) -> Verd
     if not measurements or any(each.error is None for each in measurements):
         return "unverified"
     return "pass"
+
+
+def findings_of(measurements: Iterable[Measurement]) -> tuple[str, ...]:
+    """A sentence for each failure that names a part, a sample or a kind of output."""
+    return tuple(dict.fromkeys(each.finding for each in measurements if each.finding and each.fails()))
 
 
 def reasons_unverified(measurements: Iterable[Measurement]) -> list[str]:

@@ -12,11 +12,14 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from lowcast.evaluate.agreement import Agreement
 from lowcast.evaluate.branches import worst_noise
+from lowcast.evaluate.kinds.comparison import Comparison
+from lowcast.evaluate.kinds.rubric import Rubric
 from lowcast.evaluate.score import Score
 from lowcast.formats.arrays import Tensors
 from lowcast.formats.precisions import FULL
@@ -36,6 +39,11 @@ _MOST_BLOCKS = 16
 _FEWEST_NODES = 4  # in a block
 
 
+class _Call(NamedTuple):
+    sample: int
+    recorded: Tensors
+
+
 class Blocks:
     def __init__(
         self,
@@ -45,7 +53,10 @@ class Blocks:
         macs: Mapping[str, float],
         input_ranges: Mapping[str, Range],
         branches: Mapping[int, tuple[str, ...]],
+        rubric: Rubric | None = None,
     ) -> None:
+        self._rubric = rubric
+        """None if the answers that are judged are not simply the graph's outputs."""
         self._branches = branches
         self._input_ranges = input_ranges
         """For the tensors that enter a block without a range of their own in the plan."""
@@ -78,7 +89,7 @@ class Blocks:
     def noise(
         self, apply: Callable[[ir.Model, Plan], ir.Model], plan: Plan, nodes: Collection[str], samples: Sequence[int]
     ) -> float:
-        """Apply a plan that changes only `nodes`, and return noise over signal at the worst output and branch."""
+        """Apply a plan that changes only `nodes`, and return noise over signal at the worst part and branch."""
         blocks = {block for name in nodes for block in self._block_of.get(name, ())}
         if not blocks or not self._outputs:
             return 0.0
@@ -86,13 +97,13 @@ class Blocks:
         with self._editing:
             missing = [index for index in samples if index not in self._calls]
             self._calls |= zip(missing, map_concurrently(self._record, missing), strict=True)
-        calls = [call for index in samples for call in self._calls[index]]
-        branches = [self._branches.get(index, ()) for index in samples for _ in self._calls[index]]
+        calls = [_Call(index, tensors) for index in samples for tensors in self._calls[index]]
+        branches = {place: self._branches.get(call.sample, ()) for place, call in enumerate(calls)}
         try:
             with self._editing:
                 changed = self._open_changed(apply, plan, first, last)
-            agreements = map_concurrently(partial(self._compare, [changed, *self._runners[last + 1 :]]), calls)
-            return worst_noise(Score(dict(enumerate(agreements)), branches=dict(enumerate(branches))))
+            comparisons = map_concurrently(partial(self._compare, [changed, *self._runners[last + 1 :]]), calls)
+            return worst_noise(replace(Score.of(dict(enumerate(comparisons))), branches=branches))
         except RunError:  # rounding changed a shape or an index
             return math.inf
 
@@ -115,9 +126,12 @@ class Blocks:
         """For each call that the sample makes of the unchanged model, its inputs and all that crosses a cut."""
         return [_run_in_turn(self._runners, inputs) for inputs in self._workload.calls(index)]
 
-    def _compare(self, runners: Sequence[Runner], recorded: Tensors) -> dict[str, Agreement]:
-        tensors = _run_in_turn(runners, recorded)
-        return {name: Agreement.between(recorded[name], tensors[name]) for name in self._outputs}
+    def _compare(self, runners: Sequence[Runner], call: _Call) -> Comparison:
+        got = _run_in_turn(runners, call.recorded)
+        expected = {name: call.recorded[name] for name in self._outputs}
+        if self._rubric is None:
+            return Comparison.of_numbers({name: Agreement.between(want, got[name]) for name, want in expected.items()})
+        return self._rubric.compare(call.sample, expected, got)
 
     def _part(self, first: int, last: int) -> ir.Model:
         """The blocks from `first` to `last`, as one model that gives all that is read after them."""

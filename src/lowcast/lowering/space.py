@@ -13,6 +13,7 @@ from lowcast.lowering.draft import Draft
 from lowcast.plan import Choice, Plan, Range
 from lowcast.runtime.emulator import Emulator
 from lowcast.runtime.tasks import Lazy
+from lowcast.runtime.workload import SingleCall
 
 Widened = Mapping[str, Choice]
 """The nodes that have left their first option, each with the one that it takes: a precision or a compute type."""
@@ -24,7 +25,7 @@ class Group:
 
     nodes: tuple[str, ...]
     noise: float
-    """Noise over signal at the worst output, with only these nodes in their first option."""
+    """Noise over signal at the worst part of an output, with only these nodes in their first option."""
     cost: float
     """Of widening them."""
 
@@ -79,4 +80,5 @@ def blocks_of(
     """The draft's model in blocks. Nothing is cut or opened until a search asks, which takes an evaluator."""
     workload = None if evaluator is None else evaluator.shared_workload
     branches = {} if evaluator is None else evaluator.branches
-    return Lazy(Blocks, draft.model, emulator.for_tasks, workload, draft.macs, input_ranges or {}, branches)
+    rubric = evaluator.shared_rubric if evaluator and isinstance(evaluator.workload, SingleCall) else None
+    return Lazy(Blocks, draft.model, emulator.for_tasks, workload, draft.macs, input_ranges or {}, branches, rubric)

@@ -9,7 +9,9 @@ import onnx_ir as ir
 from lowcast.data.samples import Samples, made_up_sample
 from lowcast.data.signature import inputs_of
 from lowcast.evaluate.agreement import Agreement
-from lowcast.evaluate.score import Score, agreements_of
+from lowcast.evaluate.kinds.comparison import Comparison
+from lowcast.evaluate.kinds.rubric import compare_alone
+from lowcast.evaluate.score import Score
 from lowcast.extensions.batching.axes import Found, find_batch
 from lowcast.extensions.batching.follow import Opener, Trail
 from lowcast.extensions.batching.ports import GivenAxes, Ports
@@ -68,18 +70,16 @@ def rebatched(
         model = resized(found.source.model, ports, trail, size)
         candidates = {size: model, 3 if size == 2 else 2: open_model}
     notes = _notes(source, found, axes)
-    agreements: dict[int, Mapping[str, Agreement]] = {}
+    score = Score({})
     for count, candidate in progress.track(candidates.items(), "Checking row by row"):
         try:
             got = open_(candidate)(ports.first_rows(ports.batch_of(checked), count))
         except RunError as error:  # a repair held only for the samples that it was chosen on
-            agreements |= Score.of_failure([count]).samples
+            score |= Score.of_failure([count])
             notes.append(f"The result does not run at batch {count}. {error}")
         else:
-            agreements[count] = _compare_rows(expected, got, trail, ports.size, count)
-    return Resized(
-        model, Score(agreements), tuple(sorted(candidates)), tuple(trail.repairs), found.source.ifs, tuple(notes)
-    )
+            score |= Score.of({count: _compare_rows(expected, got, trail, ports.size, count)})
+    return Resized(model, score, tuple(sorted(candidates)), tuple(trail.repairs), found.source.ifs, tuple(notes))
 
 
 def with_fixed_sizes(
@@ -97,7 +97,8 @@ def with_fixed_sizes(
     except RunError as error:
         what = "made-up inputs" if real is None else "a sample"
         raise InputError(f"The model does not run on {what} of those sizes. {error}") from error
-    return Resized(folded.model, Score({0: agreements_of(expected, open_(folded.model)(sample))}), folded=folded.ifs)
+    score = Score.of({0: compare_alone(expected, open_(folded.model)(sample))})
+    return Resized(folded.model, score, folded=folded.ifs)
 
 
 def _name_for_batch(source: ir.Model, ports: Ports) -> str:
@@ -107,21 +108,21 @@ def _name_for_batch(source: ir.Model, ports: Ports) -> str:
     return edit.Names(taken).fresh("batch")
 
 
-def _compare_rows(expected: Sequence[Tensors], got: Tensors, trail: Trail, old: int, new: int) -> dict[str, Agreement]:
+def _compare_rows(expected: Sequence[Tensors], got: Tensors, trail: Trail, old: int, new: int) -> Comparison:
     """Compare the outputs for a batch of `new` rows with the source's for its batches of `old` rows."""
-    agreements = {}
+    wanted, found = {}, {}
     for name, layout in trail.layouts.items():
         if layout is None and name in trail.shape_outputs:  # it may rightly change with the batch
-            agreements[name] = Agreement()
+            wanted[name] = found[name] = got[name]
         elif layout is None:
-            agreements[name] = Agreement.between(expected[0][name], got[name])
+            wanted[name], found[name] = expected[0][name], got[name]
         elif got[name].size * old != expected[0][name].size * new:
-            agreements[name] = Agreement(wrong_shapes=1)
+            return Comparison.of_numbers({name: Agreement(wrong_shapes=1)})
         else:
             rows = [row for outputs in expected for row in layout.rows(outputs[name], old)]
-            wanted = np.concatenate([rows[row % len(rows)] for row in range(new)])
-            agreements[name] = Agreement.between(wanted, np.concatenate(layout.rows(got[name], new)))
-    return agreements
+            wanted[name] = np.concatenate([rows[row % len(rows)] for row in range(new)])
+            found[name] = np.concatenate(layout.rows(got[name], new))
+    return compare_alone(wanted, found)
 
 
 def _notes(source: ir.Model, found: Found, given: GivenAxes) -> list[str]:

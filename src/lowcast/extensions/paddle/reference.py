@@ -8,6 +8,7 @@ from lowcast.data.readers import read_tensors
 from lowcast.data.samples import Samples, made_up_sample
 from lowcast.data.writers import write_npz
 from lowcast.evaluate.evaluator import Evaluator, Metric, Reference
+from lowcast.evaluate.kinds.lineage import trace_outputs
 from lowcast.evaluate.score import Score
 from lowcast.evaluate.tolerance import FLOAT32_TOLERANCE, Tolerance
 from lowcast.extensions.paddle.export import Export
@@ -33,7 +34,8 @@ def reference_for(
 ) -> Reference:
     if samples is None:
         return Reference(None, notes=(_spot_check(export, backend),))
-    evaluator = Evaluator(SingleCall(samples), _run_paddle(export, samples), metric, executor)
+    lineage = trace_outputs(export.float32, backend, samples)
+    evaluator = Evaluator(SingleCall(samples), _run_paddle(export, samples), metric, executor, lineage)
     score = _score_export(export, evaluator, backend)
     note = f"The figures are against Paddle's own float32 output. {_judge(score)}"
     if tolerance.met_by(score):

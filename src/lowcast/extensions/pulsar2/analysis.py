@@ -14,7 +14,8 @@ import onnx_ir as ir
 
 from lowcast.data.signature import spell_shape
 from lowcast.evaluate.agreement import Agreement
-from lowcast.evaluate.score import Score, agreements_of
+from lowcast.evaluate.kinds.rubric import compare_alone
+from lowcast.evaluate.score import Score
 from lowcast.evaluate.tolerance import usual_tolerance
 from lowcast.extensions.pulsar2.schema import Compiler, Quant
 from lowcast.formats.arrays import Array, Tensors
@@ -213,7 +214,7 @@ def _points(model: ir.Model) -> list[_Point]:
 def fold_check(source: ir.Model, plan: Plan, emulator: Emulator, sample: Tensors) -> Check:
     """Do onnx_opt.model_check: the float model after every pass that precedes rounding, against the source."""
     want, got = (emulator.literal.open(each)(sample) for each in (source, prepare(source, plan)))
-    score = Score({0: agreements_of(want, got)})
+    score = Score.of({0: compare_alone(want, got)})
     # In a model that is quantised already, the least change can move a tie.
     tolerance = usual_tolerance(source)
     detail = f"Before rounding, the outputs have cosine {score.cosine:.6f} to the source's (asked: {tolerance})."

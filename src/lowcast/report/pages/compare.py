@@ -40,6 +40,7 @@ def compare_page(result: CompareResult) -> Page:
     where = _where(result)
     headline = f"{closeness(result)} on {count(result.samples, 'sample')} in {where} (asked: {result.tolerance})."
     brief: list[Block] = [
+        *result.failures,
         str(result.origin or ""),
         _speed(result),
         output_table(result.outputs),
@@ -63,7 +64,7 @@ def _where(result: CompareResult) -> str:
 def _in_full(result: CompareResult) -> Iterator[Block]:
     survey = result._survey
     origin = result.origin
-    yield Notes([str(origin or "")], "bad")
+    yield Notes([*result.failures, str(origin or "")], "bad")
     facts = [*accuracy_facts(result), Fact("Samples", f"{result.samples:,}", f"run in {_where(result)}")]
     facts += speed_facts(result.runtime)
     if origin is not None and origin.decisive:
@@ -107,7 +108,8 @@ def _checkpoints(result: CompareResult) -> Page:
         headline = f"The first bad checkpoint is '{result.first_bad}'; {good} (asked: {result.tolerance})."
     near = Table("Checkpoints", columns, rows[max(start - 3, 0) : start + 3])
     every = Table("Checkpoints", columns, rows, keys=[each.name for each in found], marked=set(bad))
-    views = Views([near, *result.notes], lambda: [Notes(result.notes, "second"), _checkpoint_chart(result), every])
+    said = [Notes(result.failures, "bad"), Notes(result.notes, "second")]
+    views = Views([*result.failures, near, *result.notes], lambda: [*said, _checkpoint_chart(result), every])
     return Page(result.verdict, headline, [views], "compare checkpoints")
 
 

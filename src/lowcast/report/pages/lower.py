@@ -43,6 +43,7 @@ def lowering(result: LowerResult) -> Views:
     """All but the verdict and the files written, for any page that holds a lowering."""
     macs = f"Multiply-adds: {shares(result.macs)}. " if result.macs else ""
     brief: list[Block] = [
+        *result.failures,
         f"{macs}Size: {result.size:.2f} of the source.",
         runtime_line(result.runtime),
         output_table(result.outputs, brief=8 if len(result.outputs) > 1 or result.verdict == "fail" else 0),
@@ -58,7 +59,7 @@ def lowering(result: LowerResult) -> Views:
 
 def _in_full(result: LowerResult) -> Iterator[Block]:
     survey = result._survey()
-    yield Notes([str(survey.origin or "")], "bad")
+    yield Notes([*result.failures, str(survey.origin or "")], "bad")
     yield Facts([*accuracy_facts(result), *_cost_facts(result), *speed_facts(result.runtime)])
     yield runtime_line(result.runtime)
     yield Notes([*result.notes, *survey.notes], "second")

@@ -33,7 +33,7 @@ def closeness(result: LowerResult | CompareResult) -> str:
         is_broken = result.cosine is not None and math.isnan(result.cosine)
         return "an output has NaN, infinity or another shape" if is_broken else "pure noise"
     if result.sqnr_db == math.inf:
-        phrase = "identical outputs"
+        phrase = "outputs that differ" if result.failures else "identical outputs"
     else:
         phrase = f"{db(result.sqnr_db)}, cosine {fixed(result.cosine)}"
     return phrase if result.metric is None else f"{phrase}, metric {result.metric:.6g}"

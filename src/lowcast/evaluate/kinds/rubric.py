@@ -1,0 +1,138 @@
+"""The rubric: what kind each output is, learnt once from the reference, and the comparison that follows from it.
+
+A comparison first puts selected rows into the reference's order. It then counts the changes among discrete values,
+takes those and the masks out, and measures the numbers that remain: as a whole, and in each segment and field.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from lowcast.data.spool import Spool
+from lowcast.evaluate.agreement import Agreement
+from lowcast.evaluate.kinds.clues import ClueStore
+from lowcast.evaluate.kinds.comparison import Comparison
+from lowcast.evaluate.kinds.discrete import Changes, count_changes, differs, gaps_to_labels, is_discrete
+from lowcast.evaluate.kinds.lineage import Clues, Lineage, Selected, Traced
+from lowcast.evaluate.kinds.numbers import Numbers, Seen
+from lowcast.evaluate.kinds.parts import PartAgreement
+from lowcast.evaluate.kinds.selections import Selection, match_rows, selection_among
+from lowcast.formats.arrays import Array, Tensors, is_numeric
+
+Answers = Spool | Sequence[Tensors]
+
+
+class Rubric:
+    def __init__(self, answers: Answers, labels: Sequence[str] = (), lineage: Lineage | None = None) -> None:
+        """Learn from the reference's answers, and from its graph if there is one. `labels` name the samples."""
+        lineage = lineage or Lineage()
+        self._labels = list(labels)
+        self._decided = lineage.decided
+        self._clues = ClueStore(lineage.samples)
+        shapes: dict[str, list[tuple[int, ...]]] = defaultdict(list)
+        discrete, numeric = set(lineage.discrete), set()
+        for answer in answers:
+            for name, array in answer.items():
+                shapes[name].append(array.shape)
+                if is_discrete(array.dtype) and name not in lineage.quantities:
+                    discrete.add(name)
+                elif is_numeric(array):
+                    numeric.add(name)
+        self._discrete = frozenset(discrete)
+        self._selections = self._find_selections(answers, shapes, lineage.selectors)
+        self._selected_axes = {name: axis for each in self._selections.values() for name, axis in each.axes.items()}
+        self._numbers = {
+            name: Numbers.learnt(name, partial(self._all_seen, answers, name), self._selected_axes.get(name))
+            for name in sorted(numeric - discrete)
+        }
+
+    def compare(self, index: int, expected: Tensors, got: Tensors) -> Comparison:
+        """Compare a candidate's outputs with the reference's, which are `expected` on the sample of that index."""
+        traced = self._clues[index]
+        got, changes = self._in_order(expected, got, traced)
+        outputs: dict[str, Agreement] = {}
+        parts: dict[str, PartAgreement] = {}
+        for name, want in expected.items():
+            found = self._compare_output(name, want, got[name], traced.clues_to(name, want))
+            outputs |= found.outputs
+            parts |= found.parts
+            changes |= found.changes
+        return Comparison(outputs, parts, changes, self._labels[index] if self._labels else "")
+
+    def _compare_output(self, name: str, want: Array, got: Array, clues: Clues) -> Comparison:
+        if want.shape == got.shape and name in self._discrete:
+            return Comparison({name: Agreement.between(want, got)}, {}, {name: self._changes(name, want, got, clues)})
+        if want.shape != got.shape or name not in self._numbers or not is_numeric(got):
+            return Comparison.of_numbers({name: Agreement.between(want, got)})
+        ids = _ids_among(want, clues)
+        if ids is None:
+            return self._numbers[name].compare(self._seen(name, want, clues), got)
+        found = self._numbers[name].compare(self._seen(name, want, clues), np.where(ids & np.isfinite(got), 0, got))
+        changes = {f"the ids of {name}": self._changes(name, want, got, clues, ids)}
+        return Comparison(found.outputs, found.parts, {**found.changes, **changes})
+
+    def _changes(self, name: str, want: Array, got: Array, clues: Clues, among: Array | None = None) -> Changes:
+        changed = differs(want, got)
+        gaps = clues.gaps if clues.scores is None else gaps_to_labels(clues.scores, got)
+        if among is not None:
+            changed, gaps = changed[among], None if gaps is None else gaps[among]
+        return count_changes(changed, may_tie=name in self._decided, gaps=gaps)
+
+    def _in_order(self, expected: Tensors, got: Tensors, traced: Traced) -> tuple[Tensors, dict[str, Changes]]:
+        """Return the candidate's outputs with each selection's rows in the reference's order, and the changes."""
+        got, changes = dict(got), {}
+        for node, selection in self._selections.items():
+            if not selection.axes.keys() <= expected.keys():
+                continue
+            ids = {name: self._ids(name, expected[name], traced) for name in selection.axes}
+            matched = match_rows(selection, expected, got, ids, traced.selectors.get(node, Selected()).ranks)
+            if matched is None:
+                continue
+            got |= matched.aligned
+            changes[f"the selection of {', '.join(selection.axes)}"] = matched.changes
+            for name in expected.keys() & selection.counts:
+                same_shape = expected[name].shape == got[name].shape
+                if same_shape and np.abs(got[name] - expected[name]).sum() <= matched.changes.changed:
+                    got[name] = expected[name]  # it has moved only as far as rows came or went
+        return got, changes
+
+    def _ids(self, name: str, want: Array, traced: Traced) -> Array:
+        ids = _ids_among(want, traced.clues_to(name, want))
+        return np.broadcast_to(name in self._discrete, want.shape) if ids is None else ids
+
+    def _seen(self, name: str, want: Array, clues: Clues) -> Seen:
+        ids = _ids_among(want, clues)
+        segments = {key: part for key, part in clues.segments.items() if part.axis != self._selected_axes.get(name)}
+        return Seen(want if ids is None else np.where(ids, 0, want), segments)
+
+    def _all_seen(self, answers: Answers, name: str) -> Iterator[Seen]:
+        for index in range(len(answers)):
+            array = answers.tensor(index, name) if isinstance(answers, Spool) else answers[index].get(name)
+            if array is not None:
+                yield self._seen(name, array, self._clues[index].clues_to(name, array))
+
+    def _find_selections(
+        self, answers: Answers, shapes: Mapping[str, list[tuple[int, ...]]], selectors: Mapping[str, str]
+    ) -> dict[str, Selection]:
+        selections = {}
+        for node in dict.fromkeys(selectors.values()):
+            following = {name: shapes[name] for name in shapes if selectors.get(name) == node}
+            selected = [self._clues[index].selectors.get(node, Selected()) for index in range(len(answers))]
+            selection = selection_among(following, [each.shape for each in selected], self._discrete)
+            if selection.axes:
+                selections[node] = selection
+        return selections
+
+
+def compare_alone(expected: Tensors, got: Tensors) -> Comparison:
+    """Compare two sets of tensors by what their values show, with no graph and no other sample at hand."""
+    return Rubric([expected]).compare(0, expected, got)
+
+
+def _ids_among(want: Array, clues: Clues) -> Array | None:
+    """Mark the ids in an output of floats, if it has any. Ids that were scaled to fractions are numbers again."""
+    if clues.ids is None or not np.array_equal(want[clues.ids], np.rint(want[clues.ids])):
+        return None
+    return clues.ids
