@@ -374,7 +374,7 @@ def test_refinement_is_dropped_where_it_helps_only_the_samples_it_was_chosen_on(
     assert refined >= plain
 
 
-@pytest.mark.parametrize(("precision", "kind"), [("fp32", "float16"), ("bf16", "bfloat16"), ("int4", "float32 x int4")])
+@pytest.mark.parametrize(("precision", "kind"), [("fp32", "float16"), ("bf16", "bfloat16"), ("int4", "float16 x int4")])
 def test_one_layer_of_a_plan_with_a_rest_can_be_given_another_precision(precision, kind):
     model, data = mlp(8, 32), samples(2, h0=(4, 32))
     plan = lowcast.lower(model, precision="int8", rest="fp16", data=data, widen=False, skip=STEPS).plan

@@ -50,6 +50,7 @@ def lower(
     min_cosine: float | None = None,
     metric: Metric | None = None,
     min_metric: float | None = None,
+    max_megabytes: float | None = None,
     widen: bool = True,
     plan: Plan | PathLike | None = None,
     keep_nodes: Collection[str] = (),
@@ -91,6 +92,7 @@ def lower(
         recipe=Recipe(calibration, frozenset(_listed(skip))),
         rest=rest,
         widen=widen,
+        max_megabytes=max_megabytes,
     )
     request = replace(request, lower_io=paddle.lowers_io(lower_io, has_halves=request.half_ladder is not None))
     shaping = pins, request.lower_io, node_compute_types, rest, calibration, skip, black_list, white_list

@@ -19,12 +19,13 @@ from lowcast.evaluate.reach import macs_per_call
 from lowcast.evaluate.rules import broken_rules
 from lowcast.evaluate.snapshot import Snapshot, mac_shares, snapshot_of
 from lowcast.evaluate.tolerance import Tolerance
-from lowcast.evaluate.verdict import Verdict, findings_of, reasons_unverified, verdict_of
+from lowcast.evaluate.verdict import Measurement, Verdict, findings_of, reasons_unverified, verdict_of
 from lowcast.formats.floats import FLOAT16, peak
 from lowcast.graph import walk
 from lowcast.graph.load import Loaded
-from lowcast.graph.save import checker_complaint
-from lowcast.graph.skeleton import skeleton, to_proto
+from lowcast.graph.save import checker_complaint, stored_bytes
+from lowcast.graph.skeleton import to_proto
+from lowcast.lowering.budget import MEGABYTE
 from lowcast.lowering.draft import CurvePoint, Draft, Sensitivity
 from lowcast.lowering.request import Request
 from lowcast.plan import Plan
@@ -94,6 +95,9 @@ def check_and_describe(draft: Draft, source: Loaded, request: Request, evaluator
         *reasons_unverified(measurements),
         *arithmetic_notes(emulator, model),
     ]
+    if (size := _measure_size(model, request)) is not None and size.fails():
+        measurements.append(size)
+        notes.append(f"The result takes {size.error:.4g} MB, which is more than the {size.allowed:g} MB allowed.")
     macs = draft.macs or macs_per_call(model, emulator.literal, evaluator)
     return LowerResult(
         verdict=verdict_of(measurements),
@@ -106,7 +110,7 @@ def check_and_describe(draft: Draft, source: Loaded, request: Request, evaluator
         samples=len(score.samples) if score else 0,
         held_back=draft.held_back,
         macs=mac_shares(model, macs),
-        size=_stored_bytes(model) / _stored_bytes(source.model),
+        size=stored_bytes(model) / stored_bytes(source.model),
         runtime=runtime_figures(draft, source.model, request, evaluator),
         plan=draft.plan,
         sensitivity=draft.sensitivity,
@@ -144,9 +148,11 @@ def _broken_rule_notes(model: ir.Model, target: Target) -> list[str]:
     ]
 
 
-def _stored_bytes(model: ir.Model) -> int:
-    proto, weights = skeleton(model)
-    return int(proto.ByteSize()) + sum(tensor.nbytes for tensor in weights.values())
+def _measure_size(model: ir.Model, request: Request) -> Measurement | None:
+    """A search keeps to the budget, but a replayed plan or what a runtime needs widened may not."""
+    if request.max_megabytes is None:
+        return None
+    return Measurement("megabytes", stored_bytes(model) / MEGABYTE, request.max_megabytes)
 
 
 def _overflow_notes(source: ir.Model, model: ir.Model) -> Iterator[str]:

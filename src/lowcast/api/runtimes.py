@@ -12,7 +12,7 @@ from lowcast.lowering.request import Request
 from lowcast.runtime.choose import choose_runtime
 from lowcast.support.errors import RunError
 from lowcast.support.files import PathLike
-from lowcast.targets import load_target
+from lowcast.targets import Target, load_target
 
 
 class _NoTarget(str):
@@ -41,9 +41,15 @@ def with_runtime(request: Request, *, target_given: bool) -> Request:
         return replace(request, why_no_runtime=f"Only the emulator checked this, and not {target.backend}. {error}")
     offered = all(name in target.precisions for name in (request.ladder, request.rest) if name)
     request = replace(request, runtime=Runtime(backend, may_refuse=not offered))
-    if target != request.target and offered and request.precision.is_quantised:
-        return replace(request, second_target=target)
-    return request
+    if target == request.target or not offered or not request.precision.is_quantised:
+        return request
+    request = request.for_target(_with_blocks_of(target, request.target))
+    return request if request.precision.is_weight_only else replace(request, second_target=target)
+
+
+def _with_blocks_of(source: Target, target: Target) -> Target:
+    """Return the target, storing weights in blocks as `source` does."""
+    return replace(target, quantisation=replace(target.quantisation, blocks=source.quantisation.blocks))
 
 
 def runtime_figures(

@@ -102,13 +102,14 @@ def _lower(parser: argparse.ArgumentParser) -> None:
     _compute_types(parser)
     _tolerance(parser)
     _scheduler(parser)
+    parser.add_argument("--max-megabytes", metavar="N", type=float, help="find the best model within this size")
     parser.add_argument("--no-widen", dest="widen", action="store_false", help="measure, but do not search")
     parser.add_argument("--plan", metavar="FILE", help="apply a saved plan instead of making one")
     parser.add_argument("--lower-io", action="store_true", help="give inputs and outputs the 16-bit type too")
     group = parser.add_argument_group("quantisation")
     group.add_argument("--rest", metavar="P", help="fp16 or bf16, for what is not quantised (default: float32)")
     group.add_argument("--calibration", metavar="M", help="mse (the default), minmax, percentile or kl")
-    steps = "leave out smoothing, feedback, bias-correction, refinement or splitting"
+    steps = "leave out smoothing, feedback, bias-correction, refinement, splitting, scale-search or refitting"
     group.add_argument("--skip", metavar="STEP", nargs="+", action="extend", help=steps)
     pins = parser.add_argument_group("pins", "Names may be globs. A pin on a node wins over one on its op type.")
     for verb, effect in (("keep", "leave in float32"), ("force", "lower whatever the risk")):

@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
+from lowcast.evaluate.block_rules import block_problems
 from lowcast.evaluate.kernels import kernel_problems
 from lowcast.evaluate.snapshot import float_nodes, float_results, state_of
 from lowcast.formats.arrays import Array, is_float
@@ -44,6 +45,7 @@ def broken_rules(model: ir.Model, target: Target) -> Iterator[tuple[ir.Node, str
             problems.append("it finds an unsigned scale and zero point at run time, and the target needs fixed ones")
         if is_quantiser(node) or is_dequantiser(node):
             problems += _qdq_problems(node, target)
+            problems += block_problems(node, scheme.blocks)
         elif has_qdq and op(node) in BILINEAR:
             problems += _layer_problems(node, target)
         if node in must_be_integer:

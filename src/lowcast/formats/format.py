@@ -75,6 +75,14 @@ class Format(Document):
         return self.is_quantised and self.bits <= 8
 
     @property
+    def noise(self) -> float:
+        """Roughly the energy of its rounding errors over that of bell-shaped values."""
+        if not self.is_integer:
+            return float(ml_dtypes.finfo(self.dtype).eps) ** 2 / 20  # type: ignore[no-untyped-call]
+        # The more values share a scale, the further out the largest lies. Each doubling costs about 1 dB.
+        return float(2 * 4.0 ** (self.reduced_range - self.bits) * (min(self.block or 256, 256) / 32) ** 0.3)
+
+    @property
     def as_float(self) -> FloatFormat:
         return FloatFormat.of(self.dtype)
 

@@ -38,6 +38,16 @@ class Precision(Document):
         return self.weights.is_quantised
 
     @property
+    def is_weight_only(self) -> bool:
+        """Whether its weights are quantised in blocks, and its activations stay in float."""
+        return bool(self.weights.block) and not self.activations.is_quantised
+
+    @property
+    def noise(self) -> float:
+        """Roughly what rounding adds to a node's result, as a share of its energy. Use it only in ratios."""
+        return self.weights.noise + self.activations.noise
+
+    @property
     def needs_calibration(self) -> bool:
         return self.activations.is_static
 
@@ -67,14 +77,20 @@ class Ladder:
 
     start: Precision
     wider: Mapping[str, Precision] = field(default_factory=dict)
-    """The rungs below float32, cheapest first. Each is used only on a target that offers its name."""
+    """The rungs below float32, cheapest first. Each is used only on a target that offers it."""
     min_sqnr: float | None = None
     min_cosine: float | None = None
     """The tolerance when the user gives none."""
+    narrower: Mapping[str, Precision] = field(default_factory=dict)
+    """The rungs below the start, smallest first. Only a budget of bytes sends a node there."""
 
 
 def _all_in(float_type: str) -> Precision:
     return Precision(Format(float_type), Format(float_type))
+
+
+def _in_blocks(integer_type: str, block: int) -> Precision:
+    return Precision(Format(integer_type, "block", block), Format("float32"))
 
 
 FULL = "fp32"
@@ -84,6 +100,10 @@ INT8_WEIGHTS = Format("int8", "channel")
 _INT8_ACTIVATIONS = Format("int8", "tensor", symmetric=False)
 _INT16_ACTIVATIONS = Format("int16", "tensor", symmetric=False)
 _INT8_DYNAMIC = Precision(INT8_WEIGHTS, Format("uint8", "tensor", symmetric=False, dynamic=True))
+
+_LONG_BLOCKS = {"int4-b128": _in_blocks("int4", 128), "int4-b64": _in_blocks("int4", 64)}
+INT8_BLOCKS = {"int8-b32": _in_blocks("int8", 32)}
+"""8-bit weights with float activations, as a rung for any ladder."""
 
 FP16 = Ladder(_all_in("float16"), min_sqnr=40)
 BF16 = Ladder(_all_in("bfloat16"), min_sqnr=22)  # three bits fewer than float16 is 18 dB
@@ -100,14 +120,14 @@ LADDERS = {
     "int8-dynamic": Ladder(_INT8_DYNAMIC, min_cosine=0.99),
     "int16": Ladder(Precision(Format("int16", "channel"), _INT16_ACTIVATIONS), min_sqnr=40),
     "fp8": Ladder(Precision(Format("float8_e4m3fn", "channel"), Format("float8_e4m3fn", "tensor")), min_cosine=0.99),
-    "int4": Ladder(Precision(Format("int4", "block", block=32), Format("float32")), min_cosine=0.99),
+    "int4": Ladder(_in_blocks("int4", 32), wider=INT8_BLOCKS, min_cosine=0.99, narrower=_LONG_BLOCKS),
 }
 
 
 def precisions_within(ladder: str) -> dict[str, Precision]:
     """What each name means in a plan for this ladder. Its own rungs win, so in an int8 plan int16 has int8 weights."""
     starts = {name: each.start for name, each in LADDERS.items()}
-    return {FULL: FULL_PRECISION, **starts, **LADDERS[ladder].wider}
+    return {FULL: FULL_PRECISION, **starts, **_LONG_BLOCKS, **INT8_BLOCKS, **LADDERS[ladder].wider}
 
 
 def half_ladders() -> dict[str, Ladder]:

@@ -26,6 +26,13 @@ def checker_complaint(model: ir.Model) -> str | None:
     return None
 
 
+def stored_bytes(model: ir.Model) -> int:
+    """Return how many bytes `save` writes for the model, or a few more."""
+    proto, weights = skeleton(model)
+    padding = _ALIGNMENT * len(walk.constants(model.graph)) if wide_bytes(model) > INLINE_LIMIT else 0
+    return int(proto.ByteSize()) + sum(tensor.nbytes for tensor in weights.values()) + padding
+
+
 def data_path(path: Path) -> Path:
     """Return the path of the file that holds the weights of a large model saved at `path`."""
     return path.with_name(path.name + ".data")

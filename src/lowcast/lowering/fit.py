@@ -8,6 +8,7 @@ from lowcast.evaluate.agreement import decibels
 from lowcast.evaluate.evaluator import Evaluator
 from lowcast.evaluate.score import Score
 from lowcast.evaluate.tolerance import Tolerance
+from lowcast.lowering.budget import best_within_budget
 from lowcast.lowering.draft import CurvePoint, Draft, Sensitivity
 from lowcast.lowering.last_word import Runtime, RuntimeCheck, probes_for
 from lowcast.lowering.mend import search_in_runtime, widen_until_it_runs
@@ -50,6 +51,9 @@ def fit(build_space: SpaceBuilder, draft: Draft, request: Request, evaluator: Ev
     split = Split.of(evaluator)
     tolerance = request.tolerance
     space = build_space(draft, request, evaluator, split.tuning)
+    if request.max_megabytes is not None and space.purpose == "required":
+        space, found = best_within_budget(space, request, evaluator, Goal(tolerance, split.tuning))
+        return _verified(space, Trials(space, request.emulator, evaluator), found, split, request, evaluator)
     trials = Trials(space, request.emulator, evaluator)
     # Where an earlier step has missed the tolerance, widening what this one lowers cannot mend that.
     in_reach = draft.score is None or tolerance.met_by(draft.score) or space.purpose == "optional"

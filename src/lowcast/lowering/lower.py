@@ -13,6 +13,7 @@ from lowcast.lowering.request import Request
 from lowcast.lowering.spaces.compute import compute_type_space, has_compute_choices, with_chosen_compute_types
 from lowcast.lowering.spaces.half import half_space
 from lowcast.lowering.spaces.quantised import quantised_space
+from lowcast.lowering.spaces.weights import weights_space
 from lowcast.passes.apply import apply
 from lowcast.plan import Plan, with_formats
 from lowcast.runtime.tasks import Lazy
@@ -43,7 +44,9 @@ def _lower_for_target(source: ir.Model, request: Request, evaluator: Evaluator |
         request = replace(request, emulator=request.emulator.most_exact)
     draft = first_draft(source, request, evaluator)
     request = replace(request, pins=request.pins.after_fusing(draft.plan))
-    if request.precision.is_quantised:
+    if request.precision.is_weight_only:
+        draft = fit(weights_space, draft, request, evaluator)
+    elif request.precision.is_quantised:
         draft = fit(quantised_space, draft, request, evaluator)
     if request.half_ladder is not None:
         draft = fit(half_space, draft, request, evaluator)

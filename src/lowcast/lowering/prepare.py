@@ -68,7 +68,7 @@ def _outline(source: ir.Model, request: Request) -> Plan:
     )
     plan = with_weight_forms(plan, model, request)
     if request.precision.is_quantised:
-        plan = replace(plan, scheme=request.target.quantisation, masks=_softer_masks(flow, FLOAT16))
+        plan = replace(plan, scheme=request.scheme, masks=_softer_masks(flow, FLOAT16))
     else:
         plan = replace(plan, masks=_softer_masks(flow, request.precision.activations.as_float))
     return replace(plan, opset=choose_opset(model, plan, request))

@@ -1,5 +1,6 @@
 """What a front end asks of a lowering."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,9 +12,10 @@ from lowcast.lowering.pins import Pins
 from lowcast.runtime.emulator import Emulator
 from lowcast.support.errors import InputError, did_you_mean
 from lowcast.targets import Target
+from lowcast.targets.scheme import Scheme
 
 CALIBRATION_METHODS = ("mse", "minmax", "percentile", "kl")
-STEPS = ("smoothing", "feedback", "bias-correction", "refinement", "splitting")
+STEPS = ("smoothing", "feedback", "bias-correction", "refinement", "splitting", "scale-search", "refitting")
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Request:
     lower_io: bool = False
     widen: bool = True
     """Whether to search. If not, the first plan is only measured."""
+    max_megabytes: float | None = None
+    """With a budget, the search looks for the best plan within it, and not for the cheapest that passes."""
     runtime: Runtime | None = None
     """The real backend in which the result must pass too."""
     why_no_runtime: str = ""
@@ -63,6 +67,12 @@ class Request:
         return self.emulator.target
 
     @property
+    def scheme(self) -> Scheme:
+        """How the model is to be quantised. Among 16-bit floats, scales are stored in those and not in bytes."""
+        scheme = self.target.quantisation
+        return replace(scheme, blocks=replace(scheme.blocks, byte_scales=False)) if self.rest else scheme
+
+    @property
     def precision(self) -> Precision:
         """The precision that every node starts in."""
         return self.target.quantisation.adapt(LADDERS[self.ladder].start)
@@ -74,8 +84,11 @@ class Request:
 
     def for_second_target(self) -> "Request":
         assert self.second_target is not None
-        resolver = self.emulator.resolver and replace(self.emulator.resolver, target=self.second_target)
-        return replace(self, emulator=Emulator(self.second_target, resolver), second_target=None)
+        return replace(self.for_target(self.second_target), second_target=None)
+
+    def for_target(self, target: Target) -> "Request":
+        resolver = self.emulator.resolver and replace(self.emulator.resolver, target=target)
+        return replace(self, emulator=Emulator(target, resolver))
 
 
 def check_request(request: Request) -> None:
@@ -92,6 +105,8 @@ def check_request(request: Request) -> None:
         if not halves:
             raise InputError(f"The target {target.name} has no 16-bit floats for --rest. Leave it out.")
         _check_word("--rest", request.rest, halves)
+    if request.max_megabytes is not None and not 0 < request.max_megabytes < math.inf:
+        raise InputError(f"--max-megabytes must be a size above 0, not {request.max_megabytes:g}.")
     for step in sorted(recipe.skipped):
         _check_word("--skip", step, STEPS)
     if recipe.calibration is not None:

@@ -76,7 +76,7 @@ def search(space: Space, trials: Trials, goal: Goal) -> Found:
         return Found({}, space.groups)
     if not space.costs:
         return Found({}, (), reached=False)
-    groups = _measure_groups(space, trials, start)
+    groups = measure_groups(space, trials, start)
     top = space.rungs - 1
     # The margin is given up before the last resort is taken.
     ceilings = (top - 1, top) if space.last_resort else (top,)
@@ -104,7 +104,8 @@ def _passes(trials: Trials, goal: Goal, start: Score, margin: float, widened: Wi
     return goal.met_by(trials.score(widened, goal.samples), margin)
 
 
-def _measure_groups(space: Space, trials: Trials, start: Score) -> list[Group]:
+def measure_groups(space: Space, trials: Trials, start: Score) -> list[Group]:
+    """Measure the sensitivity of the nodes, on the samples where the plan that scored `start` is worst."""
     samples = start.telling_samples(_SCAN_SAMPLES)
     scanner = RuntimeScanner(space, trials, samples) if trials.in_runtime else Scanner(space, trials.executor, samples)
     effort = _FINE_SCAN if sum(space.draft.macs.values()) < _LIGHT_MACS else _COARSE_SCAN

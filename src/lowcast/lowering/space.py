@@ -59,6 +59,10 @@ class Space:
     """Whether a default session on the CPU must be able to run the result, if no other runtime checks it."""
     cheap_to_rebuild: bool = False
     """Whether it is built again when more samples are taken in."""
+    measure_groups: Callable[[], Sequence[Group]] | None = None
+    """Measures the sensitivity of every node, if the space has a way of its own."""
+    fitted_for: "Callable[[Widened], Space] | None" = None
+    """Returns the space with its weights fitted to the given choices, if fitting has waited for those."""
 
     @property
     def rungs(self) -> int:

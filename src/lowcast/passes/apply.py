@@ -21,6 +21,7 @@ from lowcast.graph.tensors import dtype_of
 from lowcast.graph.walk import name_of
 from lowcast.passes.adopt import adopt
 from lowcast.passes.batchnorm import can_fold, fold_batch_norms
+from lowcast.passes.block_scales import narrow_block_scales
 from lowcast.passes.casts import lower_types
 from lowcast.passes.compute_types import set_compute_types
 from lowcast.passes.dimensions import rename_dimensions
@@ -175,6 +176,8 @@ def _casting_passes(model: ir.Model, plan: Plan, quantised: Collection[str]) -> 
     io_format = named_precisions(plan)[_float_default(plan)].activations
     for half, names in by_format.items():
         lower_types(model, names, half.as_float, lower_io=half_part(plan).lower_io and half == io_format)
+    if any(each.is_weight_only for each in map(named_precisions(plan).get, names_in_use(plan)) if each):
+        narrow_block_scales(model)
     yield "lower_types"
 
 
@@ -185,24 +188,32 @@ def _float_default(plan: Plan) -> str:
     return FULL if plan.rest is None else plan.rest.precision
 
 
-def _listed_precision(plan: Plan, node: str, quantised: Collection[str]) -> str | None:
+def float32_precisions(plan: Plan) -> set[str]:
+    """The names of the precisions whose nodes compute in float32, unless the plan's `rest` gives them 16 bits."""
+    known = named_precisions(plan)
+    in_blocks = {name for name, each in known.items() if each.is_weight_only and not each.activations.is_half}
+    return {FULL, *in_blocks}
+
+
+def _listed_precision(plan: Plan, node: str, quantised: Collection[str], in_float32: Collection[str]) -> str | None:
     """The precision that the plan gives to this very node, or None if it takes the default for floats."""
-    if node in quantised:
+    if node in quantised and (plan.rest is None or plan.precision_of(node) not in in_float32):
         return plan.precision_of(node)
     choice = plan.nodes.get(node)
-    if plan.rest is not None and (choice is None or choice.precision == FULL):
+    if plan.rest is not None and (choice is None or choice.precision in in_float32):
         choice = plan.rest.nodes.get(node)
     return None if choice is None else choice.precision
 
 
 def _nodes_by_half_format(model: ir.Model, plan: Plan, quantised: Collection[str]) -> dict[Format, set[str]]:
     known, default, opset = named_precisions(plan), _float_default(plan), opset_of(model)
+    in_float32 = float32_precisions(plan)
     found: defaultdict[Format, set[str]] = defaultdict(set)
     if known[default].activations.is_half:
         found[known[default].activations] = set()  # inputs and outputs may take it even if no node does
     for node in walk.nodes(model.graph):
         name = name_of(node)
-        listed = _listed_precision(plan, name, quantised)
+        listed = _listed_precision(plan, name, quantised, in_float32)
         precision = listed or default
         activations = known[precision].activations
         if not activations.is_half:

@@ -1,6 +1,6 @@
 """The grid that each activation and each weight has under a plan."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -13,8 +13,9 @@ from lowcast.graph.layers import Layer
 from lowcast.graph.qdq import inherited_grids
 from lowcast.graph.walk import array_of, name_of
 from lowcast.passes.placement import Placement
-from lowcast.plan import Plan, Range, Weights
+from lowcast.plan import Plan, Range, Weights, named_precisions
 from lowcast.support.errors import InputError
+from lowcast.targets.blocks import BlockScheme
 from lowcast.targets.scheme import Scheme
 
 _HEADROOM = 2.0  # over the extremes that were seen; a wide grid can spare a bit
@@ -66,10 +67,25 @@ class StoredWeights:
 
 
 def weight_format(layer: Layer, wanted: Format, scheme: Scheme) -> Format:
-    """The format that the layer's weights get. With too few inputs for one block, that is int8 by channel."""
-    if wanted.block > layer.weight.shape[1 - layer.output_axis]:
-        return scheme.adapt_weights(INT8_WEIGHTS)
-    return wanted
+    """The format that the layer's weights get. Where the target cannot take them in blocks, it is int8 by channel."""
+    if not wanted.block:
+        return wanted
+    takes_op = layer.weight.ndim == 2 or scheme.blocks.convolutions
+    if takes_op and fits_blocks(layer.weight.shape[1 - layer.output_axis], wanted, scheme.blocks):
+        return wanted
+    return scheme.adapt_weights(INT8_WEIGHTS)
+
+
+def fits_blocks(inputs: int, weights: Format, scheme: BlockScheme) -> bool:
+    """Whether that many inputs fill one block at least, and leave no short one that the target would refuse."""
+    return inputs >= weights.block and (scheme.short_blocks or inputs % weights.block == 0)
+
+
+def fitted_for(plan: Plan, node: str, weights: Format) -> Weights | None:
+    """Return the node's weights from the plan, if they were rounded for this format. In another they are of no use."""
+    entry = plan.weights.get(node)
+    rounded_for = entry and named_precisions(plan).get(entry.precision or plan.precision)
+    return entry if rounded_for and rounded_for.weights == weights else None
 
 
 def stored_weights(layer: Layer, weights: Format, fitted: Weights | None) -> StoredWeights:
@@ -77,8 +93,10 @@ def stored_weights(layer: Layer, weights: Format, fitted: Weights | None) -> Sto
     grid = weights.grid_for_weights(layer.weight, layer.output_axis, 1 - layer.output_axis)
     if fitted is None:
         values = weights.nearest(layer.weight / grid.spread(grid.scale, layer.weight.shape))
-    elif fitted.values.shape == layer.weight.shape:
+    elif fitted.values.shape == layer.weight.shape and not fitted.scales.size:
         values = fitted.values
+    elif fitted.values.shape == layer.weight.shape and fitted.scales.shape == grid.scale.shape:
+        values, grid = fitted.values, replace(grid, scale=fitted.scales.astype(np.float32))
     else:
         raise InputError(f"The plan's weights for '{layer.node.name}' have another shape. Was it made for this model?")
     return StoredWeights(values.astype(grid.dtype, copy=False), grid, weights)

@@ -21,7 +21,8 @@ from lowcast.graph.schemas import first_opset_taking
 from lowcast.graph.walk import array_of, name_of
 from lowcast.graph.weights_only import weight_inputs
 from lowcast.passes.dynamic import quantise_inputs_at_run_time
-from lowcast.passes.grids import ActivationGrids, StoredWeights, stored_table, stored_weights, weight_format
+from lowcast.passes.grids import ActivationGrids, StoredWeights, fitted_for, stored_table, stored_weights, weight_format
+from lowcast.passes.pack import pack
 from lowcast.passes.placement import Placement, is_quantised_already, place, quantisable_nodes
 from lowcast.passes.shared_grids import SharedGrids, shared_grids
 from lowcast.plan import Plan, Weights, default_precision, named_precisions, names_in_use
@@ -64,12 +65,11 @@ def placement_of(model: ir.Model, plan: Plan) -> Placement:
 
 def quantise(model: ir.Model, plan: Plan) -> None:
     editor = edit.Editor(model)
-    default = default_precision(plan)
-    # The plan's weights were rounded for its own precision, and are of no use in another format.
+    pack(editor, quantised_nodes(model, plan), plan)
     fitted = {
-        node: plan.weights[name_of(node)]
+        node: entry
         for node, precision in quantised_nodes(model, plan).items()
-        if node.name in plan.weights and precision.weights == default.weights
+        if (entry := fitted_for(plan, name_of(node), precision.weights)) is not None
     }
     shared = SharedGrids()
     if plan.shares_weights:

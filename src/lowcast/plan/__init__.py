@@ -6,6 +6,8 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Annotated, Any, Literal
 
+import numpy as np
+
 from lowcast.formats.arrays import Array
 from lowcast.formats.floats import FLOAT32
 from lowcast.formats.precisions import FULL, LADDERS, Precision, precisions_within
@@ -106,11 +108,15 @@ class Smoothing(Document):
 
 @dataclass(frozen=True, eq=False)
 class Weights(Document):
-    """A layer's weights as they were rounded for the plan's own precision, and the correction to its bias."""
+    """A layer's weights as they were rounded for one precision, and the correction to its bias."""
 
     values: Array
     correction: Array
     reason: str = ""
+    scales: Array = field(default_factory=lambda: np.zeros(0, np.float32))
+    """Of weights in blocks. If there are none, the scales are those that just cover the source's weights."""
+    precision: Annotated[str, AnyCase] = ""
+    """What they were rounded for, if that is not the plan's own precision."""
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,11 @@ from lowcast.data.writers import write_npz
 from lowcast.formats.arrays import Tensors
 from lowcast.formats.floats import FLOAT32
 from lowcast.formats.precisions import LADDERS, Precision, half_ladders
-from lowcast.plan import TABLES, Plan, Range, built_in_precisions, named_precisions, names_in_use, with_formats
+from lowcast.plan import TABLES, Plan, Range, Weights, built_in_precisions, named_precisions, names_in_use, with_formats
 from lowcast.support.documents import bind, with_known_keys
 from lowcast.support.errors import InputError, did_you_mean
 from lowcast.support.files import as_written, read_json, together, write_text
+from lowcast.targets.blocks import BlockScheme
 from lowcast.targets.scheme import meanings_of
 
 VERSION = 2
@@ -51,6 +52,8 @@ def as_document(plan: Plan) -> dict[str, Any]:
     for table in TABLES:
         document[table] = {name: _without_arrays(entry) for name, entry in getattr(plan, table).items()}
     document["scheme"] = asdict(plan.scheme)
+    if plan.scheme.blocks == BlockScheme():
+        del document["scheme"]["blocks"]
     document["rest"] = None if plan.rest is None else as_document(plan.rest)
     document |= {key: list(value) for key, value in document.items() if isinstance(value, tuple)}
     document = {key: value for key, value in document.items() if value or key not in _ONLY_IF_USED}
@@ -65,7 +68,7 @@ def save_plan(plan: Plan, path: Path) -> None:
         for table in TABLES
         for name, entry in getattr(plan, table).items()
         for field, array in vars(entry).items()
-        if isinstance(array, np.ndarray)
+        if isinstance(array, np.ndarray) and (array.size or field != "scales")
     }
     document = as_document(plan)
     with together():
@@ -89,6 +92,8 @@ def _without_arrays(entry: Any) -> dict[str, Any]:
     plain = {field: value for field, value in vars(entry).items() if not isinstance(value, np.ndarray)}
     if isinstance(entry, Range) and not entry.split:  # version 1 has no such field
         del plain["split"]
+    if isinstance(entry, Weights) and not entry.precision:
+        del plain["precision"]
     return {field: list(value) if isinstance(value, tuple) else value for field, value in plain.items()}
 
 
@@ -130,7 +135,7 @@ def _own_formats(plan: Plan) -> dict[str, Precision]:
     formats = {name.strip().lower(): precision for name, precision in plan.formats.items()}
     built_in = built_in_precisions(plan)
     for name in formats.keys() & built_in.keys():
-        if formats[name] not in meanings_of(name):
+        if formats[name] not in meanings_of(name, plan.scheme.blocks):
             raise ValueError(f"'formats' changes the built-in precision '{name}'. Give your formats another name.")
     return {name: precision for name, precision in formats.items() if name not in built_in}
 

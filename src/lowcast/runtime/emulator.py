@@ -22,6 +22,7 @@ from lowcast.graph.tensors import converted, is_large
 from lowcast.passes.draws import with_fixed_draws
 from lowcast.passes.tidy import drop_idle_casts
 from lowcast.passes.widen import HALVES, widen_attributes
+from lowcast.runtime.arithmetic.blocks import with_rounded_inputs
 from lowcast.runtime.arithmetic.no_float32 import with_float32_rounded
 from lowcast.runtime.arithmetic.rewrite import compute_types_of, with_arithmetic
 from lowcast.runtime.arithmetic.unsigned import make_weights_unsigned
@@ -76,7 +77,8 @@ class Emulator:
     def spelled_out(self, model: ir.Model) -> ir.Model:
         """A model that computes in the literal emulator as this one does here."""
         if self.resolver is None:
-            return model
+            return with_rounded_inputs(model, None)
+        model = with_rounded_inputs(model, self.target.quantisation)
         if self.target.float32_is_float16:
             model = with_float32_rounded(model)
         return with_arithmetic(model, self.resolver)

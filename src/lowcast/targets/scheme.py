@@ -1,11 +1,12 @@
 """How a target wants a model quantised. generic.toml explains each field."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Literal, get_args
 
 from lowcast.formats.format import Format
 from lowcast.formats.precisions import LADDERS, Precision, precisions_within
 from lowcast.support.documents import AnyCase, Document
+from lowcast.targets.blocks import BlockScheme
 
 _ActivationType = Literal["int8", "uint8"]
 _WeightBits = Literal[7, 8]
@@ -19,6 +20,7 @@ class Scheme(Document):
     weight_bits: _WeightBits = 8
     integer_bias: bool = True
     gather_integers: bool = True
+    blocks: BlockScheme = field(default_factory=BlockScheme)
 
     @property
     def has_floats(self) -> bool:
@@ -38,18 +40,21 @@ class Scheme(Document):
         return replace(precision, weights=self.adapt_weights(precision.weights), activations=activations)
 
     def adapt_weights(self, weights: Format) -> Format:
+        if weights.block:
+            return self.blocks.adapt(weights)
         if self.weight_bits == 7 and weights.type == "int8":
             return replace(weights, reduced_range=True)
         return weights
 
 
-def meanings_of(name: str) -> set[Precision]:
-    """Every precision that a built-in name can stand for, in any ladder and under any scheme."""
+def meanings_of(name: str, blocks: BlockScheme) -> set[Precision]:
+    """Every precision that a built-in name can stand for, in any ladder and under any scheme with such blocks."""
     schemes = [
-        Scheme(activations=activations, symmetric=symmetric, weight_bits=bits)
+        Scheme(activations=activations, symmetric=symmetric, weight_bits=bits, blocks=each)
         for activations in get_args(_ActivationType)
         for symmetric in (False, True)
         for bits in get_args(_WeightBits)
+        for each in (blocks, BlockScheme())
     ]
     plain = [within[name] for within in map(precisions_within, LADDERS) if name in within]
     return {scheme.adapt(precision) for scheme in schemes for precision in plain}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from lowcast.formats.precisions import FULL, LADDERS
+from lowcast.formats.precisions import FULL, LADDERS, Precision
 from lowcast.support.documents import Document, WholeNumber
 from lowcast.targets.caveats import Caveats
 from lowcast.targets.compute import BUILT_IN, ComputeType, Support
@@ -56,7 +56,11 @@ class Target(Document):
     def takes_opset(self, opset: int) -> bool:
         return not self.max_opset or opset <= self.max_opset
 
+    def offers(self, name: str, rung: Precision) -> bool:
+        """Whether a node may take this rung of a ladder. For weights in blocks, the width and the size decide."""
+        return self.quantisation.blocks.offers(rung.weights) if rung.is_weight_only else name in self.precisions
+
     def rungs(self, ladder: str) -> tuple[str, ...]:
         """The precisions that a node may take here under `--precision ladder`, cheapest first."""
-        offered = [name for name in LADDERS[ladder].wider if name in self.precisions]
+        offered = [name for name, rung in LADDERS[ladder].wider.items() if self.offers(name, rung)]
         return (ladder, *offered, FULL)

@@ -1,6 +1,6 @@
 """The space of 16-bit floats. Rules first protect what is at risk; every other node may be 16 bits or float32."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -24,7 +24,7 @@ from lowcast.lowering.rules.borders import Borders, is_neutral
 from lowcast.lowering.rules.overflow import Magnitudes
 from lowcast.lowering.rules.structure import structural_risks
 from lowcast.lowering.space import Space, Widened, blocks_of
-from lowcast.passes.apply import with_half_floats
+from lowcast.passes.apply import float32_precisions, with_half_floats
 from lowcast.plan import Choice, Plan, Rescale, half_part
 from lowcast.runtime.emulator import Emulator
 from lowcast.runtime.profile import Profile, Profiler
@@ -49,9 +49,10 @@ def half_space(draft: Draft, request: Request, evaluator: Evaluator | None, samp
     tuning_macs = {node: total / profile.calls for node, total in profile.macs.items()}
     draft = replace(draft, macs=draft.macs or tuning_macs)
 
-    quantised = draft.quantised - draft.plan.kept
+    in_float32 = float32_precisions(draft.plan)
+    quantised = {name for name in draft.quantised if draft.plan.precision_of(name) not in in_float32}
     floats = [node for node in flow.nodes if _touches_floats(node) and node.name not in quantised]
-    kept = _unable_or_pinned(floats, half, opset_of(model), request, pins)
+    kept = _unable_or_pinned(floats, half, opset_of(model), request, pins, draft.quantised)
     forced = {node for node in floats if node.name in pins.forced and node not in kept}
     at_risk, rescales = _protect(flow, profile, half, set(floats) - forced)
     kept = at_risk | kept
@@ -123,15 +124,19 @@ def _profile(model: Lazy[ir.Model], emulator: Emulator, evaluator: Evaluator, sa
 
 
 def _unable_or_pinned(
-    floats: list[ir.Node], half: FloatFormat, opset: int, request: Request, pins: Pins
+    floats: list[ir.Node], half: FloatFormat, opset: int, request: Request, pins: Pins, ours: Collection[str]
 ) -> dict[ir.Node, str]:
-    """The nodes that cannot take the format, or that the user keeps in float32, each with the reason."""
+    """The nodes that cannot take the format, or that the user keeps in float32, each with the reason.
+
+    `ours` are the nodes that this lowering has quantised.
+    """
     kept, pinned = {}, pins.kept
     for node in floats:
         obstacle = why_not(node, dtype_of(half), opset)
         if obstacle is None and not request.target.has_kernel(op(node), opset, dtype_of(half)):
             obstacle = f"the target has no 16-bit {node.op_type}"
-        if obstacle is None and request.rest and is_heavy(node) and dequantiser_behind(walk.operand(node, 1)):
+        came_quantised = node.name not in ours and is_heavy(node) and dequantiser_behind(walk.operand(node, 1))
+        if obstacle is None and request.rest and came_quantised:
             obstacle = "the model came with it quantised"
         if obstacle is None and scales_integer_sums(node):
             obstacle = "it is part of an integer kernel"

@@ -28,6 +28,7 @@ from lowcast.lowering.space import Space, blocks_of, plan_with_precisions
 from lowcast.passes.apply import with_quantisation
 from lowcast.passes.dynamic import can_be_dynamic
 from lowcast.passes.grids import ActivationGrids
+from lowcast.passes.pack import matrices_in_blocks
 from lowcast.passes.placement import came_quantised, quantisable_nodes
 from lowcast.passes.quantise import placement_of, quantised_nodes
 from lowcast.plan import Choice, Plan, Range, named_precisions
@@ -45,7 +46,7 @@ def quantised_space(draft: Draft, request: Request, evaluator: Evaluator | None,
         unseen = Choice(FULL, "there is no data to calibrate it on")
     else:
         unseen = Choice(FULL, "no sample reaches it, or its input changes shape within a loop")
-        draft = calibrate(draft, request.recipe, emulator, evaluator, samples)
+        draft = _calibrated(draft, request, evaluator, samples)
     model = draft.model.value
     draft = _choosing(draft, dict.fromkeys(_uncalibrated(model, draft.plan), unseen))
     quantised = quantised_nodes(model, draft.plan)
@@ -88,6 +89,15 @@ def _options(node: ir.Node, rungs: tuple[str, ...], plan: Plan) -> tuple[str, ..
 def _stores_only(node: ir.Node, scheme: Scheme) -> bool:
     """Whether quantising the node changes how its weights are stored, and nothing else."""
     return scheme.has_floats and (is_table(node) or bool(weight_inputs(node)))
+
+
+def _calibrated(draft: Draft, request: Request, evaluator: Evaluator, samples: Sequence[int]) -> Draft:
+    """Calibrate all but the matrices in blocks, which have no ranges and are fitted by `spaces/weights.py`."""
+    model, plan = draft.model.value, draft.plan
+    matrices = matrices_in_blocks(model.graph, quantised_nodes(model, plan), plan.scheme.blocks)
+    others = _choosing(draft, {name_of(node): Choice(FULL) for matrix in matrices for node in matrix.readers})
+    draft = calibrate(others, request.recipe, request.emulator.literal, evaluator, samples)
+    return replace(draft, plan=replace(draft.plan, nodes=plan.nodes))
 
 
 def _choosing(draft: Draft, choices: dict[str, Choice]) -> Draft:

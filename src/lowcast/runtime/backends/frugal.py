@@ -16,7 +16,10 @@ from lowcast.runtime.backends.portable import feeder, with_portable_io
 
 
 def frugal_session(model: ir.Model, configure: Callable[[Any], None] | None = None) -> Runner:
-    """Feeds the weights with every sample, so it holds no copy of them, and runs matrix ops a little slower."""
+    """Feeds the weights with every sample, so it holds no copy of them, and runs matrix ops a little slower.
+
+    A sample may hold other contents for a weight, under the weight's name.
+    """
     model, weights = with_portable_io(model).clone(), {}
     inputs_of = feeder(model)
     for value in walk.constants(model.graph):
@@ -38,7 +41,8 @@ def frugal_session(model: ir.Model, configure: Callable[[Any], None] | None = No
     turn = threading.Lock()  # runs side by side would each hold their own activations and widened weights
 
     def run(sample: Tensors) -> Tensors:
+        current = {name: sample.get(name, array) for name, array in weights.items()}
         with turn:
-            return session({**inputs_of(sample), **weights})
+            return session({**inputs_of(sample), **current})
 
     return run

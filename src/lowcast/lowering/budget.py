@@ -1,0 +1,200 @@
+"""The search under a budget: find the most exact options in a space that keep the model's file within a size.
+
+The noises of nodes add up, and the formats predict how much of a node's noise each of its options leaves. So this is a
+knapsack, which is filled greedily: the step that removes most noise for its bytes comes first. Sizes are first reckoned
+from the formats, and then corrected by that of the real model.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import onnx_ir as ir
+
+from lowcast.evaluate.evaluator import Evaluator
+from lowcast.formats.format import Format
+from lowcast.graph import walk
+from lowcast.graph.save import stored_bytes
+from lowcast.graph.tensors import weight_count
+from lowcast.graph.walk import name_of
+from lowcast.lowering.request import Request
+from lowcast.lowering.search import Found, Goal, measure_groups, search
+from lowcast.lowering.sensitivity import BREAKS_WITH_OTHERS
+from lowcast.lowering.space import Group, Space, Widened
+from lowcast.lowering.spaces.half import half_space
+from lowcast.lowering.trials import Trials
+from lowcast.plan import Choice, named_precisions
+from lowcast.runtime.tasks import Lazy
+from lowcast.support import progress
+from lowcast.support.errors import InputError
+
+MEGABYTE = 10**6
+_CLOSE_ENOUGH = 0.002  # of the budget
+_MOST_CORRECTIONS = 4
+
+
+@dataclass(frozen=True)
+class Budget:
+    limit: float
+    """In bytes."""
+    size_of: Callable[[Widened], int]
+    """The bytes of the files that these choices would give."""
+    float_bits: int = 32
+    """Of the weights that the space leaves in float."""
+
+    def smallest(self) -> int:
+        """Return the size with nothing widened, or raise InputError if even that is too much."""
+        size = self.size_of({})
+        if size > self.limit:
+            raise InputError(
+                f"No plan fits into {self.limit / MEGABYTE:g} MB: the smallest possible takes {spell_megabytes(size)} "
+                "MB. Raise --max-megabytes, or choose a narrower --precision."
+            )
+        return size
+
+
+@dataclass(frozen=True)
+class _Option:
+    precision: str
+    noise: float
+    size: float
+
+
+def best_within_budget(space: Space, request: Request, evaluator: Evaluator | None, goal: Goal) -> tuple[Space, Found]:
+    """Return the best choices within the request's budget, and the space that they belong to."""
+    assert request.max_megabytes is not None
+    adds_halves = request.rest is not None and space.draft.plan.rest is None
+    size_of = partial(_size_of, space, request if adds_halves else None)
+    budget = Budget(request.max_megabytes * MEGABYTE, size_of, float_bits=16 if adds_halves else 32)
+    progress.announce("Weighing the smallest plan")
+    smallest = budget.smallest()
+    start: Widened = {}
+    groups: Sequence[Group] = ()
+    if space.measure_groups is not None:
+        groups = space.measure_groups()
+    elif evaluator is not None and request.widen and space.costs:
+        start, groups = _within_tolerance(space, Trials(space, request.emulator, evaluator), goal, budget)
+    progress.announce("Spending the budget")
+    widened = _spend(space, groups, budget, start, size_of(start) if start else smallest)
+    if space.fitted_for is not None:
+        space = space.fitted_for(widened)
+    return space, Found(widened, groups)
+
+
+def _within_tolerance(space: Space, trials: Trials, goal: Goal, budget: Budget) -> tuple[Widened, Sequence[Group]]:
+    """Return the choices from which spending starts, and the nodes' sensitivity.
+
+    Many nodes can be widened at no cost in bytes, but at one in time. That is done only as far as the tolerance asks.
+    """
+    found = search(space, trials, goal)
+    groups = found.groups or measure_groups(space, trials, trials.score({}, goal.samples))
+    if found.reached and budget.size_of(found.widened) <= budget.limit:
+        return found.widened, groups
+    free = _free_steps(_options(space, groups, budget))
+    return (free if budget.size_of(free) <= budget.limit else {}), groups
+
+
+def _size_of(space: Space, halving: Request | None, widened: Widened) -> int:
+    """`halving` is given if a later step will take what is left in float to 16 bits."""
+    plan = space.plan(widened)
+    model = space.apply(space.draft.model.value, plan)
+    if halving is not None:
+        halves = half_space(replace(space.draft, plan=plan, model=Lazy.of(model)), halving, None, ())
+        model = halves.apply(model, halves.plan({}))
+    return stored_bytes(model)
+
+
+def spell_megabytes(size: int) -> str:
+    """Write a size in megabytes, rounded up to four digits, so that it can be given as a budget."""
+    step = 10 ** max(len(str(size)) - 4, 0)
+    return f"{math.ceil(size / step) * step / MEGABYTE:f}".rstrip("0").rstrip(".")
+
+
+def _spend(space: Space, groups: Sequence[Group], budget: Budget, start: Widened, size: int) -> Widened:
+    """Widen further from `start`, which fits and has that size, for as long as the budget allows."""
+    options = _options(space, groups, budget)
+    best, allowance = start, budget.limit - size
+    for attempt in range(_MOST_CORRECTIONS):
+        widened = _fill(options, start, allowance)
+        if widened == best:
+            break
+        spare = budget.limit - budget.size_of(widened)
+        if spare >= 0:
+            best = widened
+        if 0 <= spare <= _CLOSE_ENOUGH * budget.limit or (spare >= 0 and attempt):
+            break
+        # After an overshoot, go back further each time, since steps are whole and the next may overshoot too.
+        spent = _size(options, widened) - _size(options, start)
+        allowance = spent + (spare if spare >= 0 else spare * (attempt + 1))
+    return best
+
+
+def _free_steps(options: Mapping[str, Sequence[_Option]]) -> Widened:
+    """Give each node the widest option that takes no more room than its first, such as wider activations."""
+    widened = {}
+    for name, (first, *wider) in options.items():
+        if free := [option for option in wider if option.size <= first.size]:
+            widened[name] = Choice(free[-1].precision, "the tolerance is missed, and widening it takes no room")
+    return widened
+
+
+def _fill(options: Mapping[str, Sequence[_Option]], start: Widened, allowance: float) -> Widened:
+    """Take the most rewarding step that fits, again and again. A step may pass over options."""
+    taken = {name: _taken(offered, start.get(name)) for name, offered in options.items()}
+    open_nodes = {name: offered for name, offered in options.items() if offered[-1].size > taken[name].size}
+    widened = dict(start)
+    while True:
+        steps = [
+            ((taken[name].noise - option.noise) / (option.size - taken[name].size), name, option)
+            for name, offered in open_nodes.items()
+            for option in offered
+            if 0 < option.size - taken[name].size <= allowance and option.noise < taken[name].noise
+        ]
+        if not steps:
+            return widened
+        _, name, option = max(steps, key=lambda step: step[0])
+        allowance -= option.size - taken[name].size
+        taken[name] = option
+        share = options[name][0].noise / sum(offered[0].noise for offered in options.values())
+        reason = f"in {options[name][0].precision} it makes {share:.1%} of the error, and the budget has room"
+        widened[name] = Choice(option.precision, reason)
+
+
+def _taken(offered: Sequence[_Option], choice: Choice | None) -> _Option:
+    if choice is None:
+        return offered[0]
+    return next((option for option in offered if option.precision == choice.precision), offered[-1])
+
+
+def _size(options: Mapping[str, Sequence[_Option]], widened: Widened) -> float:
+    return sum(_taken(offered, widened.get(name)).size for name, offered in options.items())
+
+
+def _options(space: Space, groups: Sequence[Group], budget: Budget) -> dict[str, list[_Option]]:
+    """Each node's options. The nodes of a group share its noise equally."""
+    plan = space.plan({})
+    known = named_precisions(plan)
+    nodes = {name_of(node): node for node in walk.nodes(space.draft.model.value.graph)}
+    scale_bits = 8 if plan.scheme.blocks.byte_scales else budget.float_bits
+    options = {}
+    for group in groups:
+        noise = min(group.noise, BREAKS_WITH_OTHERS) / len(group.nodes)
+        for name in group.nodes:
+            rungs = space.options[name]
+            if space.last_resort and len(rungs) > 1:  # such a target has no floats, whatever the budget
+                rungs = rungs[:-1]
+            options[name] = [
+                _Option(
+                    rung,
+                    noise * known[rung].noise / known[rungs[0]].noise,
+                    _bytes_of(nodes[name], known[rung].weights, budget.float_bits, scale_bits),
+                )
+                for rung in rungs
+            ]
+    return options
+
+
+def _bytes_of(node: ir.Node, weights: Format, float_bits: int, scale_bits: int) -> float:
+    bits = weights.bits if weights.is_quantised else min(weights.bits, float_bits)
+    return weight_count(node) * (bits + (scale_bits / weights.block if weights.block else 0)) / 8
