@@ -25,6 +25,8 @@ def test_a_lowering_is_one_that_the_toolkit_reads(lowered):
     assert (lowered.verdict, lowered.macs) == ("pass", {"int8": 1.0})
     assert lowcast.inspect(model, target="rknn").violations == ()
     assert model.opset_import[0].version <= 19
+    norms = [node for node in model.graph.node if node.op_type == "LayerNormalization"]
+    assert len(norms) == 4 and all({"axis", "epsilon"} <= {each.name for each in node.attribute} for node in norms)
     assert any("optimization_level=2" in note for note in lowered.notes)
 
 

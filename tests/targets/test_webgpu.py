@@ -3,11 +3,12 @@
 import sys
 
 import numpy as np
+import onnx
 import pytest
 
 import lowcast
 from lowcast.runtime.choose import choose_runtime
-from tests.models import graph, normal, result_types, run_reproducer, samples
+from tests.models import graph, mlp, normal, result_types, run_reproducer, samples
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +51,26 @@ def test_the_provider_has_the_last_word_and_names_what_it_leaves_to_the_cpu(webg
     assert (result.verdict, result.runtime.backend) == ("pass", "webgpu")
     assert 40 < result.runtime.sqnr_db < 80
     assert result.runtime.fallback["e_Det"] == "Det" and "m_MatMul" not in result.runtime.fallback
+
+
+def test_the_provider_leaves_to_the_cpu_what_the_target_says(webgpu):
+    text = """(float[4,4] x) => (float[4,4] y) { r = Relu(x)  q, scale, zero = DynamicQuantizeLinear(r)
+        sums = MatMulInteger(q, w, zero)  y = Cast<to=1>(sums) }"""
+    model = graph(text, w=np.ones((4, 4), np.uint8))
+    predicted = {each.name for each in lowcast.inspect(model, target="webgpu").violations}
+    real = lowcast.compare(model, model, data=samples(1, x=(4, 4)), backend="webgpu").runtime.fallback
+    assert predicted == set(real) == {"q_DynamicQuantizeLinear", "sums_MatMulInteger"}
+
+
+@pytest.mark.slow
+def test_four_bit_weights_run_with_float16_activations(webgpu):
+    options = {"precision": "int4", "rest": "fp16", "target": "webgpu", "min_sqnr": 10}
+    result = lowcast.lower(mlp(2, 64), data=samples(4, h0=(4, 64)), **options)
+    assert (result.verdict, result.runtime.fallback) == ("pass", {})
+    assert result.runtime.sqnr_db == pytest.approx(result.sqnr_db, abs=2)
+    types = {tensor.name: tensor.data_type for tensor in result.model.graph.initializer}
+    scales = [node.input[2] for node in result.model.graph.node if node.op_type == "MatMulNBits"]
+    assert [types[name] for name in scales] == [onnx.TensorProto.FLOAT16] * 2
 
 
 @pytest.mark.slow

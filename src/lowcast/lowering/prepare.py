@@ -65,6 +65,7 @@ def _outline(source: ir.Model, request: Request) -> Plan:
         lower_io=request.lower_io and request.rest is None,
         folds=tuple(foldable) if request.recipe.folds_batch_norms else (),
         fusions=choose_fusions(model, request),
+        explicit_defaults=request.target.explicit_defaults,
     )
     plan = with_weight_forms(plan, model, request)
     if request.precision.is_quantised:

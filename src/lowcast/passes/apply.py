@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
 import onnx_ir as ir
+from onnx_ir.passes.common import AddDefaultAttributesPass
 
 from lowcast.formats.format import Format
 from lowcast.formats.precisions import DEFAULT_SUMS, FULL, LADDERS
@@ -146,6 +147,9 @@ def preparing_passes(source: ir.Model, plan: Plan) -> Iterator[Step]:
     if plan.fusions:
         fuse_patterns(model, plan.fusions)
         yield "fuse_patterns", model
+    if plan.explicit_defaults:
+        AddDefaultAttributesPass()(model)
+        yield "write_defaults", model
     _require(
         plan.masks, {name_of(each) for each in walk.constants(model.graph) if is_float32(each)}, "float32 constant"
     )

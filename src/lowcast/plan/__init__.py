@@ -159,6 +159,8 @@ class Plan(Document):
     shares_weights: bool = False
     """Whether a weight that several nodes read is stored once. If not, each reader is lowered by itself."""
     fusions: Mapping[str, Fusion] = field(default_factory=dict)
+    explicit_defaults: bool = False
+    """Whether attributes that have their default values are written out."""
 
     def __post_init__(self) -> None:
         for name in TABLES:

@@ -36,6 +36,7 @@ _ONLY_IF_USED = (
     "unfused",
     "weights_only",
     "shares_weights",
+    "explicit_defaults",
     "fusions",
 )
 _ONLY_FOR_QUANTISED = ("scheme", "smoothing", "ranges", "weights", "rest")

@@ -30,6 +30,7 @@ class Target(Document):
     flush_subnormals: bool = False
     rounds_between_nodes: bool = True
     float32_is_float16: bool = False
+    explicit_defaults: bool = False
     max_opset: WholeNumber = 0
     unknown: tuple[str, ...] = ()
     fuse: tuple[str, ...] = ()
