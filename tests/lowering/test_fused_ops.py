@@ -177,10 +177,9 @@ ALL = [*TAKEN_APART, *WEIGHTS_ONLY, *AROUND_A_MATMUL, packed]
 
 
 def lowered(case, precision, **options):
-    result = lowcast.lower(
-        case.model, precision=precision, data=[case.draw() for _ in range(8)], widen=False, **options
-    )
-    assert lowcast.lower(case.model, plan=result.plan).model == result.model
+    data = [case.draw() for _ in range(8)]
+    result = lowcast.lower(case.model, precision=precision, target="generic", data=data, widen=False, **options)
+    assert lowcast.lower(case.model, plan=result.plan, target="generic").model == result.model
     return result
 
 
@@ -229,7 +228,7 @@ def test_int8_weights(build):
 @pytest.mark.parametrize("build", [attention, einsum_by_head, WEIGHTS_ONLY[2]])
 def test_int4_weights(build):
     case = build()
-    result = lowered(case, "int4", target="generic")
+    result = lowered(case, "int4")
     assert result.model.ByteSize() < 0.25 * case.model.ByteSize()
     assert judged(case.model, result.model, [case.draw()]) > 14
 

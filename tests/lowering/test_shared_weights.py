@@ -37,9 +37,10 @@ def both_branches():
     text = """(float[t,128] x, bool[1] cached) => (float[t,128] y) {
         y = If(cached) <
           then_branch = later () => (float[t,128] y1) { k1 = MatMul(x, w)  h1 = Tanh(k1)  y1 = MatMul(h1, v) },
-          else_branch = first () => (float[t,128] y0) { k0 = MatMul(x, w)  h0 = Relu(k0)  y0 = MatMul(h0, twin) }> }"""
+          else_branch = first () => (float[t,128] y0) {
+            x0 = Mul(x, most)  k0 = MatMul(x0, w)  h0 = Relu(k0)  y0 = MatMul(h0, twin) }> }"""
     v = normal(128, 128, scale=0.1)
-    model = graph(text, w=normal(128, 128, scale=0.1), v=v, twin=v)
+    model = graph(text, w=normal(128, 128, scale=0.1), v=v, most=0.9, twin=v)
     branch = model.graph.node[0].attribute[1].g
     branch.initializer.append(model.graph.initializer.pop())
     steps = itertools.count()
@@ -101,12 +102,13 @@ def optimised(model):
     return onnx.load("optimised.onnx")
 
 
-def lowered(case, precision="int8", **options):
+def lowered(case, precision="int8", target="generic", **options):
     """The result and its SQNR on unseen samples."""
     model, draw = case()
-    result = lowcast.lower(model, precision=precision, data=[draw() for _ in range(8)], widen=False, **options)
+    data = [draw() for _ in range(8)]
+    result = lowcast.lower(model, precision=precision, target=target, data=data, widen=False, **options)
     onnx.checker.check_model(result.model, full_check=True)
-    assert lowcast.lower(model, plan=result.plan).model == result.model
+    assert lowcast.lower(model, plan=result.plan, target=target).model == result.model
     assert not any(node.metadata_props for each in judge.graphs(result.model.graph) for node in each.node)
     return result, judged(model, result.model, [draw() for _ in range(3)])
 
@@ -152,7 +154,7 @@ def test_a_table_takes_the_format_of_its_head(precision, target, stored, least_d
 
 def test_a_tied_table_in_four_bits():
     result, decibels = lowered(tied_table, "int4")
-    assert result.model.ByteSize() < 0.25 * tied_table()[0].ByteSize()
+    assert large_weights(result.model) == ["INT4"]
     assert decibels > 14
 
 
@@ -164,6 +166,90 @@ def test_a_reader_in_float_leaves_only_the_float_copy(case, kept):
     assert large_weights(result.model) == ["FLOAT"]
     assert result.macs["int8"] > 0
     assert decibels > lowered(case)[1] - 1
+
+
+def test_a_lookup_beside_a_float_head_is_reported_as_float():
+    result, _ = lowered(tied_table, keep_nodes=["y_MatMul"], force_nodes=["e_Gather"], rest="fp16")
+    assert "e_Gather" in result.plan.kept
+    assert any(note.startswith("Forcing 'e_Gather' has no effect: it shares") for note in result.notes)
+
+
+def test_a_layer_beside_a_float_reader_is_named():
+    result, _ = lowered(tied_table, keep_nodes=["e_Gather"])
+    assert any("shares the weights of 'y_MatMul'" in note for note in result.notes)
+
+
+def with_uneven_channels(case, scale=1.0):
+    """The case, with input channels that differ a hundredfold in size and are off centre."""
+
+    def uneven():
+        model, draw = case()
+        sizes = np.geomspace(0.02, 2, 128, dtype=np.float32) * np.float32(scale)
+        return model, lambda: (sample := draw()) | {"x": (sample["x"] + 5) * sizes}
+
+    return uneven
+
+
+def test_layers_that_share_a_weight_are_smoothed_and_rounded_together():
+    case = with_uneven_channels(both_branches)
+    result, decibels = lowered(case)
+    plan = result.plan
+    assert large_weights(result.model) == ["INT8", "INT8"]
+    assert np.ptp(plan.smoothing["k0_MatMul"].factor) > 0.5
+    assert np.array_equal(plan.smoothing["k0_MatMul"].factor, plan.smoothing["k1_MatMul"].factor)
+    assert np.array_equal(plan.weights["y0_MatMul"].values, plan.weights["y1_MatMul"].values)
+    assert decibels > lowered(case, skip=["smoothing", "feedback"])[1] + 4
+
+
+def test_a_small_input_is_not_drowned_by_a_large_one():
+    result, _ = lowered(with_uneven_channels(loop_and_outside, scale=100))
+    assert large_weights(result.model) == ["INT8"]
+    narrow, wide = sorted(each.high - each.low for each in result.plan.ranges.values())
+    assert wide > 10 * narrow
+
+
+def test_the_input_of_a_weight_that_cannot_change_is_only_shifted():
+    result, _ = lowered(with_uneven_channels(autoencoder))
+    entry = result.plan.smoothing["m_MatMul"]
+    assert large_weights(result.model) == ["INT8"]
+    assert entry.shift.any()
+    assert (entry.factor == 1).all()
+
+
+def test_different_norms_are_not_folded_into_a_shared_weight():
+    def case():
+        text = """(float[1,128,4,4] x) => (float[1,96,4,4] y, float[1,96,4,4] z) {
+            a = Conv(x, w)  y = BatchNormalization(a, ones, ones, ones, ones)
+            t = Tanh(x)  b = Conv(t, w)  z = BatchNormalization(b, gain, ones, ones, ones) }"""
+        constants = {"w": normal(96, 128, 1, 1), "ones": np.ones(96, np.float32), "gain": normal(96)}
+        return graph(text, **constants), lambda: {"x": normal(1, 128, 4, 4)}
+
+    assert large_weights(lowered(case)[0].model) == ["INT8"]
+
+
+def test_rescaling_one_reader_leaves_the_weight_shared():
+    def case():
+        text = """(float[n,128] x) => (float[n,96] y, float[n,96] z) {
+            y = MatMul(x, w)  big = Mul(x, gain)  z = MatMul(big, w) }"""
+        return graph(text, w=normal(128, 96, scale=10), gain=1e3), lambda: {"x": normal(8, 128)}
+
+    result, decibels = lowered(case, "fp16")
+    assert list(result.plan.rescales) == ["z_MatMul"]
+    assert large_weights(result.model) == ["FLOAT16"]
+    assert decibels > 55
+
+
+def test_a_weight_that_is_cut_up_and_cast_is_quantised():
+    def case():
+        text = """(float[n,128] x) => (float[n,192] y) {
+            wide = Cast<to=1>(w)  top = Slice(wide, zero, half, one)  bottom = Slice(wide, half, all, one)
+            swapped = Concat<axis=1>(bottom, top)  y = MatMul(x, swapped) }"""
+        constants = {"w": normal(128, 192).astype(np.float16), "zero": [0], "half": [96], "all": [192], "one": [1]}
+        return graph(text, **constants), lambda: {"x": normal(8, 128)}
+
+    result, decibels = lowered(case)
+    assert large_weights(result.model) == ["INT8"]
+    assert decibels > 30
 
 
 def test_a_pinned_transpose_is_not_folded():

@@ -21,6 +21,7 @@ from lowcast.graph.infer import type_name
 from lowcast.graph.ops import BILINEAR, op
 from lowcast.graph.opset import opset_of
 from lowcast.graph.qdq import data_inputs, dequantiser_behind, grid_of, is_dequantiser, is_quantiser, passes_values
+from lowcast.graph.sharing import is_view_of_constant
 from lowcast.passes.placement import clamp_after, is_quantised_already
 from lowcast.targets import Target
 from lowcast.targets.scheme import Scheme
@@ -84,7 +85,7 @@ def _qdq_problems(node: ir.Node, target: Target) -> Iterator[str]:
             yield "the target takes a bias in float, not in int32"
         return
 
-    is_constant = _constant_behind(node) is not None or _is_view_of_constant(node.inputs[0])
+    is_constant = _constant_behind(node) is not None or is_view_of_constant(node.inputs[0])
     yield from _storage_problems(grid, target, is_constant)
     if not is_constant and grid.axis is not None:
         yield "an activation has a scale for each channel, where the target takes one for the tensor"
@@ -185,13 +186,6 @@ def _integer_only_problems(node: ir.Node) -> Iterator[str]:
             yield "it moves a float tensor, and the target has only integers"
         elif all(grid.axis is None for grid in grids) and not all(grid.same_as(grids[0]) for grid in grids):
             yield "its inputs and results have different scales, though it only moves data"
-
-
-def _is_view_of_constant(value: ir.Value | None) -> bool:
-    """Whether the value is a constant that is only rearranged, as a shared weight is. A runtime folds those nodes."""
-    while value is not None and (node := value.producer()) is not None and op(node) in ("Reshape", "Transpose"):
-        value = node.inputs[0]
-    return walk.array_of(value) is not None
 
 
 def _is_requantised(result: ir.Value) -> bool:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from lowcast.graph import walk
+from lowcast.graph.ops import op
 from lowcast.graph.views import View, view_between
 
 SMALLEST_WEIGHT = 256  # elements; a copy of fewer takes hardly more room than a node
@@ -77,6 +78,13 @@ def is_shared(node: ir.Node, index: int) -> bool:
     """Whether another node reads the constant at this input, or a copy of it that `mark_readers` found."""
     value = walk.operand(node, index)
     return value is not None and (len(value.uses()) > 1 or f"{_MARK}.{index}" in node.metadata_props)
+
+
+def is_view_of_constant(value: ir.Value | None) -> bool:
+    """Whether the value is a constant, or one that is only transposed and reshaped. A runtime folds those nodes."""
+    while value is not None and (node := value.producer()) is not None and op(node) in ("Reshape", "Transpose"):
+        value = node.inputs[0]
+    return walk.array_of(value) is not None
 
 
 def _file_under(candidates: list[list[Copy]], value: ir.Value) -> None:

@@ -13,7 +13,7 @@ from lowcast.graph.einsum import WeightedEinsum
 from lowcast.graph.ops import RECURRENT, op
 from lowcast.graph.schemas import is_float32
 from lowcast.graph.sharing import SMALLEST_WEIGHT
-from lowcast.graph.vendor import fused_op
+from lowcast.graph.vendor import MICROSOFT, fused_op
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ def weight_inputs(node: ir.Node) -> list[WeightInput]:
 def _places(node: ir.Node) -> list[WeightInput]:
     if op(node) in RECURRENT:  # W and R are [directions, gates x hidden units, inputs]
         return [WeightInput(1, 1, 2), WeightInput(2, 1, 2)]
+    if op(node) == f"{MICROSOFT}.MoE":  # each of its layers is [experts, outputs, inputs]
+        return [WeightInput(index, 1, 2) for index in (2, 4, 6)]
     if (einsum := WeightedEinsum.of(node)) is not None:
         kept = einsum.outputs or [label for label in einsum.weight if label in einsum.result]
         if not kept:

@@ -14,6 +14,7 @@ from lowcast.lowering.spaces.compute import compute_type_space, has_compute_choi
 from lowcast.lowering.spaces.half import half_space
 from lowcast.lowering.spaces.quantised import quantised_space
 from lowcast.lowering.spaces.weights import weights_space
+from lowcast.lowering.weight_forms import with_float_weights_noted
 from lowcast.passes.apply import apply
 from lowcast.plan import Plan, with_formats
 from lowcast.runtime.tasks import Lazy
@@ -48,6 +49,8 @@ def _lower_for_target(source: ir.Model, request: Request, evaluator: Evaluator |
         draft = fit(weights_space, draft, request, evaluator)
     elif request.precision.is_quantised:
         draft = fit(quantised_space, draft, request, evaluator)
+    if request.precision.is_quantised:
+        draft = with_float_weights_noted(draft)
     if request.half_ladder is not None:
         draft = fit(half_space, draft, request, evaluator)
     draft = with_chosen_compute_types(draft, request)

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from lowcast.formats.precisions import FULL, LADDERS
 from lowcast.graph import walk
 from lowcast.graph.schemas import standard_op_types, touches_float32
+from lowcast.graph.vendor import vendor_schemas
 from lowcast.passes.widen import widened
 from lowcast.plan import Plan
 from lowcast.support.errors import InputError, did_you_mean, some_of
@@ -104,7 +105,7 @@ def _check_op_types(wanted: list[str], present: set[str]) -> list[str]:
     for op_type in wanted:
         if op_type in present:
             continue
-        if op_type not in (known := standard_op_types()):
+        if op_type not in (known := standard_op_types() | {name for _, name in vendor_schemas()}):
             raise InputError(f"There is no op type '{op_type}'.{did_you_mean(op_type, known)}")
         notes.append(f"The model has no {op_type} node, so that pin has no effect.{did_you_mean(op_type, present)}")
     return notes

@@ -12,6 +12,7 @@ from lowcast.formats.arrays import Array
 from lowcast.graph import edit, walk
 from lowcast.graph.ops import op
 from lowcast.graph.schemas import is_float32
+from lowcast.graph.sharing import shared_weights
 from lowcast.graph.walk import array_of, operand
 
 _EPSILON = 2.0**-10  # with a variance of 1 - 2^-10, which float16 holds, the divisor is exactly 1
@@ -39,9 +40,8 @@ def fold_batch_norms(model: ir.Model, names: Collection[str]) -> None:
     for node in walk.nodes(model.graph):
         if node.name not in names:
             continue
-        scale, shift, mean, variance = map(_in_float64, node.inputs[1:])
-        epsilon = node.attributes.get_float("epsilon", 1e-5) or 0.0
-        factor = scale / np.sqrt(variance + epsilon)
+        shift, mean, variance = map(_in_float64, node.inputs[2:])
+        factor = _factor(node)
         if (layer := _layer_before(node)) is not None:
             _fold_into(editor, layer, factor, shift - mean * factor)
             edit.replace(node, layer.outputs[0])
@@ -50,6 +50,23 @@ def fold_batch_norms(model: ir.Model, names: Collection[str]) -> None:
             _set_input(editor, node, 4, np.full_like(variance, 1 - _EPSILON))
             node.attributes["epsilon"] = ir.AttrFloat32("epsilon", _EPSILON)
     edit.prune(model.graph)
+
+
+def splitting_folds(graph: ir.Graph) -> set[str]:
+    """Name the nodes whose folding would turn a weight that several layers share into several different weights."""
+    norms = {layer: node for node in walk.nodes(graph) if can_fold(node) and (layer := _layer_before(node)) is not None}
+    names: set[str] = set()
+    for weight in shared_weights(graph) if norms else ():
+        after = [norms.get(reader.node) if reader.index == 1 else None for reader in weight.readers]
+        if len({None if norm is None else _factor(norm).tobytes() for norm in after}) > 1:
+            names.update(walk.name_of(norm) for norm in after if norm is not None)
+    return names
+
+
+def _factor(norm: ir.Node) -> Array:
+    """What the node multiplies each channel by."""
+    epsilon = norm.attributes.get_float("epsilon", 1e-5) or 0.0
+    return np.asarray(_in_float64(norm.inputs[1]) / np.sqrt(_in_float64(norm.inputs[4]) + epsilon))
 
 
 def _layer_before(norm: ir.Node) -> ir.Node | None:

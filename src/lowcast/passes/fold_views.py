@@ -17,7 +17,8 @@ from lowcast.graph.opset import opset_of
 from lowcast.graph.sharing import SMALLEST_WEIGHT
 from lowcast.graph.walk import name_of
 
-_VIEWS = frozenset({"Flatten", "Identity", "Reshape", "Split", "Squeeze", "Transpose", "Unsqueeze"}) | SHAPE_ONLY
+_VIEWS = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
+_CUTS = frozenset({"Concat", "Slice", "Split"})
 
 
 def foldable_views(model: ir.Model, *, casts: bool, skip: Collection[str] = ()) -> list[str]:
@@ -29,13 +30,19 @@ def foldable_views(model: ir.Model, *, casts: bool, skip: Collection[str] = ()) 
     weights = {value for value in walk.constants(model.graph) if _is_float_weight(value)}
     names = []
     for node in walk.nodes(model.graph):
-        widens = casts and op(node) == "Cast" and node.outputs[0].dtype == ir.DataType.FLOAT
-        if not (op(node) in _VIEWS or widens) or node.inputs[0] not in weights or node.name in skip:
+        if node.name in skip or walk.operand(node, 0) not in weights:
             continue
-        has_fixed_settings = all(value.const_value is not None for value in walk.inputs_of(node)[1:])
         if op(node) in SHAPE_ONLY:
             names.append(name_of(node))
-        elif has_fixed_settings and not any(value.is_graph_output() for value in node.outputs):
+            continue
+        inputs = walk.inputs_of(node)
+        is_fixed = all(value in weights or value.const_value is not None for value in inputs)
+        if not is_fixed or any(value.is_graph_output() for value in node.outputs):
+            continue
+        widens = casts and op(node) == "Cast" and node.outputs[0].dtype == ir.DataType.FLOAT
+        # Parts of a weight that is also read whole would be stored twice.
+        cuts = op(node) in _CUTS and all(_is_only_cut(value) for value in inputs if value in weights)
+        if op(node) in _VIEWS or widens or cuts:
             names.append(name_of(node))
             weights.update(node.outputs)
     return names
@@ -71,6 +78,10 @@ def fold_views(model: ir.Model, names: Collection[str]) -> None:
 def _is_float_weight(value: ir.Value) -> bool:
     tensor = value.const_value
     return tensor is not None and tensor.dtype.is_floating_point() and tensor.size >= SMALLEST_WEIGHT
+
+
+def _is_only_cut(weight: ir.Value) -> bool:
+    return all(op(use.node) in _CUTS | SHAPE_ONLY for use in weight.uses())
 
 
 def _evaluate(node: ir.Node, opset: int) -> list[Array]:

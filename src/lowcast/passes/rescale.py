@@ -21,6 +21,7 @@ def rescale(model: ir.Model, rescales: Mapping[str, Rescale]) -> None:
     if not rescales:
         return
     editor = edit.Editor(model)
+    constants: dict[tuple[ir.Value, int], ir.Value] = {}  # so that the readers of a weight go on sharing it
     for node in walk.nodes(model.graph):
         entry = rescales.get(walk.name_of(node))
         if entry is None:
@@ -28,8 +29,12 @@ def rescale(model: ir.Model, rescales: Mapping[str, Rescale]) -> None:
         total = entry.first + entry.second  # by which the products grow, and so must the bias
         for index, exponent in enumerate((entry.first, entry.second, total)):
             value = walk.operand(node, index)
-            if exponent and value is not None:
-                node.replace_input_with(index, _scaled(editor, node, value, exponent))
+            if not exponent or value is None:
+                continue
+            scaled = constants.get((value, exponent)) or _scaled(editor, node, value, exponent)
+            if scaled.const_value is not None:
+                constants[value, exponent] = scaled
+            node.replace_input_with(index, scaled)
         if total:
             _scale_back(editor, node.outputs[0], total)
     edit.prune(model.graph)

@@ -12,6 +12,7 @@ from lowcast.graph.walk import name_of
 from lowcast.lowering.calibration.calibrator import Settings
 from lowcast.lowering.calibration.gptq import Moments
 from lowcast.lowering.calibration.observe import CalibrationRun
+from lowcast.lowering.calibration.tied import for_every_reader
 from lowcast.lowering.calibration.weights import fit_weights
 from lowcast.lowering.draft import Draft
 from lowcast.lowering.request import Recipe
@@ -85,6 +86,7 @@ def _calibrate(model: Lazy[ir.Model], run: CalibrationRun, recipe: Recipe, evalu
     inputs = [_LayerInput(next(iter(each.smoothing.values()), None), each.moments) for each in findings if each.moments]
     findings = [replace(finding, moments={}) for finding in findings]
     weights = _round_weights(smoothed, plan, recipe, inputs, evaluator.executor)
+    weights = for_every_reader(smoothed.value.graph, weights)
     if not run.settings.precision.needs_calibration:
         return _Tables(smoothing, {}, weights)
 

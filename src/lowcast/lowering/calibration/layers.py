@@ -4,6 +4,7 @@ Smoothing makes the input easier to round and the weights harder, so each candid
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from lowcast.lowering.calibration.gptq import Moments
 from lowcast.lowering.calibration.lattice import lattice_fit
 from lowcast.lowering.calibration.ranges import Fit, discounted_variance
 from lowcast.lowering.calibration.smoothing import power_of_spans, relative_spans, spell_gain
-from lowcast.plan import Smoothing
+from lowcast.plan import Range, Smoothing
 
 # Of the input's span, and of the weights'.
 _MILD_POWERS = ((0.25, 0.0), (0.5, 0.0), (0.5, 0.5))
@@ -30,22 +31,35 @@ _KEY_CLIPPING_WEIGHT = 100.0
 """The few tokens that stand out are often those that all others attend to, so clipping one changes every token."""
 
 
-class LayerInputCalibrator:
-    """`added_ops` counts the float ops that smoothing adds, without and with a shift. What cannot be done is absent."""
+@dataclass(frozen=True, eq=False)
+class LayerInput:
+    """A tensor that layers multiply by their weights."""
 
-    def __init__(self, layers: list[Layer], added_ops: Mapping[bool, int], *, feeds_attention: bool) -> None:
-        self.tensors = [name_of(walk.inputs_of(layers[0].node)[0])]
-        self._layers, self._added_ops = layers, added_ops
-        self._clipping_weight = _KEY_CLIPPING_WEIGHT if feeds_attention else 1.0
+    layers: list[Layer]
+    added_ops: Mapping[bool, int]
+    """How many float ops smoothing it adds, without and with a shift. What cannot be done is absent."""
+    feeds_attention: bool
+
+
+class LayerInputCalibrator:
+    """It gathers moments for the layers in `rounded`. If it `keeps_weights`, it shifts channels but scales none."""
+
+    def __init__(self, source: LayerInput, *, rounded: Sequence[Layer], keeps_weights: bool = False) -> None:
+        self.tensors = [name_of(walk.inputs_of(source.layers[0].node)[0])]
+        self._layers, self._added_ops, self._keeps_weights = source.layers, source.added_ops, keeps_weights
+        self._clipping_weight = _KEY_CLIPPING_WEIGHT if source.feeds_attention else 1.0
         self._channels = Channels()
         self._random = np.random.default_rng(0)
         # Layers that read the same rows of the input share their moments.
         self._by_geometry: dict[str, tuple[Layer, Moments]] = {}
         self._moments: dict[str, Moments] = {}
-        for layer in layers:
-            if layer.owns_weight:
-                geometry = repr((layer.node.op_type, layer.weight.shape[2:], layer.attributes))
-                _, self._moments[name_of(layer.node)] = self._by_geometry.setdefault(geometry, (layer, Moments()))
+        for layer in rounded:
+            geometry = repr((layer.node.op_type, layer.weight.shape[2:], layer.attributes))
+            _, self._moments[name_of(layer.node)] = self._by_geometry.setdefault(geometry, (layer, Moments()))
+
+    @property
+    def was_reached(self) -> bool:
+        return bool(self._channels.folds)
 
     def add(self, *arrays: Array) -> None:
         (x,) = arrays
@@ -58,7 +72,7 @@ class LayerInputCalibrator:
             moments.add(rows if np.isfinite(rows.sum()) else np.nan_to_num(rows, posinf=0, neginf=0))
 
     def decide(self, settings: Settings) -> Finding:
-        if not self._channels.folds:
+        if not self.was_reached:
             return Finding()
         weights = _WeightSizes(self._layers)
         variance = discounted_variance(self._channels, weights.importance)
@@ -78,7 +92,18 @@ class LayerInputCalibrator:
             reason = spell_gain(noise(best), noise(plain))
             smoothing[first] = Smoothing("input", best.factor, best.shift, tuple(others), reason)
         moments = self._moments if settings.precision.weights.is_coarse else {}
-        return Finding(smoothing, {(first, 0): settings.range_of(self._channels, best)}, moments=moments)
+        return Finding(smoothing, {(first, 0): self.range_of(best, settings)}, moments=moments)
+
+    def fit_under(self, smoothing: Smoothing | None, settings: Settings) -> Fit:
+        """Fit the range under a smoothing that was chosen elsewhere."""
+        importance = _WeightSizes(self._layers).importance
+        if smoothing is None:
+            return settings.fitter(self._channels, importance, None, self._clipping_weight).fit()
+        fitter = settings.fitter(self._channels, importance, smoothing.shift, self._clipping_weight)
+        return fitter.fit(lambda _: smoothing.factor)
+
+    def range_of(self, fit: Fit, settings: Settings) -> Range:
+        return settings.range_of(self._channels, fit)
 
     def _smoothed_fits(self, weights: "_WeightSizes", settings: Settings) -> list[tuple[Fit, int]]:
         """Each candidate's fit, with the number of ops that it adds."""
@@ -86,6 +111,8 @@ class LayerInputCalibrator:
 
         def fits(shift: Array | None, powers: Sequence[tuple[float, float]]) -> list[Fit]:
             fitter = settings.fitter(channels, weights.importance, shift, self._clipping_weight)
+            if self._keeps_weights:
+                return [] if shift is None else [fitter.fit()]
             return [fitter.fit(power_of_spans(power, weights.spans**weight_power)) for power, weight_power in powers]
 
         candidates = []
@@ -95,7 +122,7 @@ class LayerInputCalibrator:
             shifted = fits(channels.bulk.mean(0), _MILD_POWERS + _STRONG_POWERS)
             shifted += fits(channels.centre, _STRONG_POWERS)
             exact = lattice_fit(channels, symmetric=settings.precision.activations.symmetric)
-            if exact is not None and settings.method == "mse":
+            if exact is not None and settings.method == "mse" and not self._keeps_weights:
                 shifted.append(exact)
             candidates += [(fit, self._added_ops[True]) for fit in shifted]
         return candidates

@@ -6,6 +6,7 @@ Statistics depend on the order of the samples, so a cluster shares out the calib
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 
 import numpy as np
 import onnx_ir as ir
@@ -19,7 +20,8 @@ from lowcast.graph.schemas import is_float32
 from lowcast.graph.walk import name_of
 from lowcast.lowering.calibration.attention import AttentionCalibrator
 from lowcast.lowering.calibration.calibrator import Calibrator, Finding, Settings, TensorCalibrator
-from lowcast.lowering.calibration.layers import LayerInputCalibrator
+from lowcast.lowering.calibration.layers import LayerInput
+from lowcast.lowering.calibration.tied import TiedInputsCalibrator, input_calibrators
 from lowcast.passes.masks import MASK_THRESHOLD, find_masks
 from lowcast.passes.placement import Placement
 from lowcast.passes.quantise import placement_of, quantised_nodes
@@ -98,7 +100,12 @@ class CalibrationRun:
 
 
 def _show(observation: Observation, calibrator: Calibrator) -> None:
-    for arrays in zip(*map(observation.occurrences, calibrator.tensors), strict=False):
+    occurrences = list(map(observation.occurrences, calibrator.tensors))
+    if isinstance(calibrator, TiedInputsCalibrator):  # whose tensors lie in different branches or loops
+        together = list(zip_longest(*occurrences, fillvalue=np.zeros(0, np.float32)))
+    else:
+        together = list(zip(*occurrences, strict=False))
+    for arrays in together:
         calibrator.add(*arrays)
 
 
@@ -112,16 +119,15 @@ def _for_layer_inputs(
             readers.setdefault((source, layer.channel_axis), []).append(layer)
     inherited = inherited_grids(model.graph)
     key_layers = _key_and_value_layers(model)
-    calibrators: list[Calibrator] = []
+    inputs = []
     for (source, _), layers in readers.items():
-        can_change = source not in inherited and all(layer.owns_weight for layer in layers)
         # An op between two integer kernels would send the tensor through floats.
         may_add_ops = settings.scheme.has_floats and source not in placement.results
-        added_ops = _ops_added_by_smoothing(layers, settings) if can_change else {}
+        added_ops = _ops_added_by_smoothing(layers, settings) if source not in inherited else {}
         allowed = {shifted: count for shifted, count in added_ops.items() if may_add_ops or not count}
         feeds_attention = any(layer.node in key_layers for layer in layers)
-        calibrators.append(LayerInputCalibrator(layers, allowed, feeds_attention=feeds_attention))
-    return calibrators
+        inputs.append(LayerInput(layers, allowed, feeds_attention))
+    return input_calibrators(model.graph, inputs)
 
 
 def _key_and_value_layers(model: ir.Model) -> set[ir.Node]:

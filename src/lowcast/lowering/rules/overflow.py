@@ -12,6 +12,7 @@ from lowcast.formats.floats import FloatFormat, peak, spell
 from lowcast.graph import walk
 from lowcast.graph.ops import BILINEAR, SHAPE_ONLY, is_heavy, op
 from lowcast.graph.schemas import is_float32
+from lowcast.graph.sharing import is_shared
 from lowcast.graph.vendor import fused_op
 from lowcast.graph.walk import name_of
 from lowcast.plan import Rescale
@@ -59,8 +60,9 @@ class Magnitudes:
             return None
         exponents = [self._exponent_into_range(each) for each in operands]
         owed = self._exponent_into_range(max(results) * 2.0 ** sum(exponents))
-        # Scaling a constant is free, while scaling a computed operand costs a multiplication.
-        for index in (0, 1) if first.const_value is not None else (1, 0):
+        # Scaling a constant is free, while scaling a computed operand costs a multiplication. But a weight that
+        # other nodes read would be stored twice.
+        for index in (0, 1) if first.const_value is not None or is_shared(node, 1) else (1, 0):
             scaled = operands[index] * 2.0 ** exponents[index]
             furthest_down = min(0, math.ceil(math.log2(self._format.smallest_normal * _ABOVE_SUBNORMALS / scaled)))
             furthest_up = max(0, math.floor(math.log2(self._format.largest / HEADROOM / scaled)))
