@@ -25,6 +25,7 @@ os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "NNCF_CI": "1", "HF_HUB_DISABLE_TEL
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 FIVE = ("vits_encoder", "minilm", "t5_encoder", "resnet50", "ppocr_rec")
 SEVEN = (*FIVE, "silero_vad", "vits_full")
+EXPORTED = ("minilm_fused", "whisper_decoder")
 
 Rows = Callable[[Path, Sequence[str], Path], Iterable[Sequence[object]]]
 """Takes the zoo, the models' names and a scratch folder."""
@@ -42,7 +43,7 @@ def main(description: str | None, tables: Mapping[str, tuple[Rows, Sequence[str]
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("zoo", type=Path)
     parser.add_argument("--tables", nargs="+", choices=list(tables), default=list(tables))
-    parser.add_argument("--models", nargs="+", choices=(*SEVEN, "dinov2"), default=models)
+    parser.add_argument("--models", nargs="+", choices=(*SEVEN, "dinov2", *EXPORTED), default=models)
     parser.add_argument("--write", action="store_true", help="put each table into the docs, after its marker")
     asked = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
