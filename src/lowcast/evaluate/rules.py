@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from lowcast.evaluate.block_rules import block_problems
 from lowcast.evaluate.kernels import kernel_problems
+from lowcast.evaluate.op_rules import op_problems, open_shapes
 from lowcast.evaluate.snapshot import float_nodes, float_results, state_of
 from lowcast.formats.arrays import Array, is_float
 from lowcast.formats.grids import Grid
@@ -22,6 +23,7 @@ from lowcast.graph.ops import BILINEAR, op
 from lowcast.graph.opset import opset_of
 from lowcast.graph.qdq import data_inputs, dequantiser_behind, grid_of, is_dequantiser, is_quantiser, passes_values
 from lowcast.graph.sharing import is_view_of_constant
+from lowcast.passes.limits import Limits
 from lowcast.passes.placement import clamp_after, is_quantised_already
 from lowcast.targets import Target
 from lowcast.targets.scheme import Scheme
@@ -40,8 +42,11 @@ def broken_rules(model: ir.Model, target: Target) -> Iterator[tuple[ir.Node, str
     half_types = {name: ir.DataType.from_numpy(each.start.activations.dtype) for name, each in half_ladders().items()}
     if nodes and not target.takes_opset(opset_of(model)):
         yield nodes[0], f"the model is at opset {opset_of(model)}, and the target takes none over {target.max_opset}"
+    yield from open_shapes(model, target)
+    limits = Limits(model, target.limits)
     for node in nodes:
         problems = [*kernel_problems(node, opset, target), *_half_problems(node, target, half_types)]
+        problems += op_problems(node, scheme, limits)
         if node.op_type == "DynamicQuantizeLinear" and (scheme.symmetric or not scheme.has_floats):
             problems.append("it finds an unsigned scale and zero point at run time, and the target needs fixed ones")
         if is_quantiser(node) or is_dequantiser(node):

@@ -16,10 +16,12 @@ from lowcast.lowering.opsets import choose_opset
 from lowcast.lowering.request import Request
 from lowcast.lowering.rules.fusions import choose_fusions
 from lowcast.lowering.rules.overflow import HEADROOM
+from lowcast.lowering.static import fixed_inputs_notes, with_static_shapes
 from lowcast.lowering.weight_forms import with_weight_forms
 from lowcast.passes.apply import prepare
 from lowcast.passes.batchnorm import can_fold
 from lowcast.passes.masks import find_masks
+from lowcast.passes.static import make_static
 from lowcast.passes.tidy import tidy
 from lowcast.passes.widen import half_type_of_matrices, half_types_in, widen_halves
 from lowcast.plan import Mask, Plan
@@ -32,9 +34,10 @@ _SAME_DB = 0.5
 
 def first_draft(source: ir.Model, request: Request, evaluator: Evaluator | None) -> Draft:
     """Return the prepared float32 model, with a plan that lowers all of it."""
-    plan = _outline(source, request)
+    plan = _outline(source, request, evaluator)
     plan = replace(plan, dimensions=true_dimensions(source, request.emulator.literal, evaluator))
     notes = [renaming_note(plan.dimensions)] if plan.dimensions else []
+    notes += fixed_inputs_notes(plan, source, request.target.name)
     if plan.widens and request.rest is None:
         notes.append(
             f"What is not quantised computes in float32, where the source has {' and '.join(plan.widens)}. "
@@ -50,16 +53,20 @@ def first_draft(source: ir.Model, request: Request, evaluator: Evaluator | None)
     return Draft(plan, Lazy.of(prepared), notes=tuple(notes))
 
 
-def _outline(source: ir.Model, request: Request) -> Plan:
+def _outline(source: ir.Model, request: Request, evaluator: Evaluator | None) -> Plan:
     model = source.clone()
     widens = half_types_in(source) if request.precision.is_quantised else ()
     if widens:
         widen_halves(model, widens)
     tidy(model)
+    plan = Plan(request.ladder)
+    if request.target.static_shapes:
+        plan = with_static_shapes(plan, model, request.emulator.literal, evaluator)
+        make_static(model, plan.shapes, plan.constants)
     flow = walk.Flow(model.graph)
     foldable = [name_of(node) for node in flow.nodes if can_fold(node) and node.name not in request.pins.precisions]
-    plan = Plan(
-        request.ladder,
+    plan = replace(
+        plan,
         widens=widens,
         stores_matrices_in=half_type_of_matrices(source) if widens else "",
         lower_io=request.lower_io and request.rest is None,

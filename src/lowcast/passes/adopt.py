@@ -22,7 +22,8 @@ def adopt(model: ir.Model, scheme: Scheme, *, shares_weights: bool) -> None:
 
     It needs a model in normal form. It stores as integers the weights that were quantised at run time, spells out
     absent zero points, folds Gemm's factors and Transposes of quantised weights into constants, and turns an int32
-    bias into floats for a target that takes those. It leaves every scale, and what the model computes.
+    bias into floats for a target that takes those. A norm gets a bias of zeros for a target that needs one. It leaves
+    every scale, and what the model computes.
     """
     editor = edit.Editor(model)
     if shares_weights:
@@ -32,6 +33,8 @@ def adopt(model: ir.Model, scheme: Scheme, *, shares_weights: bool) -> None:
             _fold_factors(editor, node)
         elif op(node) == "Transpose":
             _transpose_stored(editor, node)
+        elif op(node) == "LayerNormalization" and scheme.norm_bias:
+            _give_bias(editor, node)
         elif (grid := grid_of(node)) is not None:
             _adopt_qdq(editor, node, grid, scheme)
     edit.prune(model.graph)
@@ -73,6 +76,12 @@ def _fold_factors(editor: edit.Editor, node: ir.Node) -> None:
     bias = walk.array_of(walk.operand(node, 2))
     if layer is not None and bias is not None and bias.shape in ((), (1,), (1, 1), (1, layer.outputs)):
         editor.set_operand(node, 2, np.resize(bias, layer.outputs))
+
+
+def _give_bias(editor: edit.Editor, norm: ir.Node) -> None:
+    gain = walk.array_of(norm.inputs[1])
+    if gain is not None and walk.operand(norm, 2) is None:
+        editor.set_operand(norm, 2, np.zeros_like(gain))
 
 
 def _transpose_stored(editor: edit.Editor, node: ir.Node) -> None:

@@ -33,6 +33,7 @@ from lowcast.passes.quantise import opset_for, quantise, quantised_nodes
 from lowcast.passes.rescale import rescale
 from lowcast.passes.smooth import smooth
 from lowcast.passes.split import split_operands
+from lowcast.passes.static import make_static
 from lowcast.passes.store_once import store_once
 from lowcast.passes.tidy import tidy
 from lowcast.passes.unfuse import can_unfuse, unfuse
@@ -132,6 +133,12 @@ def preparing_passes(source: ir.Model, plan: Plan) -> Iterator[Step]:
         yield "widen_halves", model
     tidy(model)
     yield "tidy", model
+    if plan.shapes or plan.constants:
+        make_static(model, plan.shapes, plan.constants)
+        yield "make_static", model
+    if plan.fusions:
+        fuse_patterns(model, plan.fusions)
+        yield "fuse_patterns", model
     if plan.views:
         _require(plan.views, foldable_views(model, casts=True), "view of a weight")
         fold_views(model, set(plan.views))
@@ -144,16 +151,13 @@ def preparing_passes(source: ir.Model, plan: Plan) -> Iterator[Step]:
     _require(plan.folds, foldable, "foldable BatchNormalization")
     fold_batch_norms(model, set(plan.folds))
     yield "fold_batch_norms", model
-    if plan.fusions:
-        fuse_patterns(model, plan.fusions)
-        yield "fuse_patterns", model
     if plan.explicit_defaults:
         AddDefaultAttributesPass()(model)
         yield "write_defaults", model
     _require(
         plan.masks, {name_of(each) for each in walk.constants(model.graph) if is_float32(each)}, "float32 constant"
     )
-    soften_masks(model, plan.masks)
+    soften_masks(model, plan.masks, infinite=not plan.scheme.has_floats)
     yield "soften_masks", model
     if default_precision(plan).is_quantised:
         adopt(model, plan.scheme, shares_weights=plan.shares_weights)

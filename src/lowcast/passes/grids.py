@@ -9,9 +9,10 @@ from lowcast.formats.arrays import Array
 from lowcast.formats.format import Format
 from lowcast.formats.grids import Grid
 from lowcast.formats.precisions import INT8_WEIGHTS
-from lowcast.graph.layers import Layer
-from lowcast.graph.qdq import inherited_grids
-from lowcast.graph.walk import array_of, name_of
+from lowcast.graph.layers import Layer, is_table
+from lowcast.graph.ops import op
+from lowcast.graph.qdq import data_values, inherited_grids, passes_values
+from lowcast.graph.walk import array_of, inputs_of, name_of
 from lowcast.passes.placement import Placement
 from lowcast.plan import Plan, Range, Weights, named_precisions
 from lowcast.support.errors import InputError
@@ -27,6 +28,7 @@ class ActivationGrids:
 
     def __init__(self, model: ir.Model, plan: Plan, placement: Placement) -> None:
         self._ranges, self._placement = plan.ranges, placement
+        self._scheme = plan.scheme
         self._inherited = inherited_grids(model.graph)
 
     def of(self, value: ir.Value, activations: Format) -> Grid | None:
@@ -34,13 +36,31 @@ class ActivationGrids:
         if value in self._inherited:
             return self._inherited[value]
         if (array := array_of(value)) is not None:
-            finite = np.nan_to_num(array, posinf=_FINITE_MASK, neginf=-_FINITE_MASK)
+            is_finite = np.isfinite(array).all()
+            finite = array if is_finite else np.nan_to_num(array, posinf=_FINITE_MASK, neginf=-_FINITE_MASK)
             return activations.grid_for_range(float(finite.min(initial=0)), float(finite.max(initial=0)))
+        if (prescribed := self._prescribed(value, activations)) is not None:
+            return prescribed
         if (found := self.range_of(value)) is None:
             return None
         if activations.is_coarse:
             return activations.grid_for_range(found.low, found.high)
         return activations.grid_for_range(found.least * _HEADROOM, found.most * _HEADROOM)
+
+    def _prescribed(self, value: ir.Value, activations: Format) -> Grid | None:
+        """The grid that the target ties to the node behind the tensor, whatever calibration has seen."""
+        if not self._scheme.fixed_grids and self._scheme.table_scales == "row":
+            return None
+        node = value.producer()
+        if node is not None and _only_passes_on(node):
+            writers = [each.producer() for each in self._placement.group(value)]
+            sources = [each for each in writers if each is None or not _only_passes_on(each)]
+            node = sources[0] if len(sources) == 1 else None
+        if node is None:
+            return None
+        if self._scheme.table_scales == "tensor" and is_table(node):
+            return self.of(inputs_of(node)[0], activations)
+        return self._scheme.fixed_grid(op(node), activations.dtype)
 
     def range_of(self, value: ir.Value) -> Range | None:
         """The range that covers every tensor on this one's grid."""
@@ -57,6 +77,12 @@ class ActivationGrids:
             least=min(each.least for each in ranges),
             most=max(each.most for each in ranges),
         )
+
+
+def _only_passes_on(node: ir.Node) -> bool:
+    """Whether all that the node gives comes from computed tensors on its own grid."""
+    brings_values = op(node) == "Pad" or any(value.const_value is not None for value in data_values(node))
+    return passes_values(node) and not brings_values
 
 
 @dataclass(frozen=True)

@@ -48,14 +48,16 @@ def find_masks(flow: walk.Flow, beyond: float, *, infinite: bool = False) -> dic
     return found
 
 
-def soften_masks(model: ir.Model, masks: Mapping[str, Mask]) -> None:
+def soften_masks(model: ir.Model, masks: Mapping[str, Mask], *, infinite: bool) -> None:
     """Clip each mask of a plan, given by the name of its constant, to its magnitude, in place.
 
-    It needs constants that `find_masks` found. It changes only their finite elements, and leaves every node and name.
+    It needs constants that `find_masks` found. It leaves every node and name, and infinities unless `infinite` is set.
     """
     for value in walk.constants(model.graph):
         if (mask := masks.get(walk.name_of(value))) and (array := walk.array_of(value)) is not None:
-            softened = np.where(np.isinf(array), array, np.clip(array, -mask.magnitude, mask.magnitude))
+            softened = np.where(
+                np.isinf(array) & (not infinite), array, np.clip(array, -mask.magnitude, mask.magnitude)
+            )
             edit.set_contents(value, ir.Tensor(np.asarray(softened, array.dtype)))
 
 

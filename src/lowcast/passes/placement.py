@@ -70,11 +70,11 @@ def place(graph: ir.Graph, precisions: Mapping[ir.Node, Precision], scheme: Sche
         if op(node) in BILINEAR:
             placement.operands[node, 0] = activations
             if Layer.of(node) is None:
-                placement.operands[node, 1] = activations
+                placement.operands[node, 1] = scheme.second_operand(activations)
     if scheme.placement == "kernels":
         _place_for_kernels(placement, graph, formats)
     elif scheme.placement == "everything":
-        _place_everywhere(placement, graph, formats, default.activations)
+        _place_everywhere(placement, graph, formats, default.activations, scheme)
     return placement
 
 
@@ -128,7 +128,7 @@ def _place_for_kernels(placement: Placement, graph: ir.Graph, formats: Mapping[i
 
 
 def _place_everywhere(
-    placement: Placement, graph: ir.Graph, formats: Mapping[ir.Node, Format], default: Format
+    placement: Placement, graph: ir.Graph, formats: Mapping[ir.Node, Format], default: Format, scheme: Scheme
 ) -> None:
     """Put a grid on all that a quantised node reads and writes, with one grid across nodes that only move data."""
     sizes = size_arithmetic(graph)
@@ -146,7 +146,10 @@ def _place_everywhere(
                 widest[first] = activations
         if op(node) not in BILINEAR and not is_table(node):
             constants = [index for index in data_inputs(node) if walk.array_of(node.inputs[index]) is not None]
-            placement.operands |= {(node, index): activations for index in constants}
+            converted = data_inputs(node) if scheme.same_width else constants
+            placement.operands |= {(node, index): activations for index in converted}
+        elif is_table(node) and scheme.table_scales == "tensor":
+            placement.operands[node, 0] = activations
     for node in movers:
         group = placement.group(node.outputs[0])
         if default.is_quantised and any(map(is_quantised_already, group)):
@@ -156,9 +159,22 @@ def _place_everywhere(
 
     for node in formats:
         _share_with_relu(placement, node.outputs[0])
+    if scheme.same_width:
+        _follow_writers(placement, formats)
     for node in movers:
         if node.outputs[0] in placement.results:
             placement.operands |= {(node, index): placement.results[node.outputs[0]] for index in data_inputs(node)}
+
+
+def _follow_writers(placement: Placement, formats: Mapping[ir.Node, Format]) -> None:
+    """Give each result the format of its own node, and what is moved from it the widest among its sources.
+
+    A reader that has another format then gets a second Q/DQ pair, which converts.
+    """
+    written = {value: each for node, each in formats.items() for value in node.outputs if value in placement.results}
+    for value, activations in sorted(written.items(), key=lambda item: item[1].bits):
+        placement.results |= dict.fromkeys(placement.group(value), activations)
+    placement.results |= written
 
 
 def _activations_of(node: ir.Node) -> list[ir.Value]:

@@ -93,7 +93,8 @@ class _Quantiser:
         # Everything is decided before anything is added, since added nodes change names and readers.
         results, operands = self._choose_grids()
         for node in filter(is_table, self._precisions):
-            self._quantise_table(node)
+            if (node, 0) not in operands:  # with one scale, a table is quantised as any other constant is
+                self._quantise_table(node)
         for value, grid in results.items():
             self._quantise_result(value, grid)
         for (node, index), grid in operands.items():

@@ -36,6 +36,21 @@ class Dimensions(Document):
 
 
 @dataclass(frozen=True)
+class Shape(Document):
+    """The fixed shape of one input or output."""
+
+    sizes: tuple[WholeNumber, ...]
+    reason: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Document):
+    """What a computed tensor holds on every run, once the shapes are fixed."""
+
+    values: Array
+
+
+@dataclass(frozen=True)
 class Fusion(Document):
     """The nodes that spell out an activation or a norm become one `op`, which takes the name of the last."""
 
@@ -161,6 +176,8 @@ class Plan(Document):
     fusions: Mapping[str, Fusion] = field(default_factory=dict)
     explicit_defaults: bool = False
     """Whether attributes that have their default values are written out."""
+    shapes: Mapping[str, Shape] = field(default_factory=dict)
+    constants: Mapping[str, Constant] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name in TABLES:
@@ -193,7 +210,20 @@ class Plan(Document):
         return load_plan(Path(path))
 
 
-TABLES = ("formats", "dimensions", "fusions", "masks", "rescales", "nodes", "compute", "smoothing", "ranges", "weights")
+TABLES = (
+    "formats",
+    "dimensions",
+    "shapes",
+    "constants",
+    "fusions",
+    "masks",
+    "rescales",
+    "nodes",
+    "compute",
+    "smoothing",
+    "ranges",
+    "weights",
+)
 """The fields of a plan that map names to entries."""
 
 

@@ -22,8 +22,7 @@ from lowcast.plan import TABLES, Plan, Range, Weights, built_in_precisions, name
 from lowcast.support.documents import bind, with_known_keys
 from lowcast.support.errors import InputError, did_you_mean
 from lowcast.support.files import as_written, read_json, together, write_text
-from lowcast.targets.blocks import BlockScheme
-from lowcast.targets.scheme import meanings_of
+from lowcast.targets.scheme import Scheme, meanings_of
 
 VERSION = 2
 _FIELDS = [field.name for field in fields(Plan)]
@@ -38,7 +37,10 @@ _ONLY_IF_USED = (
     "shares_weights",
     "explicit_defaults",
     "fusions",
+    "shapes",
+    "constants",
 )
+_SCHEME_KEYS_OF_V1 = ("placement", "activations", "symmetric", "weight_bits", "integer_bias", "gather_integers")
 _ONLY_FOR_QUANTISED = ("scheme", "smoothing", "ranges", "weights", "rest")
 
 
@@ -52,9 +54,7 @@ def as_document(plan: Plan) -> dict[str, Any]:
     document |= {name: getattr(plan, name) for name in _FIELDS}
     for table in TABLES:
         document[table] = {name: _without_arrays(entry) for name, entry in getattr(plan, table).items()}
-    document["scheme"] = asdict(plan.scheme)
-    if plan.scheme.blocks == BlockScheme():
-        del document["scheme"]["blocks"]
+    document["scheme"] = _scheme_document(plan.scheme)
     document["rest"] = None if plan.rest is None else as_document(plan.rest)
     document |= {key: list(value) for key, value in document.items() if isinstance(value, tuple)}
     document = {key: value for key, value in document.items() if value or key not in _ONLY_IF_USED}
@@ -85,6 +85,13 @@ def load_plan(path: Path) -> Plan:
         return _parse(document, path)
     except (OSError, ValueError, OverflowError, RecursionError) as error:
         raise InputError(f"Cannot use the plan {path}: {error}") from error
+
+
+def _scheme_document(scheme: Scheme) -> dict[str, Any]:
+    """Keys that version 1 lacks are left out where they have their defaults."""
+    usual = asdict(Scheme())
+    kept = {key: value for key, value in asdict(scheme).items() if key in _SCHEME_KEYS_OF_V1 or value != usual[key]}
+    return dict(json.loads(json.dumps(kept)))  # which turns tuples into lists
 
 
 def _without_arrays(entry: Any) -> dict[str, Any]:

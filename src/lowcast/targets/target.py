@@ -10,6 +10,7 @@ from lowcast.support.documents import Document, WholeNumber
 from lowcast.targets.caveats import Caveats
 from lowcast.targets.compute import BUILT_IN, ComputeType, Support
 from lowcast.targets.kernels import MissingKernels, Reads
+from lowcast.targets.ops import Limit
 from lowcast.targets.scheme import Scheme
 
 
@@ -34,6 +35,8 @@ class Target(Document):
     max_opset: WholeNumber = 0
     unknown: tuple[str, ...] = ()
     fuse: tuple[str, ...] = ()
+    static_shapes: bool = False
+    limits: tuple[Limit, ...] = ()
     quantisation: Scheme = field(default_factory=Scheme)
     inputs: Mapping[str, Support] = field(default_factory=dict)
     op_inputs: Mapping[str, Mapping[str, Support]] = field(default_factory=dict)

@@ -23,6 +23,8 @@ from lowcast.lowering.draft import Draft
 from lowcast.lowering.opsets import rungs_within_opset
 from lowcast.lowering.pins import PINNED
 from lowcast.lowering.request import Request
+from lowcast.lowering.rules.limits import choices_within, limited_rungs
+from lowcast.lowering.rules.mask_ranges import with_masks_in_range
 from lowcast.lowering.rules.structure import structural_risks
 from lowcast.lowering.space import Space, blocks_of, plan_with_precisions
 from lowcast.passes.apply import with_quantisation
@@ -41,12 +43,16 @@ def quantised_space(draft: Draft, request: Request, evaluator: Evaluator | None,
     scheme, emulator = request.target.quantisation, request.emulator.literal
     quantisable = quantisable_nodes(draft.model.value.graph, request.precision, scheme)
     draft = draft.noting(*_check_pins(quantisable, request))
+    limited = limited_rungs(draft.model.value, quantisable, request)
     draft = _choosing(draft, _decided_beforehand(draft.model.value, quantisable, request))
+    draft = _choosing(draft, choices_within(limited, draft.plan))
     if evaluator is None:
         unseen = Choice(FULL, "there is no data to calibrate it on")
     else:
         unseen = Choice(FULL, "no sample reaches it, or its input changes shape within a loop")
         draft = _calibrated(draft, request, evaluator, samples)
+        if not scheme.has_floats:
+            draft = with_masks_in_range(draft)
     model = draft.model.value
     draft = _choosing(draft, dict.fromkeys(_uncalibrated(model, draft.plan), unseen))
     quantised = quantised_nodes(model, draft.plan)
@@ -57,9 +63,10 @@ def quantised_space(draft: Draft, request: Request, evaluator: Evaluator | None,
     if not free and not forced:
         draft = draft.noting(_why_nothing_is_free(model, request))
     rungs = rungs_within_opset(request)
+    options = {name_of(node): _options(node, rungs, draft.plan) for node in free}
     space = Space(
         draft,
-        options={name_of(node): _options(node, rungs, draft.plan) for node in free},
+        options=options | {name: each.options for name, each in limited.items() if name in options},
         costs=_costs(free, draft),
         plan=partial(plan_with_precisions, draft.plan),
         apply=with_quantisation,

@@ -1,4 +1,4 @@
-"""ONNX Runtime on a provider that comes in a package of its own, such as WebGPU.
+"""ONNX Runtime on a provider that comes in a package of its own, such as WebGPU or QNN.
 
 The package holds a library, which the worker registers with the runtime. Such a provider may run on the CPU, in a
 simulator or on a software driver. Its numbers then still count, but its times do not.
@@ -33,6 +33,13 @@ PACKAGES = {
         "WebGpuExecutionProvider",
         needs="On Linux it needs a Vulkan loader, and a GPU's driver or Mesa's software one, lavapipe.",
         environment={"ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1"},
+    ),
+    "qnn": ProviderPackage(
+        "onnxruntime_qnn",
+        "QNNExecutionProvider",
+        needs="It needs a Snapdragon's HTP, or x86-64 Linux, where it simulates one.",
+        # The provider's default chip refuses 16-bit weights; 57 is a Snapdragon 8 Gen 3.
+        options={"backend_type": "htp", "soc_model": "57", "offload_graph_io_quantization": "0"},
     ),
 }
 """By the name of the backend, which is also that of the extra that installs it."""
