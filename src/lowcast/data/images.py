@@ -85,7 +85,7 @@ def read_image(path: Path, wanted: Input, options: Images) -> Decoded:
     if sizes["C"] not in (None, channels):
         raise InputError(f"The input '{wanted.name}' is {wanted}, which {colours} images in {layout} do not fit.")
 
-    resized = _to_size(_decode(path, colours), options, sizes["H"], sizes["W"])
+    resized = _to_size(decode_image(path, colours), options, sizes["H"], sizes["W"])
     pixels, scaling = _normalised(_pixels(resized.image, colours), wanted, options)
     notes = [f"Images for '{wanted.name}' were read as {colours} in {layout}, {resized.description}, {scaling}."]
     if layout == "NCHW":
@@ -102,7 +102,7 @@ def read_pixels(path: Path, size: tuple[int, int] | None, colours: str) -> Array
     """Read an image as uint8 in HWC. If `size` gives a height and a width, stretch it to those, bilinearly."""
     if colours not in COLOURS:
         raise InputError(f"Unknown colours '{colours}'. Use one of {', '.join(COLOURS)}.")
-    image = _decode(path, colours)
+    image = decode_image(path, colours)
     return _pixels(image if size is None else _resized(image, *size), colours)
 
 
@@ -220,7 +220,8 @@ def _pixels(image: "Image", colours: str) -> Array:
     return np.array(pixels[..., ::-1] if colours == "BGR" else pixels, order="C")
 
 
-def _decode(path: Path, colours: str) -> "Image":
+def decode_image(path: Path, colours: str) -> "Image":
+    """Read an image upright and opaque, in RGB or in grey."""
     check_contents(path)
     try:
         from PIL import Image, ImageOps, UnidentifiedImageError

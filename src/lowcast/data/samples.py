@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from lowcast.support.files import PathLike
 
 Sample = Mapping[str, ArrayLike] | Array
 DataSource = PathLike | Sample | Iterable[Sample | PathLike]
+_LABEL_KEYS = ("label", "labels")
 _MOST_MADE_UP = 2**27  # elements of one input
 _MOST_AXES = 64  # NumPy's limit
 _SUSPICIOUS_BATCH = 8  # rows, from which a lone sample is likely to be a stack of them
@@ -29,8 +30,20 @@ _SUSPICIOUS_BATCH = 8  # rows, from which a lone sample is likely to be a stack 
 class Samples:
     """The user's samples, fitted to a model's inputs and kept in a temporary file."""
 
-    def __init__(self, source: DataSource | Iterable[Labelled], model: ir.Model) -> None:
-        inputs = inputs_of(model)
+    def __init__(
+        self,
+        source: DataSource | Iterable[Labelled],
+        model: ir.Model,
+        *,
+        state: Collection[str] = (),
+        takes_labels: bool = False,
+    ) -> None:
+        """The inputs named in `state` are fed back by a script, so the samples need not hold them."""
+        inputs = [wanted for wanted in inputs_of(model) if wanted.name not in state]
+        input_names = {wanted.name for wanted in inputs}
+        label_keys = [key for key in _LABEL_KEYS if takes_labels and key not in input_names]
+        self.truths: list[Array | None] = []
+        """Each sample's right answer, where one is stored beside its inputs."""
         self.labels: list[str] = []
         """What messages call each sample."""
         self._spool = Spool()
@@ -42,11 +55,13 @@ class Samples:
             for row, fitted in enumerate(fit(sample.tensors, inputs, sample.label)):
                 self.labels.append(f"{sample.label}[{row}]" if row else sample.label)
                 self._spool.append(fitted)
+            truth = next((sample.tensors[key] for key in label_keys if key in sample.tensors), None)
+            self.truths += _shared_out(truth, len(self.labels) - len(self.truths), sample.label)
         if not self.labels:
             raise InputError("The data holds no samples. Give at least one.")
 
         self.notes = list(notes)
-        if unused := names_seen - {wanted.name for wanted in inputs} - set(UNNAMED):
+        if unused := names_seen - input_names - {*UNNAMED, *label_keys}:
             self.notes.append(f"Ignored in the samples, as not inputs: {some_of(sorted(unused), 8)}.")
         if len(self) == 1 and (length := _open_batch_size(self[0], inputs)) >= _SUSPICIOUS_BATCH:
             self.notes.append(
@@ -79,6 +94,15 @@ def made_up_sample(model: ir.Model, extent: int) -> Tensors:
         contents = random.standard_normal(shape) if "float" in wanted.dtype.name else np.ones(shape)
         sample[wanted.name] = np.asarray(contents).astype(wanted.dtype)
     return sample
+
+
+def _shared_out(truth: Array | None, count: int, label: str) -> list[Array | None]:
+    """Give each of the samples that were stacked in one file its part of that file's labels."""
+    if truth is None or count == 1:
+        return [truth] * count
+    if truth.ndim == 0 or len(truth) % count:
+        raise InputError(f"{label} holds {count} samples, which its {truth.size} labels do not fit. Give one for each.")
+    return [part[0] if len(part) == 1 else part for part in np.split(truth, count)]
 
 
 def _open_batch_size(sample: Tensors, inputs: list[Input]) -> int:

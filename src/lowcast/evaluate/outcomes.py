@@ -60,6 +60,11 @@ class Task(Protocol):
         """The name of the figure by which it is judged against labels."""
         ...
 
+    @property
+    def loss_is_share(self) -> bool:
+        """Whether its loss is a share of mistakes, and not a mean of some other quantity."""
+        ...
+
     def metric_of(self, loss: float) -> float:
         """That figure, given the pooled loss."""
         ...
