@@ -46,6 +46,10 @@ class Bundle:
         return self.graphs[MAIN]
 
     @property
+    def models(self) -> dict[str, ir.Model]:
+        return {role: graph.model for role, graph in self.graphs.items()}
+
+    @property
     def label(self) -> str:
         return self.main.label if self.layout is None else str(self.layout.root)
 

@@ -3,45 +3,59 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import onnx_ir as ir
 
+from lowcast.api.bundles import Bundle, open_bundle
 from lowcast.api.command import command
-from lowcast.api.shared import arithmetic_notes, check_emulated, check_signatures, emulator_for, tolerance_of
+from lowcast.api.shared import (
+    arithmetic_notes,
+    check_emulated,
+    check_signatures,
+    dataset_of,
+    emulator_for,
+    tolerance_of,
+)
 from lowcast.data.checkpoints import holds_tensors, read_checkpoints
+from lowcast.data.folders import MAIN, is_model_folder
 from lowcast.data.samples import DataSource, Samples, made_up_sample
 from lowcast.diagnosis.checkpoints import CheckpointFigures, compare_checkpoints
 from lowcast.diagnosis.damage import Origin, TensorFigures
 from lowcast.diagnosis.survey import Survey, survey
+from lowcast.evaluate.dataset import Dataset, script_for
+from lowcast.evaluate.evaluation import Evaluation
 from lowcast.evaluate.evaluator import Evaluator, Metric
 from lowcast.evaluate.figures import Figures, RuntimeFigures, output_figures
 from lowcast.evaluate.kinds.criteria import notes_on_ties
-from lowcast.evaluate.kinds.lineage import trace_outputs
 from lowcast.evaluate.reach import branch_notes, following_branches
+from lowcast.evaluate.task_figures import TaskFigures, task_figures, task_notes
 from lowcast.evaluate.tolerance import (
     FLOAT32_TOLERANCE,
     Tolerance,
     is_in_half_floats,
     tolerance_of_arrays,
+    usual_divergence,
     usual_tolerance,
 )
 from lowcast.evaluate.verdict import Measurement, Verdict, findings_of, reasons_unverified, verdict_of
 from lowcast.graph import walk
-from lowcast.graph.load import ModelSource, load
+from lowcast.graph.load import ModelSource
 from lowcast.graph.walk import name_of
 from lowcast.passes.compute_types import COMPUTE_TYPE_KEY, set_compute_types
 from lowcast.passes.draws import random_nodes, with_fixed_draws
 from lowcast.runtime.arithmetic.rewrite import compute_types_of, input_type
+from lowcast.runtime.backends.base import Backend
 from lowcast.runtime.backends.remote import DEFAULT_TIMEOUT, latest_fallback
 from lowcast.runtime.choose import choose_backend
 from lowcast.runtime.emulator import Emulator
-from lowcast.runtime.tasks import open_executor
+from lowcast.runtime.script_timing import measure_speedup_of_script
+from lowcast.runtime.tasks import Lazy, open_executor
 from lowcast.runtime.timing import measure_speedup
-from lowcast.runtime.workload import SingleCall
+from lowcast.runtime.workload import first_call
 from lowcast.support.errors import InputError, RunError
 from lowcast.support.files import PathLike
 from lowcast.targets import Target
@@ -69,6 +83,8 @@ class CompareResult:
     notes: tuple[str, ...]
     runtime: RuntimeFigures | None = None
     """Set where the candidate ran on a real backend."""
+    task: TaskFigures | None = None
+    """Set where the model has a known task."""
     checkpoints: tuple[CheckpointFigures, ...] = ()
     """This and the next two are set only where two sets of checkpoints were compared."""
     last_good: str | None = None
@@ -91,6 +107,12 @@ def compare(
     min_cosine: float | None = None,
     metric: Metric | None = None,
     min_metric: float | None = None,
+    task: str | None = None,
+    labels: Sequence[Any] | None = None,
+    state: Mapping[str, str] | None = None,
+    min_agreement: float | None = None,
+    max_drop: float | None = None,
+    max_kl: float | None = None,
     compute_type: Setting | None = None,
     node_compute_types: Mapping[str, str] | None = None,
     timeout: float = DEFAULT_TIMEOUT,
@@ -98,11 +120,14 @@ def compare(
 ) -> CompareResult:
     """Run the reference in the emulator and the candidate on `backend`, and compare them.
 
-    Without `data`, inputs are made up, and a result within tolerance is "unverified". Two sets of checkpoints
+    Either may be a model's folder, and `data` may then be raw. Without `data`, inputs are made up,
+    and a result within tolerance is "unverified". Two sets of checkpoints
     (folders, files or dicts of tensors) are compared as they are.
     """
-    asked = tolerance_of(min_sqnr, min_cosine, metric, min_metric)
-    if holds_tensors(reference) or holds_tensors(candidate):
+    asked = tolerance_of(min_sqnr, min_cosine, metric, min_metric, min_agreement, max_drop, max_kl)
+    if any(holds_tensors(each) and not is_model_folder(each) for each in (reference, candidate)):
+        if task or state or labels is not None or asked.needs_task:
+            raise InputError("Checkpoints have no task, so --task, --state and a task's bounds do not apply.")
         runs_something = data is not None or scheduler is not None or metric or compute_type or node_compute_types
         if runs_something or backend != "emulator" or target != "generic":
             raise InputError(
@@ -115,28 +140,37 @@ def compare(
     emulator = emulator_for(target, compute_type)
     runtime = choose_backend(backend, emulator, timeout)
     is_emulated = runtime is emulator
-    trusted = load(reference, "the reference")
-    tested = load(candidate, "the candidate")
-    notes = check_signatures(trusted, tested)
+    references = open_bundle(reference, "the reference")
+    candidates = open_bundle(candidate, "the candidate")
+    trusted, tested = references.main, candidates.main
+    dataset = dataset_of(references, data, task, labels, state, asked) or _made_up_dataset(references)
+    notes = _check_bundles(references, candidates, dataset)
     notes += set_compute_types(tested.model, node_compute_types or {})
-    tolerance = asked or usual_tolerance(tested.model, trusted.model, emulator.resolver if is_emulated else None)
-    samples = Samples(made_up_sample(trusted.model, _MADE_UP_EXTENT) if data is None else data, trusted.model)
+    if dataset.is_generative:
+        tolerance = asked or usual_divergence(candidates.models.values())
+    else:
+        tolerance = asked or usual_tolerance(tested.model, trusted.model, emulator.resolver if is_emulated else None)
     reference_emulator = emulator.literal
     if is_emulated:
-        _settle_compute_types(trusted.model, emulator.target)
+        for graph in references.graphs.values():
+            _settle_compute_types(graph.model, emulator.target)
         reference_emulator = emulator.with_true_float32
 
     with open_executor(scheduler) as executor:
         try:
-            run_reference = reference_emulator.later(trusted.model)
-            lineage = trace_outputs(trusted.model, reference_emulator, samples)
-            evaluator = Evaluator.against(run_reference, trusted.label, SingleCall(samples), metric, executor, lineage)
+            evaluation = Evaluation.against(
+                references.graphs, references.configs, dataset, reference_emulator, metric, executor
+            )
         except InputError as error:
             if data is not None:
                 raise
             raise InputError(f"{trusted.label} does not run on made-up inputs. Give samples with --data.") from error
         if data is not None:
-            evaluator = following_branches(evaluator, trusted.model, emulator)
+            evaluation = replace(evaluation, main=following_branches(evaluation.main, trusted.model, emulator))
+        if evaluation.script is not None:
+            script = script_for(evaluation.script, tested, references.configs, state or {})
+            evaluation = replace(evaluation, script=script)
+        evaluator = _with_companions(evaluation, candidates, runtime)
         model = with_fixed_draws(tested.model)
         run_candidate = emulator.later(model) if is_emulated else runtime.open(model)
         score = evaluator.score(run_candidate, activity=f"Running {tested.label}")
@@ -152,7 +186,7 @@ def compare(
 
     if scheduler is not None and not is_emulated:
         notes.append(f"Only the reference ran on the cluster; {runtime.name} ran on this machine.")
-    notes += [*executor.notes, *samples.notes, *reasons_unverified(measurements)]
+    notes += [*executor.notes, *dataset.notes, *task_notes(score, tolerance), *reasons_unverified(measurements)]
     notes += notes_on_ties(score, tolerance.noise)
     notes += branch_notes(trusted.model, evaluator, score, tolerance)
     if random_nodes(trusted.model):
@@ -160,22 +194,25 @@ def compare(
     if is_emulated:
         notes += _notes_on_compute_types(tested.model, emulator, even_if_exact=bool(compute_type))
     graph_is_at_fault = verdict == "fail"
-    if graph_is_at_fault and not is_emulated and tolerance.met_by(evaluator.score(emulator.open(tested.model))):
+    emulated = evaluator if is_emulated else _with_companions(evaluation, candidates, emulator)
+    if graph_is_at_fault and not is_emulated and tolerance.met_by(emulated.score(emulator.open(tested.model))):
         graph_is_at_fault = False
         notes.append(
             f"In the emulator the candidate is within tolerance, so {runtime.name} is at fault, not the graph."
         )
     if verdict != "fail" and not is_emulated and is_in_half_floats(model):
-        notes += _notes_on_hidden_rounding(model, runtime.name, emulator, evaluator, tolerance)
+        notes += _notes_on_hidden_rounding(model, runtime.name, emulator, emulated, tolerance)
 
     in_runtime = None
     if not is_emulated:
-        speedup = measure_speedup(runtime, trusted.model, tested.model, evaluator.workload)
+        speedup = _speedup(runtime, references, candidates, evaluation)
         in_runtime = RuntimeFigures(runtime.name, score.sqnr_db, speedup, fallback.nodes)
 
-    worst = [samples[index] for index in score.worst_samples()[:_TRACED_SAMPLES]]
-    broken = tolerance if graph_is_at_fault else None
-    found = survey(trusted.model, tested.model, emulator, worst, broken, reference_emulator)
+    found = Survey()
+    if not dataset.is_generative:  # whose every inner tensor, for a whole text, would not fit in memory
+        worst = [first_call(evaluator.workload, index) for index in score.worst_samples()[:_TRACED_SAMPLES]]
+        broken = tolerance if graph_is_at_fault else None
+        found = survey(trusted.model, tested.model, emulator, worst, broken, reference_emulator)
     return CompareResult(
         verdict=verdict,
         backend=runtime.name,
@@ -183,16 +220,47 @@ def compare(
         sqnr_db=score.sqnr_db,
         cosine=score.cosine,
         metric=score.metric,
-        samples=len(samples),
+        samples=len(evaluator),
         outputs=output_figures(score),
         tensors=found.tensors,
         origin=found.origin,
         notes=(*notes, *found.notes, *arithmetic_notes(emulator, tested.model if runtime is emulator else None)),
         runtime=in_runtime,
+        task=task_figures(evaluator.task, score, evaluator.workload.labels),
         failures=findings_of(measurements),
-        _subject=f"{tested.label} against {trusted.label}",
+        _subject=f"{candidates.label} against {references.label}",
         _survey=found,
     )
+
+
+def _made_up_dataset(reference: Bundle) -> Dataset:
+    if len(reference.graphs) > 1:
+        raise InputError(f"{reference.label} has several graphs, which only real data can drive. Give --data.")
+    samples = Samples(made_up_sample(reference.main.model, _MADE_UP_EXTENT), reference.main.model)
+    return Dataset(None, samples, None, [None] * len(samples), notes=tuple(samples.notes))
+
+
+def _check_bundles(reference: Bundle, candidate: Bundle, dataset: Dataset) -> list[str]:
+    """Two exports of a decoder may take different inputs, since a script reads each one's signature."""
+    if reference.graphs.keys() != candidate.graphs.keys():
+        raise InputError(f"Only one of {reference.label} and {candidate.label} has an encoder. Give both as folders.")
+    notes = []
+    for role, graph in reference.graphs.items():
+        if role != MAIN or not dataset.is_generative:
+            notes += check_signatures(graph, candidate.graphs[role])
+    return notes
+
+
+def _with_companions(evaluation: Evaluation, candidate: Bundle, backend: Backend) -> Evaluator:
+    """An evaluator for the candidate's main graph, with its other graphs on this backend."""
+    others = {role: with_fixed_draws(graph.model) for role, graph in candidate.graphs.items() if role != MAIN}
+    return evaluation.of_graph(MAIN, {role: Lazy(backend.open, model) for role, model in others.items()})
+
+
+def _speedup(backend: Backend, reference: Bundle, candidate: Bundle, evaluation: Evaluation) -> float | None:
+    if evaluation.script is None:
+        return measure_speedup(backend, reference.main.model, candidate.main.model, evaluation.main.workload)
+    return measure_speedup_of_script(backend, evaluation.script, reference.models, candidate.models)
 
 
 def _settle_compute_types(reference: ir.Model, target: Target) -> None:

@@ -1,40 +1,39 @@
 """`lower`: take a model to low precision, within a tolerance."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import cast
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, cast
 
+from lowcast.api.bundles import Bundle, open_bundle
 from lowcast.api.command import command
-from lowcast.api.lowered import LowerResult, check_and_describe
+from lowcast.api.in_turn import lower_in_turn
+from lowcast.api.lowered import LowerResult
+from lowcast.api.outputs import Outputs, plan_beside
 from lowcast.api.runtimes import NO_TARGET, target_for, with_runtime
-from lowcast.api.shared import check_outputs, emulator_for, tolerance_of
-from lowcast.data.samples import DataSource, Samples
-from lowcast.evaluate.evaluator import Evaluator, Metric, Reference
-from lowcast.evaluate.kinds.lineage import trace_outputs
+from lowcast.api.shared import dataset_of, emulator_for, tolerance_of
+from lowcast.data.folders import MAIN, is_model_folder
+from lowcast.data.samples import DataSource
+from lowcast.evaluate.dataset import Dataset
+from lowcast.evaluate.evaluation import Evaluation, Reference
+from lowcast.evaluate.evaluator import Metric
 from lowcast.evaluate.tolerance import Tolerance
-from lowcast.extensions.paddle.export import Export, export_if_paddle
+from lowcast.extensions.paddle.export import export_if_paddle
 from lowcast.extensions.paddle.layer import PaddleLayer
 from lowcast.extensions.paddle.options import PaddleOptions
 from lowcast.extensions.paddle.reference import reference_for
 from lowcast.formats.precisions import LADDERS
 from lowcast.graph import walk
-from lowcast.graph.load import Loaded, ModelSource, load
+from lowcast.graph.load import Loaded, ModelSource
 from lowcast.graph.ops import op
 from lowcast.graph.qdq import is_dequantiser
-from lowcast.graph.save import data_path, save
 from lowcast.graph.schemas import touches_float32
-from lowcast.lowering.lower import lower_model, replay
 from lowcast.lowering.pins import PinPatterns
 from lowcast.lowering.request import Recipe, Request, check_request
 from lowcast.passes.compute_types import set_compute_types
 from lowcast.plan import Plan
-from lowcast.plan.files import arrays_path
 from lowcast.runtime.tasks import Executor, open_executor
-from lowcast.runtime.workload import SingleCall
-from lowcast.support import progress
 from lowcast.support.errors import InputError, UnknownOpError, did_you_mean
-from lowcast.support.files import PathLike, keep_written, paths_among, same_file, together
+from lowcast.support.files import PathLike, paths_among
 from lowcast.targets.resolver import Setting
 
 
@@ -50,6 +49,12 @@ def lower(
     min_cosine: float | None = None,
     metric: Metric | None = None,
     min_metric: float | None = None,
+    task: str | None = None,
+    labels: Sequence[Any] | None = None,
+    state: Mapping[str, str] | None = None,
+    min_agreement: float | None = None,
+    max_drop: float | None = None,
+    max_kl: float | None = None,
     max_megabytes: float | None = None,
     widen: bool = True,
     plan: Plan | PathLike | None = None,
@@ -72,6 +77,10 @@ def lower(
 ) -> LowerResult:
     """Lower a float32 model, widening as little of it as the tolerance allows.
 
+    `model` may be a folder of graphs with their configs and tokenizer. `output` is then a folder too, and `data` may
+    be raw text, a table, images or audio. `labels` holds each sample's right answer, where the data does not. `state`
+    maps each input that is fed back to the output that feeds it.
+
     With `output`, the model is written there and its plan beside it, whatever the verdict. With `plan`, that plan is
     applied and measured, and nothing is searched. Without `data` the verdict is "unverified". `scheduler` is the
     address of a Dask cluster to search on.
@@ -85,10 +94,11 @@ def lower(
     pins = PinPatterns(*map(_listed, (keep_nodes, keep_ops, force_nodes, force_ops)))
     replayed = plan if plan is None or isinstance(plan, Plan) else Plan.load(plan)
     ladder = _ladder(precision, replayed)
+    asked = tolerance_of(min_sqnr, min_cosine, metric, min_metric, min_agreement, max_drop, max_kl)
     request = Request(
         ladder,
         emulator_for(target_for(target, ladder), compute_type),
-        tolerance_of(min_sqnr, min_cosine, metric, min_metric) or Tolerance.usual_for(LADDERS[ladder]),
+        asked,
         recipe=Recipe(calibration, frozenset(_listed(skip))),
         rest=rest,
         widen=widen,
@@ -101,30 +111,37 @@ def lower(
     check_request(request)
     request = with_runtime(request, target_given=target is not NO_TARGET)
 
-    export = export_if_paddle(model, paddle, lower_io=request.lower_io, plan=replayed)
-    source = export.source if export else load(cast(ModelSource, model))
-    files = _Files.beside(output, [*source.files, *paths_among(data, plan, target)], plan, export)
+    export = None
+    if is_model_folder(model):
+        paddle.refuse()
+    else:
+        export = export_if_paddle(model, paddle, lower_io=request.lower_io, plan=replayed)
+    source = Bundle({MAIN: export.source}) if export else open_bundle(cast(ModelSource, model))
+    inputs = [*source.files, *paths_among(data, plan, target)]
+    outputs = Outputs.claim(output, source, inputs, plan, exports=export is not None)
+    plans = _plans(source, replayed, plan)
     must_calibrate = replayed is None and request.precision.needs_calibration
-    _check_source(source, ladder, lacks_data=must_calibrate and data is None)
-    request = replace(request, pins=pins.resolve(source.model, ladder))
-    overridden = set_compute_types(source.model, node_compute_types or {})
-    samples = None if data is None else Samples(data, source.model)
-    notes = [*source.notes, *request.pins.notes, *overridden, *(samples.notes if samples else ())]
+    for graph in source.graphs.values():
+        _check_source(graph, ladder, lacks_data=must_calibrate and data is None)
+    pinned = pins.resolve_each(source.models, ladder)
+    notes = [*source.notes, *outputs.notes, *(note for each in pinned.values() for note in each.notes)]
+    notes += set_compute_types(source.main.model, node_compute_types or {})
+    dataset = dataset_of(source, data, task, labels, state, asked)
+    generates = dataset is not None and dataset.is_generative
+    request = replace(request, tolerance=asked or Tolerance.usual_for(LADDERS[ladder], generates=generates))
 
-    with open_executor(scheduler, files.model) as executor:
+    with open_executor(scheduler, outputs.model) as executor:
         if export is None:
-            reference = _own_reference(source, samples, request, metric, executor, required=must_calibrate)
+            reference = _own_reference(source, dataset, request, metric, executor, required=must_calibrate)
         else:
-            files.write_export(source)
-            reference = reference_for(export, samples, request.emulator.literal, request.tolerance, metric, executor)
-            request = replace(request, pins=request.pins.over(export.listed.pins(ladder)))
-        evaluator = reference.evaluator
-        if replayed is None:
-            draft = lower_model(source.model, replace(request, widen=widen and reference.reachable), evaluator)
-        else:
-            draft = replay(source.model, replayed, request, evaluator)
-        draft = replace(draft, notes=(*executor.notes, *notes, *reference.notes, *draft.notes))
-        return files.write(check_and_describe(draft, source, request, evaluator), source)
+            outputs.write_export(source.main)
+            reference = reference_for(export, dataset, request.emulator.literal, request.tolerance, metric, executor)
+            pinned = {MAIN: pinned[MAIN].over(export.listed.pins(ladder))}
+        request = replace(request, widen=widen and reference.reachable)
+        lowered = lower_in_turn(source, request, reference.evaluation, pinned, plans)
+        notes += [*(dataset.notes if dataset else ()), *reference.notes]
+        whole = replace(lowered.whole, notes=tuple(dict.fromkeys([*executor.notes, *notes, *lowered.whole.notes])))
+        return outputs.write(whole, lowered.graphs, source)
 
 
 def _listed(names: Collection[str]) -> list[str]:
@@ -148,9 +165,19 @@ def _check_source(source: Loaded, ladder: str, *, lacks_data: bool) -> None:
         raise InputError(f"{ladder} needs samples to calibrate on. Give --data; 32 real ones are enough.")
 
 
+def _plans(source: Bundle, main: Plan | None, given: Plan | PathLike | None) -> dict[str, Plan]:
+    """The plan to replay for each graph, or none."""
+    if main is None:
+        return {}
+    others = [role for role in source.graphs if role != MAIN]
+    if others and not paths_among(given):
+        raise InputError(f"{source.label} has a plan for each graph. Give the path of its main plan, not a Plan.")
+    return {MAIN: main} | {role: Plan.load(plan_beside(paths_among(given)[0], role)) for role in others}
+
+
 def _own_reference(
-    source: Loaded,
-    samples: Samples | None,
+    source: Bundle,
+    dataset: Dataset | None,
     request: Request,
     metric: Metric | None,
     executor: Executor,
@@ -158,58 +185,14 @@ def _own_reference(
     required: bool,
 ) -> Reference:
     """Take the source's own answers in the emulator. A model with an unknown op goes on without, unless `required`."""
-    if samples is None:
+    if dataset is None:
         return Reference(None)
-    run = request.emulator.literal.later(source.model)
+    emulator = request.emulator.literal
     try:
-        lineage = trace_outputs(source.model, request.emulator.literal, samples)
-        return Reference(Evaluator.against(run, source.label, SingleCall(samples), metric, executor, lineage))
+        return Reference(Evaluation.against(source.graphs, source.configs, dataset, emulator, metric, executor))
     except UnknownOpError as error:
         if required:
             raise
         return Reference(
             None, notes=(f"The samples were not used, so only structural rules protect the result. {error}",)
         )
-
-
-@dataclass(frozen=True)
-class _Files:
-    model: Path | None = None
-    plan: Path | None = None
-    export: Path | None = None
-    """For the float32 export of a Paddle model."""
-
-    @classmethod
-    def beside(cls, output: PathLike | None, inputs: list[Path], plan: object, export: Export | None) -> "_Files":
-        """Name the files that go with the output, once it is sure that all can be written."""
-        if output is None:
-            return cls()
-        model = Path(output)
-        check_outputs([model], inputs)
-        files = cls(model, model.with_suffix(".plan.json"), model.with_suffix(".source.onnx") if export else None)
-        if files.plan and any(same_file(files.plan, given) for given in paths_among(plan)):
-            files = replace(files, plan=None)  # the plan that is replayed stays as it is
-        check_outputs([files.export, files.plan, files.plan and arrays_path(files.plan), data_path(model)], inputs)
-        return files
-
-    def write_export(self, source: Loaded) -> None:
-        """Write the export before it is checked, so that a fault can be looked for in it after an error.
-
-        Beside an earlier run's model it waits for the new one, since the two must belong together.
-        """
-        if self.model is None or self.export is None:
-            return
-        save(source.model, self.export)
-        if not self.model.exists():
-            keep_written()
-
-    def write(self, result: LowerResult, source: Loaded) -> LowerResult:
-        if self.model is None:
-            return result
-        progress.announce("Writing")
-        with together():
-            written = save(result._model, self.model)
-            if self.plan is not None:
-                result.plan.save(self.plan)
-        size = written / source.size if source.files else result.size
-        return replace(result, size=size, output=self.model, plan_file=self.plan, export_file=self.export)

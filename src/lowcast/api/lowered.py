@@ -18,6 +18,7 @@ from lowcast.evaluate.kinds.criteria import notes_on_ties
 from lowcast.evaluate.reach import macs_per_call
 from lowcast.evaluate.rules import broken_rules
 from lowcast.evaluate.snapshot import Snapshot, mac_shares, snapshot_of
+from lowcast.evaluate.task_figures import TaskFigures, task_figures, task_notes
 from lowcast.evaluate.tolerance import Tolerance
 from lowcast.evaluate.verdict import Measurement, Verdict, findings_of, reasons_unverified, verdict_of
 from lowcast.formats.floats import FLOAT16, peak
@@ -53,6 +54,8 @@ class LowerResult:
     """The result's bytes over the source's."""
     runtime: RuntimeFigures | None
     """None if the target names no runtime, or that is not installed."""
+    task: TaskFigures | None
+    """None if the model has no known task, or there was no data."""
     plan: Plan
     sensitivity: tuple[Sensitivity, ...]
     curve: tuple[CurvePoint, ...]
@@ -85,6 +88,7 @@ def check_and_describe(draft: Draft, source: Loaded, request: Request, evaluator
         measurements += draft.runtime_check.measure(tolerance)
     notes = [
         *runtime_notes(draft, request),
+        *task_notes(score, tolerance),
         *draft.notes,
         *request.pins.overruled_in(draft.plan),
         *_checker_notes(source.model, model),
@@ -112,6 +116,7 @@ def check_and_describe(draft: Draft, source: Loaded, request: Request, evaluator
         macs=mac_shares(model, macs),
         size=stored_bytes(model) / stored_bytes(source.model),
         runtime=runtime_figures(draft, source.model, request, evaluator),
+        task=task_figures(evaluator.task, score, evaluator.workload.labels) if evaluator else None,
         plan=draft.plan,
         sensitivity=draft.sensitivity,
         curve=draft.curve,

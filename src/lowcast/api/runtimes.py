@@ -10,6 +10,7 @@ from lowcast.lowering.draft import Draft
 from lowcast.lowering.last_word import Runtime
 from lowcast.lowering.request import Request
 from lowcast.runtime.choose import choose_runtime
+from lowcast.runtime.stepped import Stepped
 from lowcast.support.errors import RunError
 from lowcast.support.files import PathLike
 from lowcast.targets import Target, load_target
@@ -60,6 +61,8 @@ def runtime_figures(
         return None
     if check.score is None or evaluator is None:
         return RuntimeFigures(check.backend, None, None, check.fallback.nodes)
+    if isinstance(evaluator.workload, Stepped):  # it is timed later, with all the model's graphs
+        return RuntimeFigures(check.backend, check.score.sqnr_db, None, check.fallback.nodes)
     speedup = request.runtime.speedup(source, draft.model.value, evaluator.workload)
     return RuntimeFigures(check.backend, check.score.sqnr_db, speedup, check.fallback.nodes)
 

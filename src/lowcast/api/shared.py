@@ -1,13 +1,17 @@
 """What several commands check or return alike."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
+from lowcast.api.bundles import Bundle
 from lowcast.api.idle import idle_settings
+from lowcast.data.samples import DataSource
+from lowcast.evaluate.dataset import TASKS, DataOptions, Dataset, read_dataset
 from lowcast.evaluate.evaluator import Metric
 from lowcast.evaluate.tolerance import Tolerance
 from lowcast.graph import walk
@@ -24,13 +28,51 @@ _DEFAULT_MIN_METRIC = 0.99
 
 
 def tolerance_of(
-    min_sqnr: float | None, min_cosine: float | None, metric: Metric | None, min_metric: float | None
+    min_sqnr: float | None,
+    min_cosine: float | None,
+    metric: Metric | None,
+    min_metric: float | None,
+    min_agreement: float | None = None,
+    max_drop: float | None = None,
+    max_kl: float | None = None,
 ) -> Tolerance:
     if metric is None and min_metric is not None:
         raise InputError("--min-metric needs a metric to apply to. Give --metric MODULE:FUNCTION.")
     if metric is not None and not callable(metric):
         raise InputError(f"The metric must be a function of two dicts of outputs, not {metric!r}.")
-    return Tolerance(min_sqnr, min_cosine, _DEFAULT_MIN_METRIC if metric and min_metric is None else min_metric)
+    if metric is not None and min_metric is None:
+        min_metric = _DEFAULT_MIN_METRIC
+    return Tolerance(min_sqnr, min_cosine, min_metric, min_agreement, max_drop, max_kl)
+
+
+def dataset_of(
+    source: Bundle,
+    data: DataSource | None,
+    task: str | None,
+    labels: Sequence[Any] | None,
+    state: Mapping[str, str] | None,
+    tolerance: Tolerance,
+) -> Dataset | None:
+    """Read the data, and refuse a bound that it gives no way to measure."""
+    if data is None:
+        if task or state or labels is not None or tolerance.needs_task:
+            raise InputError("A task, its bounds, labels and state all need samples to apply to. Give --data.")
+        return None
+    options = DataOptions(data, task, labels, state or {})
+    dataset = read_dataset(source.graphs, source.configs, options, is_folder=source.layout is not None)
+    if dataset.task is None and tolerance.needs_task:
+        raise InputError(
+            f"Nothing says what {source.label} is for, and --min-agreement, --max-drop and --max-kl depend on that. "
+            f"Give --task as one of {', '.join(TASKS)}."
+        )
+    if tolerance.max_drop is not None and all(label is None for label in dataset.labels):
+        raise InputError(
+            "--max-drop needs labels, and the data has none. Give its table a column 'label', or bound the "
+            "answers that change with --min-agreement."
+        )
+    if tolerance.max_kl is not None and dataset.task in ("embedding", "detection"):
+        raise InputError(f"--max-kl compares distributions, and {dataset.task} predicts none. Use --min-agreement.")
+    return dataset
 
 
 def emulator_for(target: PathLike, compute_type: Setting | None) -> Emulator:

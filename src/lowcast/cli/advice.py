@@ -36,6 +36,8 @@ class _Given:
             if name in self.options:
                 value = self.options[name]
                 words.append(f"--{name.replace('_', '-')}")
+                if isinstance(value, dict):
+                    value = [f"{key}={each}" for key, each in value.items()]
                 words += value if isinstance(value, list) else [value]
         return words
 
@@ -45,7 +47,8 @@ class _Given:
 
     @property
     def tolerance(self) -> _Words:
-        return self.again("min_sqnr", "min_cosine", "metric", "min_metric")
+        bounds = self.again("min_sqnr", "min_cosine", "metric", "min_metric", "min_agreement", "max_drop", "max_kl")
+        return [*self.again("task", "state"), *bounds]
 
 
 def next_command(result: object, options: dict[str, Any]) -> str:
@@ -100,6 +103,9 @@ def _after_compare(result: CompareResult, given: _Given) -> _Words:
         return ["diagnose", given["candidate"], *given.data, *given.again("backend"), "-o", "diagnosis"]
     if result.verdict == "unverified":
         return ["compare", given["reference"], given["candidate"], *given.data]
+    if result.task is not None or "state" in given.options:  # `run` takes only arrays, one call at a time
+        compare = ["compare", given["reference"], given["candidate"], *given.data, *given.tolerance]
+        return [*compare, *given.again("backend"), "--report", "compare.html"]
     if result.verdict == "pass":
         return ["run", given["candidate"], *given.data, "-o", "outputs"]
     return [*_lower(given["reference"]), *given.data, *given.tolerance]

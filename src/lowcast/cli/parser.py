@@ -94,8 +94,8 @@ def _overrides(words: Sequence[str]) -> dict[str, list[str] | str | bool]:
 
 
 def _lower(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a float32 ONNX model, or a saved Paddle model")
-    parser.add_argument("-o", "--output", metavar="OUT.onnx", required=True, help="its plan goes to OUT.plan.json")
+    parser.add_argument("model", metavar="MODEL", help="an ONNX model, its folder, or a saved Paddle model")
+    parser.add_argument("-o", "--output", metavar="OUT", required=True, help="a file, or a folder for a folder")
     parser.add_argument("--precision", metavar="P", help="fp16, bf16, int8, int16, fp8 or int4")
     _data(parser, "; without it the result is unverified")
     _target(parser, "generic, checked in this machine's ONNX Runtime")
@@ -127,7 +127,7 @@ def _lower(parser: argparse.ArgumentParser) -> None:
 
 def _compare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "reference", metavar="REFERENCE", help="the model that is right, or a folder of its checkpoints"
+        "reference", metavar="REFERENCE", help="the model that is right, its folder, or its checkpoints"
     )
     parser.add_argument("candidate", metavar="CANDIDATE", help="the model to measure, from any tool, or checkpoints")
     _data(parser, "; without it inputs are made up")
@@ -227,7 +227,7 @@ def _demo(parser: argparse.ArgumentParser) -> None:
 
 def _data(parser: argparse.ArgumentParser, remark: str = "", *, required: bool = False) -> None:
     parser.add_argument(
-        "--data", required=required, action=_Once, help=f"samples: a file, a folder or an archive{remark}"
+        "--data", required=required, action=_Once, help=f"arrays, text, a table, images or audio{remark}"
     )
     group = parser.add_argument_group("images as data", "Size and layout follow from the model where it fixes them.")
     sizes = "HEIGHT WIDTH to stretch to, or the shorter SIDE before the middle is cut out"
@@ -299,6 +299,17 @@ def _tolerance(parser: argparse.ArgumentParser, remark: str = _USUAL, *, metric:
         return
     group.add_argument("--metric", metavar="MODULE:FUNCTION", help="f(reference_outputs, outputs); higher is better")
     group.add_argument("--min-metric", metavar="X", type=float, help="the metric's mean over samples (default: 0.99)")
+    group = parser.add_argument_group("task", "A bound on the task takes the place of the default tolerance.")
+    tasks = "classification, embedding, ctc, detection, language or speech (default: what the folder's config says)"
+    group.add_argument("--task", metavar="T", help=tasks)
+    group.add_argument("--min-agreement", metavar="F", type=float, help="the share of the source's answers to keep")
+    group.add_argument("--max-drop", metavar="F", type=float, help="the loss in the task's metric, against labels")
+    group.add_argument("--max-kl", metavar="NATS", type=float, help="the mean divergence of predicted distributions")
+    _state(group)
+
+
+def _state(parser: Any) -> None:
+    _pairs(parser, "--state", "state", "INPUT=OUTPUT", "feed an output back; consecutive samples are then steps")
 
 
 _COMMANDS = {

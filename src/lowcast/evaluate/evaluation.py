@@ -8,6 +8,7 @@ import onnx_ir as ir
 from lowcast.data.folders import MAIN, Configs
 from lowcast.evaluate.dataset import Dataset
 from lowcast.evaluate.evaluator import Evaluator
+from lowcast.evaluate.kinds.lineage import trace_outputs
 from lowcast.evaluate.metrics import Metric
 from lowcast.evaluate.tasks.choose import task_for
 from lowcast.graph.load import Loaded
@@ -41,8 +42,9 @@ class Evaluation:
         main = graphs[MAIN]
         if dataset.script is None:
             assert dataset.samples is not None
-            workload = SingleCall(dataset.samples)
-            evaluation = cls(Evaluator.against(emulator.later(main.model), main.label, workload, metric, executor))
+            run, workload = emulator.later(main.model), SingleCall(dataset.samples)
+            lineage = trace_outputs(main.model, emulator, dataset.samples)
+            evaluation = cls(Evaluator.against(run, main.label, workload, metric, executor, lineage))
         else:
             evaluation = cls._of_script(dataset.script, graphs, emulator, metric, executor)
         return evaluation.judging(dataset, main.model, configs)
@@ -74,3 +76,13 @@ class Evaluation:
         if self.script is None or self.recordings is None:
             return self.main
         return self.main.driven_by(Stepped(self.script, role, self.recordings[role], companions))
+
+
+@dataclass(frozen=True)
+class Reference:
+    """What a front end has for a lowering to be measured against."""
+
+    evaluation: Evaluation | None
+    reachable: bool = True
+    """False if the source misses the tolerance before anything is rounded, so that a search is in vain."""
+    notes: tuple[str, ...] = ()

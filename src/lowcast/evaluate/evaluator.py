@@ -159,16 +159,6 @@ class Evaluator:
 
 
 @dataclass(frozen=True)
-class Reference:
-    """What a front end has for a lowering to be measured against."""
-
-    evaluator: Evaluator | None
-    reachable: bool = True
-    """False if the source misses the tolerance before anything is rounded, so that a search is in vain."""
-    notes: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
 class _Compared:
     comparison: Comparison
     outcome: Outcome | None

@@ -13,7 +13,7 @@ from lowcast.evaluate.score import Score
 from lowcast.evaluate.task_criteria import MaxDrop, MaxKl, MinAgreement, StaysOnTrack
 from lowcast.evaluate.verdict import Measurement, verdict_of
 from lowcast.formats.arrays import Array, is_float
-from lowcast.formats.precisions import BF16, FP16, INT8, Ladder
+from lowcast.formats.precisions import BF16, FP16, INT4, INT8, Ladder
 from lowcast.graph import walk
 from lowcast.graph.ops import INTEGER_MATRIX, QUANTISERS
 from lowcast.runtime.arithmetic.rewrite import compute_types_of
@@ -21,6 +21,7 @@ from lowcast.support.errors import InputError
 from lowcast.targets.resolver import ComputeTypeResolver
 
 _QUANTISING_OPS = QUANTISERS | INTEGER_MATRIX | {"MatMulNBits"}
+_FLOAT32_KL = 1e-5
 _COARSEST_FIRST = (INT8, BF16, FP16)
 
 
@@ -48,8 +49,9 @@ class Tolerance:
             raise InputError(f"--max-kl must be 0 or more, not {self.max_kl:g}. A usual one is 0.01.")
 
     @classmethod
-    def usual_for(cls, ladder: Ladder) -> "Tolerance":
-        return cls(ladder.min_sqnr, ladder.min_cosine)
+    def usual_for(cls, ladder: Ladder, *, generates: bool = False) -> "Tolerance":
+        """A model that generates is held to a divergence, since a shift of all its logits changes nothing."""
+        return cls(max_kl=ladder.max_kl) if generates else cls(ladder.min_sqnr, ladder.min_cosine)
 
     def __bool__(self) -> bool:
         return any(bound is not None for bound in vars(self).values())
@@ -126,6 +128,20 @@ def usual_tolerance(
     if ladder is None and resolver is not None:
         ladder = _coarsest([chosen.type.ladder for _, chosen in compute_types_of(model, resolver).values()])
     return Tolerance.usual_for(ladder) if ladder else FLOAT32_TOLERANCE
+
+
+def usual_divergence(models: Iterable[ir.Model]) -> Tolerance:
+    """The tolerance of a model that generates, by the coarsest precision in any of its graphs."""
+    ladders = [INT4 if _has_four_bits(model) else coarsest_ladder(model) for model in models]
+    return Tolerance(max_kl=max(_FLOAT32_KL if ladder is None else ladder.max_kl for ladder in ladders))
+
+
+def _has_four_bits(model: ir.Model) -> bool:
+    packed = (node for node in walk.nodes(model.graph) if node.op_type == "MatMulNBits")
+    dtypes = {value.dtype for value in walk.constants(model.graph)}
+    if any(node.attributes.get_int("bits", 4) == 4 for node in packed):
+        return True
+    return not dtypes.isdisjoint({ir.DataType.INT4, ir.DataType.UINT4})
 
 
 def tolerance_of_arrays(arrays: Iterable[Array]) -> Tolerance:

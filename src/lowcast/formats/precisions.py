@@ -81,6 +81,8 @@ class Ladder:
     min_sqnr: float | None = None
     min_cosine: float | None = None
     """The tolerance when the user gives none."""
+    max_kl: float = 0.02
+    """The same for a model that generates, in nats."""
     narrower: Mapping[str, Precision] = field(default_factory=dict)
     """The rungs below the start, smallest first. Only a budget of bytes sends a node there."""
 
@@ -105,13 +107,14 @@ _LONG_BLOCKS = {"int4-b128": _in_blocks("int4", 128), "int4-b64": _in_blocks("in
 INT8_BLOCKS = {"int8-b32": _in_blocks("int8", 32)}
 """8-bit weights with float activations, as a rung for any ladder."""
 
-FP16 = Ladder(_all_in("float16"), min_sqnr=40)
-BF16 = Ladder(_all_in("bfloat16"), min_sqnr=22)  # three bits fewer than float16 is 18 dB
+FP16 = Ladder(_all_in("float16"), min_sqnr=40, max_kl=0.002)
+BF16 = Ladder(_all_in("bfloat16"), min_sqnr=22, max_kl=0.01)  # three bits fewer than float16 is 18 dB
 INT8 = Ladder(
     Precision(INT8_WEIGHTS, _INT8_ACTIVATIONS),
     wider={"int8-dynamic": _INT8_DYNAMIC, "int16": Precision(INT8_WEIGHTS, _INT16_ACTIVATIONS)},
     min_cosine=0.99,
 )
+INT4 = Ladder(_in_blocks("int4", 32), wider=INT8_BLOCKS, min_cosine=0.99, narrower=_LONG_BLOCKS, max_kl=0.15)
 
 LADDERS = {
     "fp16": FP16,
@@ -120,7 +123,7 @@ LADDERS = {
     "int8-dynamic": Ladder(_INT8_DYNAMIC, min_cosine=0.99),
     "int16": Ladder(Precision(Format("int16", "channel"), _INT16_ACTIVATIONS), min_sqnr=40),
     "fp8": Ladder(Precision(Format("float8_e4m3fn", "channel"), Format("float8_e4m3fn", "tensor")), min_cosine=0.99),
-    "int4": Ladder(_in_blocks("int4", 32), wider=INT8_BLOCKS, min_cosine=0.99, narrower=_LONG_BLOCKS),
+    "int4": INT4,
 }
 
 

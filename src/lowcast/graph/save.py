@@ -15,6 +15,7 @@ from lowcast.support.files import as_written, atomic
 
 INLINE_LIMIT = 1900 << 20  # bytes of weights; protobuf stops at 2 GiB in all
 _ALIGNMENT = 4096  # so that runtimes can map each weight
+_CACHE_LINE = 64  # enough for kernels, where a page for each weight would add a hundredth to the file
 
 
 def checker_complaint(model: ir.Model) -> str | None:
@@ -38,30 +39,32 @@ def data_path(path: Path) -> Path:
     return path.with_name(path.name + ".data")
 
 
-def save(model: ir.Model, path: Path) -> int:
+def save(model: ir.Model, path: Path, data_name: str | None = None) -> int:
     """Write the model atomically, and return the number of bytes written.
 
     Weights go to a file of their own if they would not fit into the model's in float32, so that a model has the same
-    files in every precision.
+    files in every precision. With `data_name`, they always go to the file of that name.
     """
-    external = wide_bytes(model) > INLINE_LIMIT
+    is_large = wide_bytes(model) > INLINE_LIMIT
+    external = is_large or data_name is not None
+    data_file = data_path(path) if data_name is None else path.with_name(data_name)
     with atomic(path, dependent=external) as file:
         if external:
-            with atomic(data_path(path)) as data:
-                model = _with_weights_in(data, data_path(path).name, model)
+            with atomic(data_file) as data:
+                model = _with_weights_in(data, data_file.name, model, _ALIGNMENT if is_large else _CACHE_LINE)
         file.write(to_proto(model).SerializeToString(deterministic=True))
-    written = [path, data_path(path)] if external else [path]
+    written = [path, data_file] if external else [path]
     return sum(as_written(each).stat().st_size for each in written)
 
 
-def _with_weights_in(file: BinaryIO, location: str, model: ir.Model) -> ir.Model:
+def _with_weights_in(file: BinaryIO, location: str, model: ir.Model, alignment: int) -> ir.Model:
     """Write the model's weights to the file, and return a copy that refers to them there by the name `location`."""
     model = model.clone()
     for value in walk.constants(model.graph):
         tensor = value.const_value
         if tensor is None or not _can_be_external(tensor):
             continue
-        file.write(bytes(-file.tell() % _ALIGNMENT))
+        file.write(bytes(-file.tell() % alignment))
         shape = ir.Shape(tensor.shape.numpy())
         value.const_value = ir.ExternalTensor(
             location, file.tell(), tensor.nbytes, tensor.dtype, shape=shape, name=walk.name_of(value)

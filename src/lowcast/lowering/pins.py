@@ -82,6 +82,18 @@ class PinPatterns:
         notes += self._idle(model, pinned_by_name=kept | forced)
         return Pins(precisions, frozenset(forced), tuple(notes))
 
+    def resolve_each(self, models: Mapping[str, ir.Model], ladder: str) -> dict[str, Pins]:
+        """Resolve the pins for each graph of one model. A name must match in some graph, and holds wherever it does."""
+        names = {role: {walk.name_of(node) for node in walk.nodes(each.graph)} for role, each in models.items()}
+        every = set().union(*names.values())
+        matches = {pattern: _matching([pattern], every) for pattern in (*self.keep_nodes, *self.force_nodes)}
+        resolved = {}
+        for role, model in models.items():
+            kept = [pattern for pattern in self.keep_nodes if matches[pattern] & names[role]]
+            forced = [pattern for pattern in self.force_nodes if matches[pattern] & names[role]]
+            resolved[role] = replace(self, keep_nodes=kept, force_nodes=forced).resolve(model, ladder)
+        return resolved
+
     def _idle(self, model: ir.Model, pinned_by_name: set[str]) -> list[str]:
         """Return a note for each pin that matches some nodes, but decides the precision of none."""
         nodes = {walk.name_of(node): node for node in walk.nodes(model.graph)} if self else {}

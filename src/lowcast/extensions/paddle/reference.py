@@ -4,10 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from lowcast.data.folders import Configs
 from lowcast.data.readers import read_tensors
 from lowcast.data.samples import Samples, made_up_sample
 from lowcast.data.writers import write_npz
-from lowcast.evaluate.evaluator import Evaluator, Metric, Reference
+from lowcast.evaluate.dataset import Dataset
+from lowcast.evaluate.evaluation import Evaluation, Reference
+from lowcast.evaluate.evaluator import Evaluator, Metric
 from lowcast.evaluate.kinds.lineage import trace_outputs
 from lowcast.evaluate.score import Score
 from lowcast.evaluate.tolerance import FLOAT32_TOLERANCE, Tolerance
@@ -26,22 +29,26 @@ _EXTENT = 32  # of open axes in a made-up sample; most image models take its mul
 
 def reference_for(
     export: Export,
-    samples: Samples | None,
+    dataset: Dataset | None,
     backend: Backend,
     tolerance: Tolerance,
     metric: Metric | None,
     executor: Executor,
 ) -> Reference:
-    if samples is None:
+    if dataset is None:
         return Reference(None, notes=(_spot_check(export, backend),))
+    samples = dataset.samples
+    if samples is None or dataset.script is not None:
+        raise InputError("A Paddle model is called once for each sample. To feed state back, export it to ONNX first.")
     lineage = trace_outputs(export.float32, backend, samples)
     evaluator = Evaluator(SingleCall(samples), _run_paddle(export, samples), metric, executor, lineage)
-    score = _score_export(export, evaluator, backend)
+    evaluation = Evaluation(evaluator).judging(dataset, export.float32, Configs())
+    score = _score_export(export, evaluation.main, backend)
     note = f"The figures are against Paddle's own float32 output. {_judge(score)}"
     if tolerance.met_by(score):
-        return Reference(evaluator, notes=(note,))
+        return Reference(evaluation, notes=(note,))
     note += f" No precision can then reach {tolerance}, so nothing was searched."
-    return Reference(evaluator, reachable=False, notes=(note,))
+    return Reference(evaluation, reachable=False, notes=(note,))
 
 
 def _spot_check(export: Export, backend: Backend) -> str:

@@ -32,6 +32,7 @@ from lowcast.report.pages.parts import (
     speed_in_words,
 )
 from lowcast.report.pages.survey import asked, depth_chart, fault_diagram, layer_table, range_charts
+from lowcast.report.pages.task import task_tables
 
 
 def compare_page(result: CompareResult) -> Page:
@@ -43,6 +44,7 @@ def compare_page(result: CompareResult) -> Page:
         *result.failures,
         str(result.origin or ""),
         _speed(result),
+        *task_tables(result.task),
         output_table(result.outputs),
         _largest_errors(result.tensors if result.verdict == "fail" else ()),
         *result.notes,
@@ -72,6 +74,7 @@ def _in_full(result: CompareResult) -> Iterator[Block]:
     yield Facts(facts)
     elsewhere = f"The figures of inner nodes come from the emulator, not from {result.backend}."
     yield Notes([*result.notes, elsewhere if result.backend != "emulator" and survey.tensors else ""], "second")
+    yield from task_tables(result.task)
     charts = [depth_chart(survey, result.tolerance), *range_charts(survey)]
     yield Beside(charts, [fault_diagram(survey.surroundings, survey)])
     yield layer_table(survey)

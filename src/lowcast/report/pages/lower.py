@@ -22,6 +22,7 @@ from lowcast.report.pages.parts import (
     speed_facts,
 )
 from lowcast.report.pages.survey import depth_chart, fault_diagram, layer_table, range_charts
+from lowcast.report.pages.task import task_tables
 
 
 def lower_page(result: LowerResult) -> Page:
@@ -46,6 +47,7 @@ def lowering(result: LowerResult) -> Views:
         *result.failures,
         f"{macs}Size: {result.size:.2f} of the source.",
         runtime_line(result.runtime),
+        *task_tables(result.task),
         output_table(result.outputs, brief=8 if len(result.outputs) > 1 or result.verdict == "fail" else 0),
         _summary(result.plan),
         _main_exceptions(result.plan),
@@ -63,6 +65,7 @@ def _in_full(result: LowerResult) -> Iterator[Block]:
     yield Facts([*accuracy_facts(result), *_cost_facts(result), *speed_facts(result.runtime)])
     yield runtime_line(result.runtime)
     yield Notes([*result.notes, *survey.notes], "second")
+    yield from task_tables(result.task)
     charts = [depth_chart(survey, result.tolerance), *range_charts(survey)]
     aside: list[Block] = [fault_diagram(survey.surroundings, survey)]
     if result.sensitivity:

@@ -10,6 +10,7 @@ from lowcast.evaluate.figures import Figures, RuntimeFigures
 from lowcast.evaluate.snapshot import Snapshot
 from lowcast.formats.floats import spell
 from lowcast.report.page import Fact, Table, Tone, db, fixed, percent
+from lowcast.report.pages.task import task_facts, task_phrase
 
 FIGURE_COLUMNS = ("SQNR", "Cosine", "Largest error", "NaN", "Inf")
 _SAME_SPEED = 1.03  # a smaller ratio of times is noise
@@ -36,6 +37,8 @@ def closeness(result: LowerResult | CompareResult) -> str:
         phrase = "outputs that differ" if result.failures else "identical outputs"
     else:
         phrase = f"{db(result.sqnr_db)}, cosine {fixed(result.cosine)}"
+    if result.task is not None and (of_task := task_phrase(result.task)):
+        phrase = of_task if result.tolerance.noise is None else f"{of_task}, {phrase}"
     return phrase if result.metric is None else f"{phrase}, metric {result.metric:.6g}"
 
 
@@ -44,6 +47,7 @@ def accuracy_facts(result: LowerResult | CompareResult) -> Iterator[Fact]:
     if result.sqnr_db is None:
         return
     bounds = result.tolerance
+    yield from task_facts(result.task, bounds)
     cosine = "broken" if result.cosine is None or math.isnan(result.cosine) else fixed(result.cosine)
     yield _bounded("SQNR", db(result.sqnr_db), result.sqnr_db, bounds.min_sqnr, " dB")
     yield _bounded("Cosine", cosine, result.cosine, bounds.min_cosine)
