@@ -34,6 +34,8 @@ _FIRST_GROUPS = 12
 _MOST_HALVINGS = 10  # in a round
 _MOST_ROUNDS = 6
 _NOTABLE_SHARE = 0.1  # of the noise; removing less than this gains under half a decibel
+_HEAVY_MACS = 1e10  # in a sample; beyond this, stretching one node's ranges takes many seconds
+_NOTABLE_SHARE_IF_HEAVY = 0.2
 _AMPLE_NOISE = 1e-3  # 30 dB, beyond which a plan that meets its tolerance is left as it is
 _STRETCH = 1.4
 _REAL_GAIN = 0.9  # a smaller one may be the luck of rounding
@@ -79,6 +81,8 @@ class _Refiner:
         self._owners = _owners_by_tensor(space)
         self._macs = space.draft.macs
         self._added_macs = 0.0
+        only_slow_gains = not splits and sum(self._macs.values()) > _HEAVY_MACS
+        self._notable_share = _NOTABLE_SHARE_IF_HEAVY if only_slow_gains else _NOTABLE_SHARE
         self._gains: dict[Group, float] = {}
         self.ranges = dict(space.draft.plan.ranges)
 
@@ -131,7 +135,7 @@ class _Refiner:
         """Each gain raises the other groups' shares of the noise, so what is notable changes from round to round."""
         waiting = [group for group in groups if group not in self._gains and math.isfinite(group.noise)]
         refined = sum(group.noise * gain for group, gain in self._gains.items())
-        least = _NOTABLE_SHARE * (refined + _finite_noise(waiting))
+        least = self._notable_share * (refined + _finite_noise(waiting))
         return max((group for group in waiting if group.noise > least), key=lambda group: group.noise, default=None)
 
     def _group_to_halve(self, groups: Sequence[Group]) -> Group | None:
