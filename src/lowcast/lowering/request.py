@@ -27,6 +27,8 @@ class Recipe:
     skipped: frozenset[str] = frozenset()
     """Some of `STEPS`."""
     folds_batch_norms: bool = True
+    split_layers: frozenset[str] = frozenset()
+    """The layers whose inputs are expected to be split, so that their smoothing need only suit the weights."""
 
     @property
     def method(self) -> str:

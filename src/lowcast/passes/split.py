@@ -8,6 +8,7 @@ added. Both parts have one static scale and need only 8-bit kernels, but the op'
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from lowcast.formats.grids import Grid
@@ -32,7 +33,7 @@ def split_operands(model: ir.Model, ranges: Mapping[str, Range]) -> None:
             continue
         rounded = walk.inputs_of(node)[0]
         exact, grid = _before_rounding(rounded), grid_of(rounded.producer())
-        if exact is None or exact.name not in wanted or grid is None or grid.dtype.name not in ("int8", "uint8"):
+        if exact is None or exact.name not in wanted or grid is None or not _is_byte(grid):
             continue
         if rounded not in remainders:
             remainders[rounded] = _remainder(editor.after(rounded), exact, rounded, grid)
@@ -46,6 +47,10 @@ def _before_rounding(value: ir.Value) -> ir.Value | None:
         return None
     quantiser = walk.inputs_of(dequantiser)[0].producer()
     return quantiser.inputs[0] if quantiser is not None and is_quantiser(quantiser) else None
+
+
+def _is_byte(grid: Grid) -> bool:
+    return np.issubdtype(grid.dtype, np.integer) and grid.dtype.itemsize == 1
 
 
 def _remainder(add: edit.Cursor, exact: ir.Value, rounded: ir.Value, grid: Grid) -> ir.Value:

@@ -49,7 +49,8 @@ def calibrate(draft: Draft, recipe: Recipe, emulator: Emulator, evaluator: Evalu
     plan = draft.plan
     precision = default_precision(plan)
     method = recipe.method if precision.clips_activations else "minmax"
-    settings = Settings(plan.scheme, precision, method, precision.gains_from_smoothing and recipe.uses("smoothing"))
+    smooths = precision.gains_from_smoothing and recipe.uses("smoothing")
+    settings = Settings(plan.scheme, precision, method, smooths, recipe.split_layers)
     observed = _samples_to_observe(draft.model.value, emulator, evaluator.workload, samples)
     if len(observed) < len(samples):
         draft = draft.noting(f"To save time, calibration read {len(observed)} of the samples, evenly spread.")

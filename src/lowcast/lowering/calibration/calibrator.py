@@ -25,6 +25,7 @@ class Settings:
     method: str
     """How a range is chosen: mse, minmax, percentile or kl."""
     smooths: bool
+    split_layers: frozenset[str] = frozenset()
 
     @property
     def op_cost(self) -> float:

@@ -27,6 +27,7 @@ _ROWS = 384  # of each sample, for the covariance
 _FEW_INPUTS = 32  # a layer with no more than this needs only a quarter of the rows
 _SAMPLED_OUTPUTS = 256  # whose weights stand for all when their noise is estimated
 _NOISE_LEFT_BY_GPTQ = 0.3
+_NOISE_LEFT_BY_SPLITTING = 1e-3
 _KEY_CLIPPING_WEIGHT = 100.0
 """The few tokens that stand out are often those that all others attend to, so clipping one changes every token."""
 
@@ -76,9 +77,10 @@ class LayerInputCalibrator:
             return Finding()
         weights = _WeightSizes(self._layers)
         variance = discounted_variance(self._channels, weights.importance)
+        input_share = _NOISE_LEFT_BY_SPLITTING if self._layers[0].node.name in settings.split_layers else 1.0
 
         def noise(fit: Fit) -> float:
-            return fit.noise + weights.noise(fit.factor, variance, settings.precision.weights.bounds[1])
+            return fit.noise * input_share + weights.noise(fit.factor, variance, settings.precision.weights.bounds[1])
 
         plain = settings.fitter(self._channels, weights.importance, None, self._clipping_weight).fit()
         candidates = [(plain, 0)]

@@ -44,6 +44,7 @@ _MOST_STEPS = 12
 _MOST_ADDED_MACS = 0.1  # by splitting, as a share of the model's
 _LARGEST_SPLIT_LAYER = 0.03  # of the multiply-adds; whether to spend more on one layer is for the search to decide
 _SPLIT_GAIN = 0.5  # that makes a second product worth its time
+_COSTLY_FACTOR = 16.0  # in smoothing; the weights of usual channels may lose four bits to it
 _SPLIT_HEADROOM = 2.0  # over the extremes that were seen, since two parts have levels to spare
 
 
@@ -70,6 +71,17 @@ def with_refined_ranges(space: Space, request: Request, evaluator: Evaluator, sa
         if refined_score.relative_noise <= score.relative_noise:
             space, score, groups = refined, refined_score, refiner.refined_groups
     return replace(space, groups=groups, first_score=Score({}) if score.broken else score)
+
+
+def needlessly_smoothed(space: Space) -> frozenset[str]:
+    """The layers that were smoothed at great cost to their weights, for an input that has since been split."""
+    plan = space.draft.plan
+    strong = {
+        name for name, entry in plan.smoothing.items() if entry.kind == "input" and entry.factor.max() > _COSTLY_FACTOR
+    }
+    split = {name for name, found in plan.ranges.items() if found.split}
+    layers = [node for node in walk.nodes(space.draft.model.value.graph) if node.name in strong]
+    return frozenset(name_of(node) for node in layers if walk.inputs_of(node)[0].name in split)
 
 
 class _Refiner:
