@@ -75,8 +75,8 @@ def test_another_tools_dynamic_model_is_read(make, layers, form):
     onnx.save(model, "source.onnx")
     quantize_dynamic("source.onnx", "theirs.onnx", per_channel=True, extra_options={"EnableSubgraph": True})
     theirs = onnx.load("theirs.onnx") if form == "as written" else optimised(onnx.load("theirs.onnx"))
-    compared = lowcast.compare(model, theirs, data=[draw() for _ in range(8)], min_cosine=0.99)
-    assert compared.verdict == "pass" and compared.sqnr_db > 30
+    compared = lowcast.compare(model, theirs, data=[draw() for _ in range(8)])
+    assert compared.verdict == "pass" and compared.tolerance.min_cosine == 0.99 and compared.sqnr_db > 30
     inspected = lowcast.inspect(theirs)
     assert inspected.macs == {"int8": 1.0}
     assert inspected.snapshot.ops["quantised"] == inspected.snapshot.tensors["int8 weights"] == layers

@@ -126,7 +126,7 @@ def inspect(
         ops=dict(Counter(map(op, nodes)).most_common()),
         types=dict(Counter(type_name(value.dtype) for node in nodes for value in walk.outputs_of(node)).most_common()),
         weights=dict(weights.most_common()),
-        macs=mac_shares(source, macs),
+        macs=mac_shares(source, macs, hardware.quantisation),
         total_macs=round(sum(macs.values())) if counted else None,
         risky_constants=tuple(_risky_constants(source)),
         violations=violations,

@@ -113,7 +113,7 @@ def check_and_describe(draft: Draft, source: Loaded, request: Request, evaluator
         outputs=output_figures(score) if score else (),
         samples=len(score.samples) if score else 0,
         held_back=draft.held_back,
-        macs=mac_shares(model, macs),
+        macs=mac_shares(model, macs, request.target.quantisation),
         size=stored_bytes(model) / stored_bytes(source.model),
         runtime=runtime_figures(draft, source.model, request, evaluator),
         task=task_figures(evaluator.task, score, evaluator.workload.labels) if evaluator else None,

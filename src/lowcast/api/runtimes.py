@@ -36,6 +36,9 @@ def with_runtime(request: Request, *, target_given: bool) -> Request:
     target = request.target if target_given else load_target(_THIS_MACHINE)
     if not target.backend:
         return request
+    # The runtime shows what skipping the rounding does. Which nodes it skips varies, so the emulator rounds them all.
+    target = replace(target, rounds_between_nodes=True)
+    request = request.for_target(replace(request.target, rounds_between_nodes=True))
     try:
         backend = choose_runtime(target.backend)
     except RunError as error:

@@ -19,16 +19,18 @@ from lowcast.formats.grids import Grid
 from lowcast.formats.precisions import INT8, half_ladders, offering_type
 from lowcast.graph import walk
 from lowcast.graph.infer import type_name
+from lowcast.graph.integer_ops import can_saturate, has_seven_bits, integer_operands
 from lowcast.graph.ops import BILINEAR, op
 from lowcast.graph.opset import opset_of
 from lowcast.graph.qdq import data_inputs, dequantiser_behind, grid_of, is_dequantiser, is_quantiser, passes_values
+from lowcast.graph.qdq_fusion import obstacle_to_fusion
 from lowcast.graph.sharing import is_view_of_constant
 from lowcast.passes.limits import Limits
 from lowcast.passes.placement import clamp_after, is_quantised_already
 from lowcast.targets import Target
 from lowcast.targets.scheme import Scheme
 
-_LARGEST_7_BIT_WEIGHT = 64
+_SATURATES = "its weights use all 8 bits, so its sums can saturate on a CPU without VNNI"
 
 
 def broken_rules(model: ir.Model, target: Target) -> Iterator[tuple[ir.Node, str]]:
@@ -54,6 +56,8 @@ def broken_rules(model: ir.Model, target: Target) -> Iterator[tuple[ir.Node, str
             problems += block_problems(node, scheme.blocks)
         elif has_qdq and op(node) in BILINEAR:
             problems += _layer_problems(node, target)
+        elif scheme.weight_bits == 7 and _may_saturate(node):
+            problems.append(_SATURATES)
         if node in must_be_integer:
             problems += _integer_only_problems(node)
         for problem in problems:
@@ -130,8 +134,8 @@ def _layer_problems(node: ir.Node, target: Target) -> Iterator[str]:
         has_float_weights = walk.array_of(node.inputs[1]) is not None
         if input_source is not None and has_float_weights and ends_quantised:
             yield "it is in float between Q/DQ pairs, so the runtime will quantise its weights unasked"
-        if is_quantised and op(node) == "Conv" and not ends_quantised:
-            yield "no QuantizeLinear follows it, so it will not fuse into an integer kernel"
+    if scheme.placement == "kernels" and (obstacle := obstacle_to_fusion(node)):
+        yield f"{obstacle.value}, so it will not fuse into an integer kernel"
 
     input_grid = grid_of(input_source)
     weight_grid = grid_of(weight_source)
@@ -157,8 +161,15 @@ def _weight_problems(node: ir.Node, weights: Array, grid: Grid, scheme: Scheme) 
         yield f"its weights have scales along axis {grid.axis}, and its output channels lie along axis {output_axis}"
     if grid.dtype == np.int8 and scheme.weight_bits == 7:
         integers = weights if weights.dtype == np.int8 else grid.quantise(weights)
-        if np.abs(integers.astype(np.int16)).max(initial=0) > _LARGEST_7_BIT_WEIGHT:
-            yield "its weights use all 8 bits, so its sums can saturate on a CPU without VNNI"
+        if not has_seven_bits(integers):
+            yield _SATURATES
+
+
+def _may_saturate(node: ir.Node) -> bool:
+    """Whether the node is an integer op whose constant weights are large enough for that."""
+    operands = integer_operands(node)
+    weights = None if operands is None else walk.array_of(operands.weights)
+    return weights is not None and can_saturate(node) and not has_seven_bits(weights)
 
 
 def _bias_problems(node: ir.Node, input_grid: Grid, weight_grid: Grid, scheme: Scheme) -> Iterator[str]:

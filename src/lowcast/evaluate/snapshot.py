@@ -15,10 +15,12 @@ from lowcast.graph.infer import type_name
 from lowcast.graph.integer_ops import integer_operands
 from lowcast.graph.ops import BILINEAR, CONTROL_FLOW, QUANTISERS, SHAPE_ONLY, only_moves, op
 from lowcast.graph.qdq import data_values, dequantiser_behind, is_dequantiser, is_quantiser, scales_integer_sums
+from lowcast.graph.qdq_fusion import obstacle_to_fusion
 from lowcast.graph.schemas import is_float32
 from lowcast.graph.vendor import fused_op
 from lowcast.graph.walk import name_of
 from lowcast.passes.placement import clamp_after, is_quantised_already, size_arithmetic
+from lowcast.targets.scheme import Scheme
 
 _NO_ARITHMETIC = QUANTISERS | SHAPE_ONLY | CONTROL_FLOW
 
@@ -98,12 +100,17 @@ def float_results(node: ir.Node) -> list[ir.Value]:
     return _floats_among(node.outputs)
 
 
-def mac_shares(model: ir.Model, macs: Mapping[str, float]) -> dict[str, float]:
-    """Split the multiply-adds, given by node, by the types that operands are stored in, such as "float32 x int4"."""
+def mac_shares(model: ir.Model, macs: Mapping[str, float], scheme: Scheme) -> dict[str, float]:
+    """Split the multiply-adds, given by node, by the types that operands are stored in, such as "float32 x int4".
+
+    Where the scheme needs Q/DQ nodes to fuse, a layer that will not counts as the float that it runs in.
+    """
     by_type: defaultdict[str, float] = defaultdict(float)
     for node in walk.nodes(model.graph):
         if count := macs.get(name_of(node)):
-            by_type[" x ".join(sorted(_operand_types(node)))] += count
+            stays_float = scheme.placement == "kernels" and obstacle_to_fusion(node) is not None
+            types = {type_name(node.outputs[0].dtype)} if stays_float else _operand_types(node)
+            by_type[" x ".join(sorted(types))] += count
     total = sum(by_type.values())
     return {name: count / total for name, count in sorted(by_type.items(), key=lambda item: -item[1])}
 

@@ -15,12 +15,13 @@ from lowcast.evaluate.verdict import Measurement, verdict_of
 from lowcast.formats.arrays import Array, is_float
 from lowcast.formats.precisions import BF16, FP16, INT4, INT8, Ladder
 from lowcast.graph import walk
-from lowcast.graph.ops import INTEGER_MATRIX, QUANTISERS
+from lowcast.graph.integer_ops import WEIGHTS_TO_ZEROS
+from lowcast.graph.ops import QUANTISERS, op
 from lowcast.runtime.arithmetic.rewrite import compute_types_of
 from lowcast.support.errors import InputError
 from lowcast.targets.resolver import ComputeTypeResolver
 
-_QUANTISING_OPS = QUANTISERS | INTEGER_MATRIX | {"MatMulNBits"}
+_QUANTISING_OPS = QUANTISERS | {"MatMulNBits"}
 _FLOAT32_KL = 1e-5
 _COARSEST_FIRST = (INT8, BF16, FP16)
 
@@ -162,7 +163,7 @@ def is_in_half_floats(model: ir.Model) -> bool:
 
 
 def _count_quantisers(model: ir.Model) -> int:
-    return sum(node.op_type in _QUANTISING_OPS for node in walk.nodes(model.graph))
+    return sum(node.op_type in _QUANTISING_OPS or op(node) in WEIGHTS_TO_ZEROS for node in walk.nodes(model.graph))
 
 
 def _float_types(model: ir.Model) -> set[ir.DataType]:

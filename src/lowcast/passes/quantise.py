@@ -21,6 +21,7 @@ from lowcast.graph.schemas import first_opset_taking
 from lowcast.graph.walk import array_of, name_of
 from lowcast.graph.weights_only import weight_inputs
 from lowcast.passes.dynamic import quantise_inputs_at_run_time
+from lowcast.passes.ease_fusion import ease_fusion
 from lowcast.passes.grids import ActivationGrids, StoredWeights, fitted_for, stored_table, stored_weights, weight_format
 from lowcast.passes.pack import pack
 from lowcast.passes.placement import Placement, is_quantised_already, place, quantisable_nodes
@@ -108,6 +109,8 @@ class _Quantiser:
                 self._quantise_weights_alone(node)
         dynamic = [node for node, each in self._precisions.items() if each.activations.dynamic and op(node) in BILINEAR]
         quantise_inputs_at_run_time(self._editor, dynamic)
+        if self._plan.scheme.placement == "kernels":
+            ease_fusion(self._editor, [node for node in walk.nodes(self._model.graph) if node in self._precisions])
 
     def _choose_grids(self) -> tuple[dict[ir.Value, Grid], dict[tuple[ir.Node, int], Grid]]:
         placement = place(self._model.graph, self._precisions, self._plan.scheme, default_precision(self._plan))

@@ -1,13 +1,14 @@
 """Measure how much faster one model runs than another on a real backend.
 
-Both get the same few calls. Other programs can only slow a run down, so each call counts with its shortest time.
+Both get the same few calls, in turns. Other programs can only slow a run down, so each call counts with its shortest
+time.
 """
 
-import math
 import time
 from collections.abc import Sequence
 from itertools import islice
 
+import numpy as np
 import onnx_ir as ir
 
 from lowcast.formats.arrays import Tensors
@@ -20,8 +21,8 @@ from lowcast.support.errors import RunError
 _SAMPLES = 3
 _CALLS_OF_A_SAMPLE = 4
 _FEWEST_ROUNDS = 2  # the first warms the session up
-_MOST_ROUNDS = 8
-_ENOUGH_SECONDS = 1.0
+_MOST_ROUNDS = 20
+_ENOUGH_SECONDS = 2.0
 
 
 def measure_speedup(backend: Backend, source: ir.Model, candidate: ir.Model, workload: Workload) -> float | None:
@@ -31,9 +32,13 @@ def measure_speedup(backend: Backend, source: ir.Model, candidate: ir.Model, wor
     progress.announce("Measuring speed")
     calls = calls_to_time(workload)
     try:
-        return _seconds(backend, source, calls) / _seconds(backend, candidate, calls)
+        if isinstance(backend, Remote):  # which holds one model at a time
+            (before,), (after,) = _seconds(backend, [source], calls), _seconds(backend, [candidate], calls)
+        else:
+            before, after = _seconds(backend, [source, candidate], calls)
     except RunError:
         return None
+    return before / after
 
 
 def calls_to_time(workload: Workload) -> list[Tensors]:
@@ -42,16 +47,17 @@ def calls_to_time(workload: Workload) -> list[Tensors]:
     return [inputs for index in samples for inputs in islice(workload.calls(index), _CALLS_OF_A_SAMPLE)]
 
 
-def _seconds(backend: Backend, model: ir.Model, calls: Sequence[Tensors]) -> float:
-    run = backend.open(model)
-    shortest = [math.inf] * len(calls)
+def _seconds(backend: Backend, models: Sequence[ir.Model], calls: Sequence[Tensors]) -> list[float]:
+    """How long each model takes over all the calls."""
+    runners = [backend.open(model) for model in models]
+    shortest = np.full((len(calls), len(models)), np.inf)
     start = time.perf_counter()
     for done in range(_MOST_ROUNDS):
         if done >= _FEWEST_ROUNDS and time.perf_counter() - start > _ENOUGH_SECONDS:
             break
-        for index, inputs in enumerate(calls):
-            shortest[index] = min(shortest[index], _seconds_of_call(backend, run, inputs))
-    return sum(shortest)
+        seconds = [[_seconds_of_call(backend, run, inputs) for run in runners] for inputs in calls]
+        shortest = np.minimum(shortest, seconds)
+    return [float(total) for total in shortest.sum(0)]
 
 
 def _seconds_of_call(backend: Backend, run: Runner, inputs: Tensors) -> float:

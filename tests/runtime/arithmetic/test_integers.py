@@ -16,8 +16,14 @@ from lowcast.graph.load import load
 from lowcast.runtime.backends.hosted import HostedOrt
 from tests import cases, obvious
 from tests.models import cnn, graph, on_disk, op_types
+from tests.qdq_patterns import ENDINGS, along, patterns, quantised_by_hand
 
 TYPES = {np.uint8: "uint8", np.int8: "int8"}
+
+
+def saturates(backend):
+    model = graph("(uint8[1,2] x) => (int32[1,1] y) { y = MatMulInteger(x, w) }", w=np.int8([[127], [127]]))
+    return backend.open(load(model).model)({"x": np.uint8([[255, 255]])})["y"] == 32767
 
 
 @pytest.fixture(scope="module", params=["as it is", "without VNNI"])
@@ -29,8 +35,7 @@ def runtime(request, tmp_path_factory):
             if (environment := without_vnni(tmp_path_factory.mktemp("shim"))) == os.environ:
                 pytest.skip("this CPU has no VNNI to hide, or cannot hide it")
             patch.setenv("LD_PRELOAD", environment["LD_PRELOAD"])
-        model = graph("(uint8[1,2] x) => (int32[1,1] y) { y = MatMulInteger(x, w) }", w=np.int8([[127], [127]]))
-        clips = backend.open(load(model).model)({"x": np.uint8([[255, 255]])})["y"] == 32767
+        clips = saturates(backend)
 
     def check(model, sample):
         emulated = lowcast.run(model, sample, compute_type="int8-saturating" if clips else "int8")
@@ -84,9 +89,37 @@ def test_conv(runtime, seed, pair, linear, symmetric, groups, channels):
     runtime(graph(text, w=w, **constants), {"x": x})
 
 
+@settings(max_examples=20)
+@given(seeds, st.sampled_from([np.uint8, np.int8]), st.sampled_from([1, 4]), st.sampled_from([1, 3, 8]))
+def test_conv_integer_with_signed_data(runtime, seed, weight_type, groups, channels):
+    random = np.random.default_rng(seed)
+    x, w = integers(random, np.int8, 1, groups * channels, 5, 5), integers(random, weight_type, 4, channels, 3, 3)
+    text = (
+        f"(int8[n,c,h,w] x) => (int32[n,m,p,q] y) {{ y = ConvInteger<group={groups}, pads=[1,0,1,0]>(x, w, xz, wz) }}"
+    )
+    runtime(graph(text, w=w, **operands(random, (np.int8, weight_type), symmetric=False)), {"x": x})
+
+
 def test_a_qdq_conv_as_the_runtime_fuses_it(runtime):
     model, draw = cases.saturating_conv()
     runtime(model, draw())
+
+
+@pytest.mark.slow
+def test_x86_avx2_saturates_just_the_layers_that_the_runtime_fuses(tmp_path):
+    backend = HostedOrt(60)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LD_PRELOAD", without_vnni(tmp_path).get("LD_PRELOAD", ""))
+        if not saturates(backend):
+            pytest.skip("this CPU does not saturate, and cannot hide its VNNI")
+    for layer, *rest in patterns(120, ["int32"], ENDINGS):
+        # The first pair of products is clipped by 15, and the others bring the exact sum back to within the grid.
+        model = quantised_by_hand(layer, *rest, column=[127, 127, -127, 0, -127, 0, 0, 0])
+        channel_axis = {"Conv": 1, "ConvTranspose": 1, "Gemm<transA=1>": 0}.get(layer[0], -1)
+        sample = {"x": along(np.float32([12, 12, 12, 0, 10, 0, 0, 0]), layer[1], channel_axis)}
+        emulated = next(lowcast.run(model, sample, target="x86-avx2").outputs())["y"]
+        real = backend.open(load(model).model)(sample)["y"]
+        np.testing.assert_allclose(emulated, real, atol=0.1, err_msg=str((layer[:2], *rest)))
 
 
 def test_saturation_matches_the_obvious_way():

@@ -14,6 +14,7 @@ from lowcast.graph import walk
 from lowcast.graph.layers import is_table
 from lowcast.graph.ops import BILINEAR, is_heavy, op
 from lowcast.graph.qdq import data_values, inherited_grids, is_dequantiser
+from lowcast.graph.qdq_fusion import NEVER_FUSED, Obstacle
 from lowcast.graph.tensors import weight_count
 from lowcast.graph.walk import name_of
 from lowcast.graph.weights_only import weight_inputs
@@ -27,6 +28,7 @@ from lowcast.lowering.rules.limits import choices_within, limited_rungs
 from lowcast.lowering.rules.mask_ranges import with_masks_in_range
 from lowcast.lowering.rules.structure import structural_risks
 from lowcast.lowering.space import Space, blocks_of, plan_with_precisions
+from lowcast.lowering.speed import quicker_forms, with_dynamic_layers
 from lowcast.passes.apply import with_quantisation
 from lowcast.passes.dynamic import can_be_dynamic
 from lowcast.passes.grids import ActivationGrids
@@ -46,6 +48,9 @@ def quantised_space(draft: Draft, request: Request, evaluator: Evaluator | None,
     limited = limited_rungs(draft.model.value, quantisable, request)
     draft = _choosing(draft, _decided_beforehand(draft.model.value, quantisable, request))
     draft = _choosing(draft, choices_within(limited, draft.plan))
+    draft = replace(draft, macs=macs_per_call(draft.model.value, emulator, evaluator))
+    quicker = quicker_forms(draft, request, evaluator)
+    draft = _choosing(draft, dict(quicker.floats))
     if evaluator is None:
         unseen = Choice(FULL, "there is no data to calibrate it on")
     else:
@@ -56,7 +61,7 @@ def quantised_space(draft: Draft, request: Request, evaluator: Evaluator | None,
     model = draft.model.value
     draft = _choosing(draft, dict.fromkeys(_uncalibrated(model, draft.plan), unseen))
     quantised = quantised_nodes(model, draft.plan)
-    draft = replace(draft, quantised=frozenset(map(name_of, quantised)), macs=macs_per_call(model, emulator, evaluator))
+    draft = replace(draft, quantised=frozenset(map(name_of, quantised)))
 
     forced = request.pins.forced
     free = [node for node in quantised if node.name not in forced and not came_quantised(node)]
@@ -75,6 +80,8 @@ def quantised_space(draft: Draft, request: Request, evaluator: Evaluator | None,
         last_resort=not scheme.has_floats and len(rungs) > 2,
         runs_in_onnxruntime=scheme.placement == "kernels",
     )
+    if evaluator is not None and (dynamic := with_dynamic_layers(space, quicker, request, evaluator, samples)):
+        return dynamic
     recipe = request.recipe
     refines = recipe.uses("refinement") and recipe.method == "mse" and request.precision.clips_activations
     if evaluator is not None and free and refines:
@@ -136,11 +143,14 @@ def _decided_beforehand(model: ir.Model, quantisable: list[ir.Node], request: Re
         light = {node for node in quantisable if not is_heavy(node)}
         risks = structural_risks(walk.Flow(model.graph), Profile(), FLOAT16)
         choices = {name_of(node): Choice(rungs[1], reason) for node, reason in risks if node in light}
+    must_fuse = request.target.quantisation.placement == "kernels" and request.precision.sums_in_int32
     for node in quantisable:
         if node.op_type in request.target.float32_ops:
             choices[name_of(node)] = Choice(FULL, f"the target has only a float32 {node.op_type}")
         elif node.name in request.pins.precisions:
             choices[name_of(node)] = Choice(request.pins.precisions[name_of(node)], PINNED)
+        elif must_fuse and op(node) in NEVER_FUSED and not came_quantised(node):
+            choices[name_of(node)] = Choice(FULL, Obstacle.NO_KERNEL.value)
     return choices
 
 

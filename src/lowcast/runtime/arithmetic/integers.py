@@ -15,8 +15,10 @@ from lowcast.formats.arrays import Array
 from lowcast.formats.grids import Grid, limits
 from lowcast.graph import edit, walk
 from lowcast.graph.edit import Cursor, int64
+from lowcast.graph.integer_ops import can_saturate
 from lowcast.graph.ops import BILINEAR, INTEGER_MATRIX, op
-from lowcast.graph.qdq import dequantiser_behind, grid_of, is_quantiser
+from lowcast.graph.qdq import dequantiser_behind, grid_of
+from lowcast.graph.qdq_fusion import requantiser_of
 from lowcast.runtime.arithmetic.matrices import (
     Operand,
     along_outputs,
@@ -65,7 +67,8 @@ def quantised_grids(node: ir.Node) -> OperandGrids | None:
     weights = grid_of(weight_source)
     if data is None or weights is None or data.dtype not in _BYTES or weights.dtype not in _BYTES:
         return None
-    if node.attributes.get_float("alpha", 1) != 1 or node.attributes.get_float("beta", 1) != 1:
+    is_scaled = node.attributes.get_float("alpha", 1) != 1 or node.attributes.get_float("beta", 1) != 1
+    if is_scaled and walk.operand(node, 2) is not None:
         return None
     if not (data.scale.all() and weights.scale.all()) or data.axis is not None:
         return None
@@ -79,18 +82,10 @@ def quantised_grids(node: ir.Node) -> OperandGrids | None:
 
 
 def quantiser_after(node: ir.Node) -> Requantiser | None:
-    """Return the 8-bit QuantizeLinear that alone reads the result, perhaps after a Relu that its range makes idle."""
-    reader = walk.sole_reader(node.outputs[0])
-    has_relu = reader is not None and op(reader) == "Relu"
-    if reader is not None and has_relu:
-        reader = walk.sole_reader(reader.outputs[0])
-    grid = grid_of(reader) if is_quantiser(reader) else None
-    if reader is None or grid is None or grid.axis is not None or grid.dtype not in _BYTES:
-        return None
-    lowest, _ = limits(grid.dtype)
-    if has_relu and grid.zero != lowest:
-        return None
-    return Requantiser(reader, grid)
+    """Return the QuantizeLinear that becomes part of the op's kernel, if there is one."""
+    quantiser = requantiser_of(node.outputs[0], past_moves=False)
+    grid = grid_of(quantiser)
+    return None if quantiser is None or grid is None else Requantiser(quantiser, grid)
 
 
 def rewrite_integers(editor: edit.Editor, node: ir.Node, unit: ComputeType, *, integer_bias: bool) -> None:
@@ -138,6 +133,7 @@ def _rewrite_fused(add: Cursor, node: ir.Node, unit: ComputeType, integer_bias: 
 def _scale_of_sums(node: ir.Node, grids: OperandGrids) -> Array:
     """Return the real value of one step of the sums: a scalar, or one for each output channel."""
     scale = np.asarray(grids.data.scale.astype(np.float32).reshape(()) * grids.weights.scale.astype(np.float32).ravel())
+    scale = scale * np.float32(node.attributes.get_float("alpha", 1))
     if scale.size == 1:
         return scale.reshape(())
     if op(node) == "ConvTranspose":  # its groups share the weight's output axis
@@ -237,9 +233,10 @@ def _sums(add: Cursor, node: ir.Node, data: _Integers, weights: _Integers, unit:
         return total
 
     # The kernel multiplies the stored integers. Its padding holds the zero point, so that is added after padding.
-    product = as_product(add, node, centred_data, weights.stored, channels_last=True)
+    product = as_product(add, node, centred_data, weights.stored, channels_last=op(node) != "ConvInteger")
     product = replace(product, data=add("Add", product.data, data.zero))
-    if isinstance(product.weights, np.ndarray) and (product.weights.ndim == 2 or kind_of(node) == "Conv"):
+    is_matrix = isinstance(product.weights, np.ndarray) and (product.weights.ndim == 2 or kind_of(node) == "Conv")
+    if isinstance(product.weights, np.ndarray) and is_matrix and weights.signed:
         loss = loss_with_constant_weights(add, product.data, product.weights)
     else:
         loss = loss_with_any_weights(add, product)
@@ -273,8 +270,10 @@ def _largest_sum(node: ir.Node, weights: Array) -> float:
 
 def _can_saturate(node: ir.Node, data: _Integers, weights: _Integers) -> bool:
     """Only uint8 x int8 goes through the instruction that saturates. Some kernels widen their operands first."""
+    if op(node) == "ConvInteger":
+        return can_saturate(node)
     shape = weights.stored.shape
     groups = node.attributes.get_int("group") or 1
     is_depthwise = kind_of(node) == "Conv" and shape is not None and (shape[0], shape[1]) == (groups, 1)
-    widens_first = is_depthwise or op(node) in ("ConvInteger", "ConvTranspose")
+    widens_first = is_depthwise or op(node) == "ConvTranspose"
     return weights.signed and not data.signed and not widens_first

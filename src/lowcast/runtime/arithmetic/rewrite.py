@@ -8,9 +8,10 @@ from lowcast.graph import edit, walk
 from lowcast.graph.infer import type_name
 from lowcast.graph.ops import BILINEAR, INTEGER_MATRIX, op
 from lowcast.graph.opset import at_opset
+from lowcast.graph.qdq_fusion import obstacle_to_fusion
 from lowcast.passes.compute_types import COMPUTE_TYPE_KEY
 from lowcast.runtime.arithmetic.floats import FloatArithmetic
-from lowcast.runtime.arithmetic.integers import quantised_grids, quantiser_after, rewrite_integers
+from lowcast.runtime.arithmetic.integers import quantised_grids, rewrite_integers
 from lowcast.support.errors import InputError
 from lowcast.targets import Target
 from lowcast.targets.compute import EXACT, INPUT_TYPES, INTEGER_INPUT
@@ -28,9 +29,8 @@ def input_type(node: ir.Node, target: Target) -> str | None:
         return INTEGER_INPUT if walk.inputs_of(node)[0].dtype in (ir.DataType.INT8, ir.DataType.UINT8) else None
     if op(node) not in BILINEAR:
         return None
-    # Such a target has an integer convolution only with a quantised result.
-    stays_float = target.quantisation.placement == "kernels" and "Conv" in op(node) and quantiser_after(node) is None
-    if quantised_grids(node) is not None and not stays_float:
+    must_fuse = target.quantisation.placement == "kernels"
+    if quantised_grids(node) is not None and not (must_fuse and obstacle_to_fusion(node)):
         return INTEGER_INPUT
     name = type_name(node.outputs[0].dtype)
     return name if name in INPUT_TYPES else None

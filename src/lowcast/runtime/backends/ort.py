@@ -116,6 +116,10 @@ class Session:
             raise RunError(f"ONNX Runtime failed: {_cause(error)}") from error
         return {name: _as_array(result) for name, result in zip(self._outputs, results, strict=True)}
 
+    def end_profiling(self) -> str:
+        """Write the profile that the session's options asked for, and return its path."""
+        return str(self._session.end_profiling())
+
 
 def open_file(path: Path) -> Runner:
     """Run a file node by node, just as it was saved. lowcast's own reading of it plays no part."""
