@@ -3,8 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BENCH ?= .bench
 BIN := $(VENV)/bin
-BENCHMARKS := bench-scale bench-plugins bench-half bench-integer bench-compute bench-targets bench-faults
-ALONE := bench-targets bench-scale bench-plugins
+BENCHMARKS := bench-scale bench-plugins bench-half bench-integer bench-exported bench-compute bench-targets bench-faults
+ALONE := bench-exported bench-targets bench-scale bench-plugins
 
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
@@ -47,6 +47,7 @@ $(ALONE): $(VENV)/.dev
 	$(BIN)/python -m benchmarks.$(@:bench-%=%) $(BENCH)/zoo --write
 
 bench-targets: $(BENCH)/zoo/.built
+bench-exported: $(BENCH)/zoo/.exported
 
 $(filter-out $(ALONE),$(BENCHMARKS)): $(BENCH)/zoo/.built $(BENCH)/peers/.ready
 	$(BENCH)/peers/bin/python -m benchmarks.$(@:bench-%=%) $(BENCH)/zoo --write
@@ -84,6 +85,15 @@ $(BENCH)/zoo/.built:
 	$(BENCH)/builder/bin/pip install --quiet torch==2.13.0 transformers onnx onnxruntime piper-tts scikit-image pillow
 	$(BENCH)/builder/bin/pip install --quiet --no-deps rapidocr-onnxruntime==1.4.4 silero-vad
 	$(BENCH)/builder/bin/python benchmarks/zoo.py $(BENCH)/zoo
+	touch $@
+
+# Optimum needs another version of transformers than the zoo does.
+$(BENCH)/zoo/.exported: $(BENCH)/zoo/.built
+	$(PYTHON) -m venv $(BENCH)/optimum
+	$(BENCH)/optimum/bin/pip install --quiet torch==2.13.0 'optimum-onnx[onnxruntime]' accelerate
+	$(BENCH)/optimum/bin/optimum-cli export onnx --model openai/whisper-tiny \
+		--task automatic-speech-recognition-with-past $(BENCH)/whisper_tiny
+	$(BENCH)/builder/bin/python benchmarks/exported_zoo.py $(BENCH)/zoo $(BENCH)/whisper_tiny
 	touch $@
 
 $(BENCH)/peers/.ready: pyproject.toml
