@@ -80,3 +80,15 @@ def test_another_tools_dynamic_model_is_read(make, layers, form):
     inspected = lowcast.inspect(theirs)
     assert inspected.macs == {"int8": 1.0}
     assert inspected.snapshot.ops["quantised"] == inspected.snapshot.tensors["int8 weights"] == layers
+
+
+def test_weights_in_blocks_are_the_rung_after_it():
+    """Rows differ in size within one sample, so only a scale for each block of a row serves the first layer."""
+    text = """(float[n,64] x) => (float[n,64] y) {
+        first = MatMul(x, w)  unit = LpNormalization(first)  y = MatMul(unit, v) }"""
+    model = graph(text, w=normal(64, 64), v=normal(64, 64))
+    data = [{"x": normal(16, 64) * np.geomspace(1, 300, 16, dtype=np.float32)[:, None]} for _ in range(8)]
+    result = lowcast.lower(model, precision="int8", data=data, target="ort-cpu", min_sqnr=27)
+    assert result.verdict == "pass" and result.plan.nodes["first_MatMul"].precision == "int8-b32"
+    assert "MatMulNBits" in op_types(result.model)
+    assert "MatMulNBits" not in op_types(lowcast.lower(model, precision="int8", data=data, min_sqnr=27).model)

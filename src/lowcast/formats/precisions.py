@@ -111,7 +111,7 @@ FP16 = Ladder(_all_in("float16"), min_sqnr=40, max_kl=0.002)
 BF16 = Ladder(_all_in("bfloat16"), min_sqnr=22, max_kl=0.01)  # three bits fewer than float16 is 18 dB
 INT8 = Ladder(
     Precision(INT8_WEIGHTS, _INT8_ACTIVATIONS),
-    wider={"int8-dynamic": _INT8_DYNAMIC, "int16": Precision(INT8_WEIGHTS, _INT16_ACTIVATIONS)},
+    wider={"int8-dynamic": _INT8_DYNAMIC, **INT8_BLOCKS, "int16": Precision(INT8_WEIGHTS, _INT16_ACTIVATIONS)},
     min_cosine=0.99,
 )
 INT4 = Ladder(_in_blocks("int4", 32), wider=INT8_BLOCKS, min_cosine=0.99, narrower=_LONG_BLOCKS, max_kl=0.15)
@@ -120,7 +120,7 @@ LADDERS = {
     "fp16": FP16,
     "bf16": BF16,
     "int8": INT8,
-    "int8-dynamic": Ladder(_INT8_DYNAMIC, min_cosine=0.99),
+    "int8-dynamic": Ladder(_INT8_DYNAMIC, wider=INT8_BLOCKS, min_cosine=0.99),
     "int16": Ladder(Precision(Format("int16", "channel"), _INT16_ACTIVATIONS), min_sqnr=40),
     "fp8": Ladder(Precision(Format("float8_e4m3fn", "channel"), Format("float8_e4m3fn", "tensor")), min_cosine=0.99),
     "int4": INT4,

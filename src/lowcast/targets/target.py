@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from lowcast.formats.precisions import FULL, LADDERS, Precision
 from lowcast.support.documents import Document, WholeNumber
+from lowcast.targets.blocks import INT8_ACCURACY
 from lowcast.targets.caveats import Caveats
 from lowcast.targets.compute import BUILT_IN, ComputeType, Support
 from lowcast.targets.kernels import MissingKernels, Reads
@@ -64,7 +65,15 @@ class Target(Document):
         """Whether a node may take this rung of a ladder. For weights in blocks, the width and the size decide."""
         return self.quantisation.blocks.offers(rung.weights) if rung.is_weight_only else name in self.precisions
 
+    @property
+    def _multiplies_blocks_as_integers(self) -> bool:
+        """Whether weights in blocks still get an integer kernel, which makes them a rung for quantised activations."""
+        scheme = self.quantisation
+        return scheme.placement == "kernels" and scheme.blocks.accuracy_level == INT8_ACCURACY
+
     def rungs(self, ladder: str) -> tuple[str, ...]:
         """The precisions that a node may take here under `--precision ladder`, cheapest first."""
         offered = [name for name, rung in LADDERS[ladder].wider.items() if self.offers(name, rung)]
+        if not LADDERS[ladder].start.is_weight_only and not self._multiplies_blocks_as_integers:
+            offered = [name for name in offered if not LADDERS[ladder].wider[name].is_weight_only]
         return (ladder, *offered, FULL)

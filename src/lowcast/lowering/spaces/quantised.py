@@ -9,9 +9,9 @@ import onnx_ir as ir
 from lowcast.evaluate.evaluator import Evaluator
 from lowcast.evaluate.reach import macs_per_call
 from lowcast.formats.floats import FLOAT16
-from lowcast.formats.precisions import FULL
+from lowcast.formats.precisions import FULL, Precision
 from lowcast.graph import walk
-from lowcast.graph.layers import is_table
+from lowcast.graph.layers import Layer, is_table
 from lowcast.graph.ops import BILINEAR, is_heavy, op
 from lowcast.graph.qdq import data_values, inherited_grids, is_dequantiser
 from lowcast.graph.qdq_fusion import NEVER_FUSED, Obstacle
@@ -31,7 +31,7 @@ from lowcast.lowering.space import Space, blocks_of, plan_with_precisions
 from lowcast.lowering.speed import quicker_forms, with_dynamic_layers
 from lowcast.passes.apply import with_quantisation
 from lowcast.passes.dynamic import can_be_dynamic
-from lowcast.passes.grids import ActivationGrids
+from lowcast.passes.grids import ActivationGrids, fits_blocks
 from lowcast.passes.pack import matrices_in_blocks
 from lowcast.passes.placement import came_quantised, quantisable_nodes
 from lowcast.passes.quantise import placement_of, quantised_nodes
@@ -96,8 +96,17 @@ def _options(node: ir.Node, rungs: tuple[str, ...], plan: Plan) -> tuple[str, ..
     known = named_precisions(plan)
     first = plan.precision_of(name_of(node))
     if known[first].activations.dynamic:
-        return rungs[rungs.index(first) :]
-    return tuple(name for name in rungs if can_be_dynamic(node) or not known[name].activations.dynamic)
+        rungs = rungs[rungs.index(first) :]
+    return tuple(name for name in rungs if _can_take(node, known[name], plan.scheme))
+
+
+def _can_take(node: ir.Node, precision: Precision, scheme: Scheme) -> bool:
+    """Only dense layers have kernels that quantise at run time. One that shares its weights would store them twice."""
+    if precision.is_weight_only and can_be_dynamic(node):
+        layer = Layer(node)
+        inputs = layer.weight.shape[1 - layer.output_axis]
+        return layer.owns_weight and fits_blocks(inputs, precision.weights, scheme.blocks)
+    return can_be_dynamic(node) or not (precision.activations.dynamic or precision.is_weight_only)
 
 
 def _stores_only(node: ir.Node, scheme: Scheme) -> bool:
