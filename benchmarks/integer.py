@@ -14,7 +14,7 @@ from benchmarks.half import per_sample
 from benchmarks.peers import nncf_source
 
 Rows = Iterator[list[object]]
-_STEPS = ("smoothing", "feedback", "bias-correction", "refinement")
+_STEPS = ("smoothing", "feedback", "bias-correction", "refinement", "splitting")
 _PATIENCE = 5.5  # times lowcast's own search, after which NNCF's is stopped
 
 
@@ -124,7 +124,7 @@ TABLES = {
     "search": (searched, ("Model", "Cosine", "int8", "Time")),
     "methods": (
         methods,
-        ("Model", "Min-max", "Least squares", "Smoothing", "Feedback", "Bias correction", "Refinement"),
+        ("Model", "Min-max", "Least squares", "Smoothing", "Feedback", "Bias correction", "Refinement", "Splitting"),
     ),
     "ort-cpu": (ort_cpu, ("Model", "dB, literal", "dB in ORT", "int8", "Time", "ORT's own int8", "float32")),
     "npu": (npu, ("Model", "Cosine", "int8", "Float ops", "Violations")),

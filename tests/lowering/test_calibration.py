@@ -164,3 +164,18 @@ def test_dynamic_int8_is_smoothed_too():
         return judged(model, result.model, data[8:])
 
     assert decibels() > decibels(skip=["smoothing"]) + 10
+
+
+def test_a_layer_whose_input_is_split_gives_up_the_smoothing_that_costs_its_weights():
+    text = "(float[n,32] x) => (float[n,192] y) { a = MatMul(x, w)  n = LpNormalization(a)  h = MatMul(n, v)  y = MatMul(h, u) }"
+    model = graph(text, w=normal(32, 32), v=normal(32, 192), u=normal(192, 192))
+
+    def draw():
+        x = normal(64, 32)
+        x[0, 0] = 3000  # one massive activation, in one token
+        return {"x": x}
+
+    unsplit, before = quantised(model, draw, widen=False, skip=["splitting"])
+    split, after = quantised(model, draw, widen=False)
+    assert split.plan.smoothing["a_MatMul"].factor.max() < unsplit.plan.smoothing["a_MatMul"].factor.max() / 2
+    assert after > before + 6

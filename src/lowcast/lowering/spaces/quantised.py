@@ -19,7 +19,7 @@ from lowcast.graph.tensors import weight_count
 from lowcast.graph.walk import name_of
 from lowcast.graph.weights_only import weight_inputs
 from lowcast.lowering.calibration.calibrate import calibrate
-from lowcast.lowering.calibration.refine import with_refined_ranges
+from lowcast.lowering.calibration.refine import needlessly_smoothed, with_refined_ranges
 from lowcast.lowering.draft import Draft
 from lowcast.lowering.opsets import rungs_within_opset
 from lowcast.lowering.pins import PINNED
@@ -42,6 +42,19 @@ from lowcast.targets.scheme import Scheme
 
 
 def quantised_space(draft: Draft, request: Request, evaluator: Evaluator | None, samples: Sequence[int]) -> Space:
+    """Calibrate and refine. Where refinement makes strong smoothing needless, do both again and keep the better."""
+    space = _refined_space(draft, request, evaluator, samples)
+    layers = needlessly_smoothed(space)
+    if not layers or not space.first_score.samples:
+        return space
+    request = replace(request, recipe=replace(request.recipe, split_layers=layers))
+    again = _refined_space(draft, request, evaluator, samples)
+    if again.first_score.samples and again.first_score.relative_noise < space.first_score.relative_noise:
+        return again
+    return space
+
+
+def _refined_space(draft: Draft, request: Request, evaluator: Evaluator | None, samples: Sequence[int]) -> Space:
     scheme, emulator = request.target.quantisation, request.emulator.literal
     quantisable = quantisable_nodes(draft.model.value.graph, request.precision, scheme)
     draft = draft.noting(*_check_pins(quantisable, request))
