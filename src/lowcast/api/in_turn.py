@@ -47,7 +47,8 @@ def lower_in_turn(
     results: dict[str, LowerResult] = {}
     drafts: dict[str, Draft] = {}
     for role, graph in source.graphs.items():
-        own = _share_of(replace(request, pins=pins[role]), source, results)
+        file = graph.files[0] if graph.files else None
+        own = _share_of(replace(request, pins=pins[role], source_file=file), source, results)
         evaluator = _evaluator(evaluation, role, source, results, own)
         draft = replay(graph.model, plans[role], own, evaluator) if plans else lower_model(graph.model, own, evaluator)
         if role == MAIN and results and evaluation is not None:

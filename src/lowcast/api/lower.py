@@ -30,6 +30,7 @@ from lowcast.graph.schemas import touches_float32
 from lowcast.lowering.pins import PinPatterns
 from lowcast.lowering.request import Recipe, Request, check_request
 from lowcast.passes.compute_types import set_compute_types
+from lowcast.passes.widen import half_types_in
 from lowcast.plan import Plan
 from lowcast.runtime.tasks import Executor, open_executor
 from lowcast.support.errors import InputError, UnknownOpError, did_you_mean
@@ -160,7 +161,11 @@ def _ladder(asked: str | None, plan: Plan | None) -> str:
 def _check_source(source: Loaded, ladder: str, *, lacks_data: bool) -> None:
     nodes = walk.nodes(source.model.graph)
     if not any(touches_float32(node) and op(node) != "Cast" for node in nodes):
-        raise InputError(f"{source.label} computes nothing in float32, so there is nothing to lower. Give its source.")
+        nothing = f"{source.label} computes nothing in float32, so there is nothing to lower"
+        if not half_types_in(source.model):
+            raise InputError(f"{nothing}. Give its source.")
+        if not LADDERS[ladder].start.is_quantised:
+            raise InputError(f"{nothing} to {ladder}. Give its source, or ask for a quantised precision such as int8.")
     if lacks_data and not any(map(is_dequantiser, nodes)):  # a quantised model brings its own ranges
         raise InputError(f"{ladder} needs samples to calibrate on. Give --data; 32 real ones are enough.")
 

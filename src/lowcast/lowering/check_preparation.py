@@ -31,7 +31,7 @@ from lowcast.support import progress
 from lowcast.support.errors import InputError, LowcastError, RunError
 
 _SAME_DB = 60.0  # folding reorders float32 arithmetic, which costs far less
-_MADE_UP_EXTENTS = (32, 48, 3)  # for open axes; the first that runs is used
+_MADE_UP_EXTENTS = (32, 48, 3, 512)  # for open axes; the first that runs is used
 
 
 def check_preparation(

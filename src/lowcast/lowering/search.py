@@ -163,7 +163,10 @@ def _fewest(groups: list[Group], suffices: Callable[[Sequence[Group]], bool], gu
     count = counts[first_true(lambda at: suffices(groups[: counts[at]]), 0, len(counts) - 1, start)]
     chosen = groups[:count]
     if count == len(groups):
-        return chosen
+        # The last group is the best to leave for its cost, but one that is cheap to widen may be quieter.
+        quietest = min(reversed(groups), key=lambda group: group.noise, default=None)
+        others = [group for group in groups if group is not quietest]
+        return others if others != groups[:-1] and suffices(others) else chosen
     # The last group that was added may have made earlier ones needless.
     for group in sorted(chosen[:-1], key=lambda group: -group.cost)[:_MOST_RETURNS]:
         fewer = [other for other in chosen if other is not group]

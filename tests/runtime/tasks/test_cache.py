@@ -8,7 +8,7 @@ import onnx_ir as ir
 import pytest
 
 import lowcast
-from lowcast.evaluate.agreement import Agreement
+from lowcast.evaluate.kinds.rubric import Rubric
 from lowcast.runtime.observer import Observer
 from lowcast.support import threads
 from tests.models import mlp, normal, on_disk, samples
@@ -30,8 +30,8 @@ with progress.listening(listen):
 @pytest.fixture
 def runs(monkeypatch):
     """Gives how many samples were scored or observed since it was last asked."""
-    calls, score, observe = [], Agreement.between, Observer.observe
-    monkeypatch.setattr(Agreement, "between", lambda *given, **options: calls.append(None) or score(*given, **options))
+    calls, score, observe = [], Rubric.compare, Observer.observe
+    monkeypatch.setattr(Rubric, "compare", lambda *given, **options: calls.append(None) or score(*given, **options))
     monkeypatch.setattr(Observer, "observe", lambda *given: calls.append(None) or observe(*given))
     return lambda: (len(calls), calls.clear())[0]
 
