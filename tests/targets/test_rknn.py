@@ -6,7 +6,7 @@ import pytest
 
 import lowcast
 from benchmarks.targets import rknn_backend, small_transformer
-from tests.models import graph
+from tests.models import graph, normal, rng
 
 
 @pytest.fixture(scope="module")
@@ -28,6 +28,16 @@ def test_a_lowering_is_one_that_the_toolkit_reads(lowered):
     norms = [node for node in model.graph.node if node.op_type == "LayerNormalization"]
     assert len(norms) == 4 and all({"axis", "epsilon"} <= {each.name for each in node.attribute} for node in norms)
     assert any("optimization_level=2" in note for note in lowered.notes)
+
+
+def test_a_table_gets_one_scale_and_open_sizes_are_fixed():
+    text = "(int64[n] tokens) => (float[n,8] y) { rows = Gather(table, tokens)  y = MatMul(rows, w) }"
+    model = graph(text, table=normal(512, 8), w=normal(8, 8))
+    data = [{"tokens": rng.integers(0, 512, 16)} for _ in range(4)]
+    lowered = lowcast.lower(model, precision="int8", data=data, target="rknn").model
+    shapes = {tensor.name: tuple(tensor.dims) for tensor in lowered.graph.initializer}
+    assert [shapes[node.input[1]] for node in lowered.graph.node if shapes.get(node.input[0]) == (512, 8)] == [()]
+    assert lowcast.inspect(lowered).inputs[0].shape == (16,)
 
 
 def test_a_later_opset_than_the_toolkit_reads_is_reported():

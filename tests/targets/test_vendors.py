@@ -82,6 +82,36 @@ def test_a_layer_kept_in_float32_is_scored_in_tf32_for_tensorrt(monkeypatch):
     assert 60 < result.outputs[0].sqnr_db < 80
 
 
+@pytest.mark.parametrize(
+    ("layer", "shape", "obstacle"),
+    [
+        ("Conv", (32, 32, 3, 3), None),
+        ("Conv", (8, 32, 3, 3), "under 16 channels"),
+        ("Conv", (32, 32, 7, 7), "over 32 taps"),
+        ("Conv<group=2>", (32, 16, 3, 3), "with groups"),
+        ("ConvTranspose", (32, 32, 3, 3), "ConvTranspose"),
+    ],
+)
+def test_tensorrt_gets_fp8_only_in_convolutions_that_gain_by_it(layer, shape, obstacle):
+    text = f"(float[1,32,8,8] x) => (float[1,c,h,w] y) {{ first = Conv(x, k0)  y = {layer}(first, k) }}"
+    model = graph(text, k0=normal(32, 32, 1, 1), k=normal(*shape))
+    options = {"precision": "fp8", "data": samples(2, x=(1, 32, 8, 8)), "widen": False, "skip": ["feedback"]}
+    result = lowcast.lower(model, target="tensorrt", **options)
+    reasons = [choice.reason for choice in result.plan.nodes.values() if choice.precision == "fp32"]
+    broken = problems(lowcast.lower(model, target="nvidia", **options).model, "tensorrt")
+    assert problems(result.model, "tensorrt") == []
+    if obstacle is None:
+        assert reasons == broken == []
+    else:
+        assert len(reasons) == len(broken) == 1 and obstacle in reasons[0] and obstacle in broken[0]
+
+
+@pytest.mark.parametrize("target", ["webgpu", "ort-cuda"])
+def test_a_target_without_int8_arithmetic_may_still_read_int8_weights(target):
+    assert problems(graph(WEIGHTS, 21, stored=np.ones((4, 4), np.int8), scale=0.1), target) == []
+    assert problems(graph(PAIR, 21, scale=0.1, zero=np.int8(0)), target) != []
+
+
 @pytest.mark.parametrize("target", ["nvidia", "tensorrt"])
 def test_fp8_comes_with_a_word_on_ampere(target):
     def warns(result):

@@ -111,7 +111,7 @@ def _storage_problems(grid: Grid, target: Target, is_constant: bool) -> Iterator
     role, readable = ("weights", target.reads.weights) if is_constant else ("activations", target.reads.activations)
     # Unless it lists what it reads, a target that offers one small float is taken to offer its variants too.
     family = np.dtype(ml_dtypes.float8_e4m3fn) if is_float(grid.dtype) else grid.dtype
-    if set(offering_type(family)).isdisjoint(target.precisions):
+    if grid.dtype.name not in readable and set(offering_type(family)).isdisjoint(target.precisions):
         yield f"the target has no {grid.dtype.name} tensors"
     elif scheme.symmetric and grid.dtype.name.startswith("u") and not scheme.is_unsigned:
         yield f"the target has no {grid.dtype.name} tensors, only signed ones"

@@ -3,6 +3,7 @@
 The search and `inspect` both ask here, so a lowering stays within exactly the rules that it is checked against.
 """
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -33,10 +34,16 @@ class Limits:
             return False
         if limit.rank_above and len(self._input_shape(node)) <= limit.rank_above:
             return False
+        if limit.grouped and node.attributes.get_int("group", 1) == 1:
+            return False
+        if (limit.channels_below or limit.taps_above) and not _kernel_meets(self._input_shape(node, 1), limit):
+            return False
         return not limit.shape or _matches(self._input_shape(node), limit.shape)
 
-    def _input_shape(self, node: ir.Node) -> Sizes:
-        source = walk.inputs_of(node)[0]
+    def _input_shape(self, node: ir.Node, index: int = 0) -> Sizes:
+        source = walk.operand(node, index)
+        if source is None:
+            return ()
         if source.shape is not None and source.shape.is_static():
             return tuple(source.shape.numpy())
         return self._facts.get(source, Fact()).shape or ()
@@ -64,6 +71,16 @@ def _has_scales_by_channel(node: ir.Node) -> bool:
     """Weights that are still in float would get them."""
     grid = grid_of(dequantiser_behind(walk.operand(node, 1)))
     return Layer.of(node) is not None if grid is None else grid.axis is not None
+
+
+def _kernel_meets(weight_shape: Sizes, limit: Limit) -> bool:
+    """A convolution's weights have two axes of channels, and then those of its kernel."""
+    sizes = [size for size in weight_shape if isinstance(size, int)]
+    if len(sizes) < max(len(weight_shape), 3):
+        return False
+    if limit.channels_below and min(sizes[:2]) >= limit.channels_below:
+        return False
+    return math.prod(sizes[2:]) > limit.taps_above
 
 
 def _matches(shape: Sizes, wanted: Sequence[int]) -> bool:

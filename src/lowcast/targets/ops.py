@@ -30,6 +30,12 @@ class Limit(Document):
     """Whether its `axis` is another than the last."""
     scales_by_channel: bool = False
     """Whether its weights have a scale for each channel."""
+    grouped: bool = False
+    """Whether it is a convolution with several groups."""
+    channels_below: WholeNumber = 0
+    """Of a convolution: the fewer of its weights' input and output channels."""
+    taps_above: WholeNumber = 0
+    """Of a convolution: the number of positions in its kernel."""
 
     def __post_init__(self) -> None:
         _check_ops(self.ops + self.after)
