@@ -227,3 +227,53 @@ def test_a_quiet_sample_is_not_a_lost_one():
     result = lowcast.lower(model, precision="int8", data=data, widen=False)
     assert part_db(model, result.model, data[5:6], lambda y, _: y) < 3
     assert lowcast.compare(model, result.model, data=data).verdict == "pass"
+
+
+def test_a_sample_may_have_no_detections():
+    model, draw = detections()
+    data = [*drawn(draw), {"x": np.zeros((24, 16), np.float32)}]
+    assert judge.run(model, data[-1:])[0][0].shape == (0, 4)
+    assert lowcast.lower(model, precision="fp16", data=data).macs == {"float16": 1}
+    ignoring_input = followed_by(model, "logits", "new = Mul(old, nought)", nought=0.0)
+    assert lowcast.compare(model, ignoring_input, data=data, **INT8).verdict == "fail"
+    assert lowcast.compare(ignoring_input, model, data=data, **INT8).verdict == "fail"
+
+
+def test_padded_detections_are_a_set_too():
+    model, draw = heads.class_offset_nms()
+    padding = "long = Concat<axis=0>(old, blank)  new = Slice(long, zero, hundred)"
+    padded = followed_by(model, "y", padding, blank=np.zeros((100, 5), np.float32), hundred=[100])
+    data = drawn(draw)
+    reordered = followed_by(padded, "rows", "new = Slice(old, last, end, zero, last)", last=[-1], end=[-99])
+    assert lowcast.compare(padded, reordered, data=data).verdict == "pass"
+    halved = followed_by(padded, "rows", "new = Slice(old, zero, hundred, zero, step)", step=[2])
+    assert lowcast.compare(padded, halved, data=data, **INT8).verdict == "fail"
+
+
+def test_a_top_k_that_only_steers_does_not_make_an_output_a_set():
+    head = "top, at = TopK(z, k)  gate = ReduceMean<axes=[1]>(top)  y = Mul(z, gate)"
+    model, draw = headed(head, "float[4,64] y", k=[4])
+    swapped = followed_by(model, "y", "new = Gather(old, order)", order=[1, 0, 2, 3])
+    assert lowcast.compare(model, swapped, data=drawn(draw), **INT8).verdict == "fail"
+
+
+def test_a_rare_flag_does_not_hide_in_the_background():
+    model, draw = headed("high = Greater(z, two)  y = And(high, high)", "bool[16,64] y", rows=16, two=2.0)
+    data = drawn(draw)
+    assert 0 < np.mean(judge.run(model, data)) < 0.03
+    assert lowcast.lower(model, precision="int8", data=data).macs == {"int8": 1}
+    blind = followed_by(model, "y", "new = Xor(old, old)")
+    assert lowcast.compare(model, blind, data=data, **INT8).verdict == "fail"
+
+
+def test_narrow_integers_are_ids_unless_they_come_from_real_numbers():
+    ids = graph("(int16[50] x) => (int16[50] y) { y = Add(x, first) }", first=np.int16(9000))
+    pixels = graph("(float[50] x) => (uint8[50] y) { s = Mul(x, gain)  y = Cast<to=2>(s) }", gain=2.0)
+    for model, given, dtype, verdict in ((ids, np.int16, np.int16, "fail"), (pixels, np.float32, np.uint8, "pass")):
+        one_off = followed_by(model, "y", "new = Add(old, step)", step=np.eye(50, dtype=dtype)[7])
+        assert lowcast.compare(model, one_off, data=np.arange(50, 100, dtype=given), **INT8).verdict == verdict
+
+
+def test_noise_may_push_an_element_under_a_relu():
+    before = normal(2000)
+    assert stored(np.maximum(before, 0), np.maximum(noisy(before, 22), 0)).verdict == "pass"

@@ -1,48 +1,228 @@
-"""Keep what tracing the reference showed on each sample, with its large arrays in a temporary file."""
+"""Run the reference with its tail observed, to learn where each element of an output comes from.
 
-import math
-from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import replace
+Shapes may be open, so this takes a run of every sample. Labels are put on the tensors that enter the tail, and carried
+through the same moves in NumPy. A model whose outputs come straight from arithmetic needs no such run.
+"""
 
-from lowcast.data.spool import Spool
-from lowcast.evaluate.kinds.lineage import Traced
-from lowcast.evaluate.kinds.parts import Level
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 
-_LARGE = ("ids", "gaps", "scores")
+import numpy as np
+import onnx_ir as ir
+
+from lowcast.evaluate.kinds.discrete import level_of_scores
+from lowcast.evaluate.kinds.parts import Level, Part
+from lowcast.evaluate.kinds.tail import (
+    ARG_EXTREMES,
+    COMPARISONS,
+    DECIDERS,
+    Tail,
+    holds_floats,
+    holds_ids,
+    made_by,
+    producer,
+)
+from lowcast.formats.arrays import Array, Tensors
+from lowcast.graph import walk
+from lowcast.graph.ops import op
+from lowcast.graph.walk import name_of
+from lowcast.runtime.backends.base import Backend
+from lowcast.runtime.observer import Observer
+
+_KEEP_THE_ORDER = frozenset({"LogSoftmax", "Softmax"})
+_MOST_SEGMENTS = 8  # a Concat of more stacks steps or heads of one kind
+_LONGEST_TAIL = 200  # tensors; a longer one is an unrolled loop
 
 
-class ClueStore:
-    """Gaps, scores and ranks come out as shares of the usual size of the scores, which takes all samples to know."""
+@dataclass(frozen=True)
+class Clues:
+    """What the graph shows of one output on one sample. Each array but `scores` has the output's shape."""
 
-    def __init__(self, samples: Iterable[Traced]) -> None:
-        self._arrays = Spool()
-        self._rest: list[Traced] = []
-        levels = defaultdict(list)
-        for traced in samples:
-            arrays = {f"{key} {name}": getattr(clues, key) for name, clues in traced.outputs.items() for key in _LARGE}
-            self._arrays.append({key: array for key, array in arrays.items() if array is not None})
-            small = {name: replace(clues, ids=None, gaps=None, scores=None) for name, clues in traced.outputs.items()}
-            self._rest.append(replace(traced, outputs=small))
-            for name, clues in traced.outputs.items():
-                levels[f"output {name}"].append(clues.level)
-            for name, selected in traced.selectors.items():
-                levels[f"node {name}"].append(selected.level)
-        self._sizes = {
-            key: math.sqrt(Level.usual(list(filter(None, found))).lump) or 1.0 for key, found in levels.items()
-        }
+    shape: tuple[int, ...] | None = None
+    segments: Mapping[str, Part] = field(default_factory=dict)
+    """By the name of the Concat's operand."""
+    ids: Array | None = None
+    """Marks the elements of a float output that are ids or flags."""
+    gaps: Array | None = None
+    """How far each decision's scores are from deciding otherwise."""
+    scores: Array | None = None
+    """Where the output is an ArgMax's labels, the scores of all classes, on a last axis."""
+    level: Level | None = None
+    """Of the scores behind the decisions."""
 
-    def __getitem__(self, index: int) -> Traced:
-        if not self._rest:
-            return Traced()
-        traced, arrays = self._rest[index], self._arrays[index]
-        outputs, selectors = {}, dict(traced.selectors)
-        for name, clues in traced.outputs.items():
-            size = self._sizes[f"output {name}"]
-            found = {key: arrays[f"{key} {name}"] for key in _LARGE if f"{key} {name}" in arrays}
-            scaled = {key: array if key == "ids" else array / size for key, array in found.items()}
-            outputs[name] = replace(clues, **scaled)  # type: ignore[arg-type]
-        for name, selected in traced.selectors.items():
-            if selected.ranks is not None:
-                selectors[name] = replace(selected, ranks=selected.ranks / self._sizes[f"node {name}"])
-        return Traced(outputs, selectors)
+
+@dataclass(frozen=True)
+class Selected:
+    """What one TopK or NonMaxSuppression gave on one sample."""
+
+    shape: tuple[int, ...] | None = None
+    """The sizes of the axes before the selected one, and then how many it selected. None within a subgraph."""
+    ranks: Array | None = None
+    """The scores of a sorted TopK, with the selected axis last."""
+    level: Level | None = None
+    """Of the scores that it selects from."""
+
+
+@dataclass(frozen=True)
+class Traced:
+    outputs: Mapping[str, Clues] = field(default_factory=dict)
+    selectors: Mapping[str, Selected] = field(default_factory=dict)
+
+    def clues_to(self, name: str, output: Array) -> Clues:
+        """There are none to an output of another shape than was traced, as a partly lowered reference may give."""
+        clues = self.outputs.get(name, Clues())
+        return clues if clues.shape == output.shape else Clues()
+
+
+def trace_samples(
+    model: ir.Model, backend: Backend, samples: Iterable[Tensors], tail: Tail, selectors: Collection[ir.Node]
+) -> Iterator[Traced]:
+    """Yield what each sample shows, or nothing if no run would show anything."""
+    outputs = [value for value in model.graph.outputs if _is_telling(tail, value)]
+    selectors = [node for node in selectors if node.graph is model.graph]
+    read = {value for output in outputs for value in _needed(tail, output)}
+    read |= {value for node in selectors for value in (_scores_of(node), *walk.outputs_of(node))}
+    if not read:
+        return
+    constants = {name_of(value): array for value in read if (array := walk.array_of(value)) is not None}
+    observer = Observer(model, backend, sorted(name_of(value) for value in read if value.producer() is not None))
+    for sample in samples:
+        run = _Run(tail, constants | sample | observer(sample))
+        clues = {name_of(value): run.clues(value) for value in outputs}
+        yield Traced(clues, {name_of(node): run.selected(node) for node in selectors})
+
+
+def _is_telling(tail: Tail, output: ir.Value) -> bool:
+    """Whether a run would show segments, ids among floats, or the scores behind a decision."""
+    values, origins = tail.values(output), tail.origins(output)
+    if len(values) > _LONGEST_TAIL or not all(isinstance(each.type, ir.TensorType) for each in _needed(tail, output)):
+        return False
+    if any(made_by(value, DECIDERS) for value in origins):
+        return True
+    return holds_floats(output) and (any(map(holds_ids, origins)) or any(made_by(each, {"Concat"}) for each in values))
+
+
+def _needed(tail: Tail, output: ir.Value) -> list[ir.Value]:
+    """The tensors that tracing an output reads."""
+    needed = tail.values(output)
+    for value in tail.values(output):
+        if made_by(value, {"Gather"}):
+            needed.append(walk.inputs_of(producer(value))[1])
+        elif made_by(value, DECIDERS):
+            needed += [*walk.inputs_of(producer(value)), _scores_of(producer(value))]
+    return needed
+
+
+@dataclass(frozen=True)
+class _Run:
+    """The tensors of the tail on one sample."""
+
+    tail: Tail
+    tensors: Tensors
+
+    def clues(self, output: ir.Value) -> Clues:
+        origins = self.tail.origins(output)
+        ids = gaps = level = None
+        if holds_floats(output) and any(map(holds_ids, origins)):
+            ids = self._carried(output, lambda value: None if self.tail.sources(value) else holds_ids(value)) == 1
+        if deciders := [producer(value) for value in origins if made_by(value, DECIDERS)]:
+            gaps = self._carried(output, self._gaps)
+            level = max(map(self._level, deciders), key=lambda each: each.lump)
+        segments = self._segments(output) if holds_floats(output) else {}
+        return Clues(self._array(output).shape, segments, ids, gaps, self._scores(output, origins), level)
+
+    def selected(self, node: ir.Node) -> Selected:
+        result = self._array(walk.outputs_of(node)[0])
+        if op(node) != "TopK":
+            return Selected(result.shape[:1])
+        axis = (node.attributes.get_int("axis", -1) or 0) % result.ndim
+        if not node.attributes.get_int("sorted", 1) or not node.outputs[0].name:
+            return Selected(result.shape[: axis + 1])
+        return Selected(result.shape[: axis + 1], np.moveaxis(result, axis, -1).astype(np.float32), self._level(node))
+
+    def _level(self, node: ir.Node) -> Level:
+        operands = walk.inputs_of(node) if op(node) in COMPARISONS else [_scores_of(node)]
+        return max((level_of_scores(self._array(value)) for value in operands), key=lambda each: each.lump)
+
+    def _carried(self, value: ir.Value, label: Callable[[ir.Value], Array | float | None]) -> Array:
+        """Give each of the value's elements the label of the one that it came from, or NaN if that has none."""
+        shape = self._array(value).shape
+        found, node, sources = label(value), value.producer(), self.tail.sources(value)
+        if found is not None or node is None or not sources:
+            return np.broadcast_to(np.asarray(np.nan if found is None else found, np.float32), shape)
+        labels = [self._carried(source, label) for source in sources]
+        if op(node) == "Concat":
+            return np.concatenate(labels, node.attributes.get_int("axis"))
+        if op(node) == "Transpose":
+            return labels[0].transpose(node.attributes.get_ints("perm"))
+        if op(node) == "Gather" and sources[0] is node.inputs[0]:
+            return labels[0].take(self._array(walk.inputs_of(node)[1]), node.attributes.get_int("axis", 0))
+        if labels[0].size != np.prod(shape):
+            return np.broadcast_to(np.float32(np.nan), shape)
+        return labels[0].reshape(shape)
+
+    def _segments(self, output: ir.Value) -> dict[str, Part]:
+        """Where the operands of the last Concat lie in the output, if that is along one axis."""
+        joined = next((value for value in self.tail.values(output) if made_by(value, {"Concat"})), None)
+        operands = [] if joined is None else self._operands(joined)
+        if not 1 < len(operands) <= _MOST_SEGMENTS or not self._array(output).size:
+            return {}
+        labels = self._carried(output, lambda value: operands.index(value) if value in operands else None)
+        varying = [axis for axis in range(labels.ndim) if np.ptp(labels, axis).any()]
+        if len(varying) != 1:
+            return {}
+        (axis,) = varying
+        line = np.moveaxis(labels, axis, 0).reshape(labels.shape[axis], -1)[:, 0]
+        parts = {name_of(value): Part(axis, np.flatnonzero(line == at)) for at, value in enumerate(operands)}
+        return {name: part for name, part in parts.items() if part.indices.size}
+
+    def _operands(self, joined: ir.Value) -> list[ir.Value]:
+        """The operands of a Concat, and in their turn those of any among them that joins along the same axis."""
+        operands = []
+        for value in self.tail.sources(joined):
+            is_nested = made_by(value, {"Concat"}) and self._axis_of(value) == self._axis_of(joined)
+            operands += (is_nested and self._operands(value)) or [value]
+        return list(dict.fromkeys(operands))
+
+    def _axis_of(self, joined: ir.Value) -> int:
+        return (producer(joined).attributes.get_int("axis") or 0) % self._array(joined).ndim
+
+    def _gaps(self, value: ir.Value) -> Array | None:
+        if made_by(value, COMPARISONS):
+            first, second = (self._array(each) for each in walk.inputs_of(producer(value)))
+            with np.errstate(invalid="ignore"):
+                return np.asarray(np.abs(first.astype(np.float32) - second.astype(np.float32)))
+        if made_by(value, ARG_EXTREMES) and (scores := self._class_scores(value)).shape[-1] > 1:
+            second, first = np.moveaxis(np.partition(scores, -2)[..., -2:], -1, 0)
+            with np.errstate(invalid="ignore"):
+                return np.asarray(first - second).reshape(self._array(value).shape)
+        return None
+
+    def _scores(self, output: ir.Value, origins: list[ir.Value]) -> Array | None:
+        labels = self._array(output)
+        if len(origins) != 1 or not made_by(origins[0], ARG_EXTREMES) or not labels.size:
+            return None
+        if not np.array_equal(labels.reshape(-1), self._array(origins[0]).reshape(-1)):
+            return None
+        return self._class_scores(origins[0]).reshape(*labels.shape, -1)
+
+    def _class_scores(self, labels: ir.Value) -> Array:
+        """The scores behind an ArgMax or an ArgMin, with the classes last and the winner largest."""
+        node = producer(labels)
+        scores = self._array(_scores_of(node)).astype(np.float32)
+        scores = np.moveaxis(scores, node.attributes.get_int("axis", 0) or 0, -1)
+        return scores if op(node) == "ArgMax" else -scores
+
+    def _array(self, value: ir.Value) -> Array:
+        return self.tensors[name_of(value)]
+
+
+def _scores_of(node: ir.Node) -> ir.Value:
+    """What a node ranks. For an ArgMax of probabilities it is the logits, whose noise is alike for all classes."""
+    scores = walk.inputs_of(node)[0]
+    if op(node) in ARG_EXTREMES and made_by(scores, _KEEP_THE_ORDER):
+        softmax, rank = producer(scores), len(scores.shape or ())
+        axes = softmax.attributes.get_int("axis", -1) or 0, node.attributes.get_int("axis", 0) or 0
+        if axes[0] == axes[1] or (rank and axes[0] % rank == axes[1] % rank):
+            return walk.inputs_of(softmax)[0]
+    return scores

@@ -74,7 +74,7 @@ class SameValues:
         found = [each for label, changes in score.changes.items() for each in self._pooled(label, changes)]
         for sample in score.comparisons.values():
             for label, changes in sample.changes.items():
-                if changes.may_tie and changes.changed > max(changes.count / 2, _FEW_CHANGES):
+                if changes.may_tie and _loses_a_sample(changes):
                     where = f" on {sample.label}" if sample.label else ""
                     found.append(Measurement("changes in a sample", 1.0, finding=f"{_told(label, changes)}{where}."))
         return next((each for each in found if each.fails()), Measurement("changed values", 0.0))
@@ -94,6 +94,11 @@ class SameValues:
         if changes.widest_gap is not None:
             finding = f"{told}, and not all were near ties."
             yield Measurement("gap of a changed decision", changes.widest_gap, _NEAR_TIE * amplitude, finding=finding)
+
+
+def _loses_a_sample(changes: Changes) -> bool:
+    all_of_several = 1 < changes.count <= changes.changed and changes.widest_gap is None
+    return all_of_several or changes.changed > max(changes.count / 2, _FEW_CHANGES)
 
 
 def _told(label: str, changes: Changes) -> str:

@@ -5,6 +5,7 @@ may then tip a near tie. So each change is counted, and where the scores behind 
 the reference's scores were from giving the candidate's answer, as a share of their size.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,10 @@ import numpy as np
 
 from lowcast.evaluate.kinds.masks import USUAL_MASK
 from lowcast.evaluate.kinds.parts import Level
-from lowcast.formats.arrays import Array, is_float
+from lowcast.formats.arrays import Array, is_float, is_numeric
+
+_MANY = 64  # values, from which the commonest can be told
+_FEW = 16  # values, under which a share means little
 
 
 @dataclass(frozen=True)
@@ -57,12 +61,19 @@ def differs(want: Array, got: Array) -> Array:
     return np.asarray(want != got)
 
 
-def count_changes(changed: Array, *, may_tie: bool, gaps: Array | None = None) -> Changes:
+def count_changes(want: Array, changed: Array, *, may_tie: bool, gaps: Array | None = None) -> Changes:
     """Count the changes. `gaps` has the shape of `changed`, and is NaN where a value's gap is not known."""
-    widest = None
+    if not may_tie:
+        return Changes("values", changed.size, int(changed.sum()))
+    count, widest = changed.size, None
     if gaps is not None and not np.isnan(gaps).all():
         widest = float(gaps.max(where=changed & ~np.isnan(gaps), initial=0))
-    return Changes("decisions" if may_tie else "values", changed.size, int(changed.sum()), may_tie, widest)
+    elif want.size >= _MANY and is_numeric(want):
+        # Most of a map may be background, and the share of changes must not hide in that.
+        background = np.partition(want, want.size // 2, axis=None)[want.size // 2]
+        foreground = np.count_nonzero(changed | (want != background))
+        count = min(count, max(math.ceil(1.5 * foreground), _FEW))
+    return Changes("decisions", count, int(changed.sum()), may_tie=True, widest_gap=widest)
 
 
 def gaps_to_labels(scores: Array, labels: Array) -> Array:

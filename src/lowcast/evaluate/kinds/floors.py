@@ -3,7 +3,7 @@
 Ordinary noise is uneven, so a floor lies well under the tolerance. A slice of an output is *lost* if it is under the
 floor, and also has more noise than the tolerance allows a slice of usual loudness. The second condition spares a quiet
 sample, a rare class and a nearly dead unit. It leaves room for chance, which matters in a slice of few elements, but
-not where the candidate gives nothing but zeros.
+far less where the candidate gives nothing but zeros.
 """
 
 import math
@@ -20,6 +20,9 @@ from lowcast.evaluate.verdict import Measurement
 _FLOOR = 0.4  # of the tolerance's decibels
 _LUMPS = 3  # how many large elements chance may bring down to the floor in any one slice
 _LUMPS_AMONG_CLASSES = 12  # a class or a row of probabilities may also lose a near tie outright
+_ZEROED_LUMPS = 8  # of the noise allowed in a large element, which may push a small one under a Relu
+_UNDER_A_STEP = 1e-3  # of the usual power, which an 8-bit grid may round to zero
+_PEAK_SHARE = 0.02  # of a large element's square, which counts too, as a few such elements set that grid's step
 
 
 @dataclass(frozen=True)
@@ -43,13 +46,20 @@ class _Floor:
 
     def _worst(self, slices: Slices, usual: Level, lumps: float) -> _Worst:
         signal, noise = slices.signal.astype(np.float64), slices.noise.astype(np.float64)
+        if_noisy = self.noise * usual.power * slices.elements + lumps * self._floor * usual.lump
+        spared = np.where(noise == signal, min(self._may_vanish(usual, slices.elements), if_noisy), if_noisy)
         with np.errstate(all="ignore"):
-            by_chance = np.where(noise == signal, 0, lumps * self._floor * usual.lump)
-            allowed = np.maximum(self._floor * signal, self.noise * usual.power * slices.elements + by_chance)
+            allowed = np.maximum(self._floor * signal, spared)
             excess = np.nan_to_num(noise / allowed)
             at = int(excess.argmax())
             index = at if slices.indices is None else int(slices.indices[at])
             return _Worst(index, float(excess[at]), float(np.nan_to_num(noise[at] / signal[at], posinf=np.inf)))
+
+    def _may_vanish(self, usual: Level, elements: int) -> float:
+        """The signal of a slice that rounding or a Relu may turn into nothing but zeros."""
+        if usual.has_zeros:
+            return self.noise * (usual.power * elements + _ZEROED_LUMPS * usual.lump)
+        return min(self.noise, _UNDER_A_STEP) * (usual.power + _PEAK_SHARE * usual.lump) * elements
 
     def _measurement(self, what: str, score: Score, found: Iterable[tuple[str, _Worst]]) -> Measurement:
         name, worst = max(found, key=lambda each: each[1].excess, default=("", _Worst(0, 0.0, 0.0)))

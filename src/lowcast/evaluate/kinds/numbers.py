@@ -29,8 +29,8 @@ class Seen:
 class Numbers:
     name: str
     masks: Sequence[Mask]
-    channel_axes: Sequence[int]
-    """The axes that have the same size, and the same meaning, on every sample."""
+    channels: Mapping[int, int]
+    """The size of each axis that has the same size, and the same meaning, on every sample."""
     fields: Mapping[str, Part]
     levels: Mapping[str, Level]
     """Of the whole output, and of each field and segment."""
@@ -55,13 +55,17 @@ class Numbers:
 
         sizes = {axis: size for axis, size in _fixed_sizes(shapes).items() if axis != selected_axis}
         fields = [] if least >= 0 and most <= 1 else find_fields(map(unmasked, arrays()), sizes)
-        learning = cls(name, masks, list(sizes), {field.spelled(name): field for field in fields}, {})
+        learning = cls(name, masks, sizes, {field.spelled(name): field for field in fields}, {})
         levels = defaultdict(list)
         for seen in samples():
             array = unmasked(_as_floats(seen.array))
             for label, part in learning._parts(seen.segments).items():
                 levels[label].append(Level.of(array if part is None else part.of(array)))
         return replace(learning, levels={label: Level.usual(found) for label, found in levels.items()})
+
+    def fits(self, array: Array) -> bool:
+        """Whether the array has the channels that were learnt. A partly lowered reference may give others."""
+        return all(array.shape[axis : axis + 1] == (size,) for axis, size in self.channels.items())
 
     def compare(self, seen: Seen, got: Array) -> Comparison:
         want, changes = seen.array, {}
@@ -76,7 +80,7 @@ class Numbers:
         parts = {}
         for label, part in self._parts(seen.segments).items():
             is_segment = part is not None and label not in self.fields  # whose bounds may move from sample to sample
-            axes = [axis for axis in self.channel_axes if not (part and is_segment and axis == part.axis)]
+            axes = [axis for axis in self.channels if not (part and is_segment and axis == part.axis)]
             parts[label] = compare_part(self.name, want, got, self.levels.get(label), axes, part)
         whole = parts[self.name].agreement
         if _are_scores(seen.array):

@@ -61,29 +61,34 @@ class Level:
     """The square of the elements that hold the energy. Where few do, as among probabilities, errors are that large."""
     probabilities: bool = False
     """Whether all elements lie between 0 and 1."""
+    has_zeros: bool = False
+    """Whether some elements are exactly zero, as after a Relu, so that noise may well make others so."""
 
     @classmethod
     def of(cls, array: Array) -> "Level":
         least, most = float(array.min(initial=0)), float(array.max(initial=0))
         peak = max(-least, most)
         if not peak:
-            return cls(0.0, 0.0, probabilities=True)
+            return cls(0.0, 0.0, probabilities=True, has_zeros=bool(array.size))
         flat = array.reshape(-1)
         energy = fourths = 0.0
         for start in range(0, flat.size, _CHUNK):
             squares = np.square(flat[start : start + _CHUNK].astype(np.float64) / peak)
             energy += float(squares.sum())
             fourths += float(np.einsum("i,i->", squares, squares))
-        return cls(peak * peak * energy / array.size, peak * peak * fourths / energy, least >= 0 and most <= 1)
+        power, lump = peak * peak * energy / array.size, peak * peak * fourths / energy
+        return cls(power, lump, probabilities=least >= 0 and most <= 1, has_zeros=not array.all())
 
     @classmethod
     def usual(cls, levels: Sequence["Level"]) -> "Level":
         """The upper quartile, which one loud sample cannot move. Probabilities have one scale, however rare a hit."""
         powers = [level.power for level in levels if level.power] or [0.0]
         lumps = [level.lump for level in levels if level.power] or [0.0]
+        has_zeros = any(level.has_zeros for level in levels)
         if all(level.probabilities for level in levels):
-            return cls(float(np.mean(powers)), max(lumps), probabilities=True)
-        return cls(float(np.quantile(powers, 0.75, method="lower")), float(np.quantile(lumps, 0.75, method="lower")))
+            return cls(float(np.mean(powers)), max(lumps), probabilities=True, has_zeros=has_zeros)
+        power, lump = np.quantile([powers, lumps], 0.75, axis=1, method="lower").tolist()
+        return cls(power, lump, has_zeros=has_zeros)
 
 
 @dataclass(frozen=True)
@@ -121,9 +126,10 @@ class PartAgreement:
     """The first axis, which may hold a batch. It does not pool."""
 
     def __add__(self, other: "PartAgreement") -> "PartAgreement":
-        channels = self.channels or other.channels
-        if self.channels and other.channels:
-            channels = [ours + theirs for ours, theirs in zip(self.channels, other.channels, strict=True)]
+        by_axis = {each.axis: each for each in self.channels}
+        for theirs in other.channels:
+            by_axis[theirs.axis] = by_axis[theirs.axis] + theirs if theirs.axis in by_axis else theirs
+        channels = list(by_axis.values())
         return PartAgreement(self.output, self.agreement + other.agreement, self.usual or other.usual, channels)
 
     @property
@@ -148,7 +154,7 @@ def compare_part(
     if part is not None:
         want, got = part.of(want), part.of(got)
     axes = {axis for axis in channel_axes if want.shape[axis] > 1}
-    has_rows = want.ndim > 1 and want.shape[0] > 1
+    has_rows = want.ndim > 0 and want.shape[0] > 1
     wanted = [axis for axis in sorted(axes | {0} if has_rows else axes) if want.shape[axis] <= LONGEST_AXIS]
     if not wanted or not want.size:
         return PartAgreement(output, Agreement.between(want, got), usual)

@@ -12,13 +12,14 @@ import numpy as np
 
 from lowcast.data.spool import Spool
 from lowcast.evaluate.agreement import Agreement
-from lowcast.evaluate.kinds.clues import ClueStore
+from lowcast.evaluate.kinds.clue_store import ClueStore
+from lowcast.evaluate.kinds.clues import Clues, Selected, Traced
 from lowcast.evaluate.kinds.comparison import Comparison
 from lowcast.evaluate.kinds.discrete import Changes, count_changes, differs, gaps_to_labels, is_discrete
-from lowcast.evaluate.kinds.lineage import Clues, Lineage, Selected, Traced
+from lowcast.evaluate.kinds.lineage import Lineage
 from lowcast.evaluate.kinds.numbers import Numbers, Seen
 from lowcast.evaluate.kinds.parts import PartAgreement
-from lowcast.evaluate.kinds.selections import Selection, match_rows, selection_among
+from lowcast.evaluate.kinds.selections import Follower, Selection, match_rows, selection_among
 from lowcast.formats.arrays import Array, Tensors, is_numeric
 
 Answers = Spool | Sequence[Tensors]
@@ -41,7 +42,7 @@ class Rubric:
                 elif is_numeric(array):
                     numeric.add(name)
         self._discrete = frozenset(discrete)
-        self._selections = self._find_selections(answers, shapes, lineage.selectors)
+        self._selections = self._find_selections(answers, shapes, lineage.followers)
         self._selected_axes = {name: axis for each in self._selections.values() for name, axis in each.axes.items()}
         self._numbers = {
             name: Numbers.learnt(name, partial(self._all_seen, answers, name), self._selected_axes.get(name))
@@ -64,7 +65,7 @@ class Rubric:
     def _compare_output(self, name: str, want: Array, got: Array, clues: Clues) -> Comparison:
         if want.shape == got.shape and name in self._discrete:
             return Comparison({name: Agreement.between(want, got)}, {}, {name: self._changes(name, want, got, clues)})
-        if want.shape != got.shape or name not in self._numbers or not is_numeric(got):
+        if want.shape != got.shape or not is_numeric(got) or not self._knows(name, want):
             return Comparison.of_numbers({name: Agreement.between(want, got)})
         ids = _ids_among(want, clues)
         if ids is None:
@@ -73,12 +74,16 @@ class Rubric:
         changes = {f"the ids of {name}": self._changes(name, want, got, clues, ids)}
         return Comparison(found.outputs, found.parts, {**found.changes, **changes})
 
+    def _knows(self, name: str, want: Array) -> bool:
+        return name in self._numbers and self._numbers[name].fits(want)
+
     def _changes(self, name: str, want: Array, got: Array, clues: Clues, among: Array | None = None) -> Changes:
         changed = differs(want, got)
         gaps = clues.gaps if clues.scores is None else gaps_to_labels(clues.scores, got)
         if among is not None:
-            changed, gaps = changed[among], None if gaps is None else gaps[among]
-        return count_changes(changed, may_tie=name in self._decided, gaps=gaps)
+            want, changed = want[among], changed[among]
+            gaps = None if gaps is None else gaps[among]
+        return count_changes(want, changed, may_tie=name in self._decided, gaps=gaps)
 
     def _in_order(self, expected: Tensors, got: Tensors, traced: Traced) -> tuple[Tensors, dict[str, Changes]]:
         """Return the candidate's outputs with each selection's rows in the reference's order, and the changes."""
@@ -114,13 +119,13 @@ class Rubric:
                 yield self._seen(name, array, self._clues[index].clues_to(name, array))
 
     def _find_selections(
-        self, answers: Answers, shapes: Mapping[str, list[tuple[int, ...]]], selectors: Mapping[str, str]
+        self, answers: Answers, shapes: Mapping[str, list[tuple[int, ...]]], followers: Mapping[str, Follower]
     ) -> dict[str, Selection]:
         selections = {}
-        for node in dict.fromkeys(selectors.values()):
-            following = {name: shapes[name] for name in shapes if selectors.get(name) == node}
+        for node in dict.fromkeys(each.selector for each in followers.values()):
+            following = {name: each for name, each in followers.items() if each.selector == node and name in shapes}
             selected = [self._clues[index].selectors.get(node, Selected()) for index in range(len(answers))]
-            selection = selection_among(following, [each.shape for each in selected], self._discrete)
+            selection = selection_among(following, shapes, [each.shape for each in selected], self._discrete)
             if selection.axes:
                 selections[node] = selection
         return selections

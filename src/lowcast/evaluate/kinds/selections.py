@@ -5,8 +5,9 @@ paired where their ids are equal and their numbers are nearest. A row without a 
 """
 
 import math
+import operator
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,6 +18,7 @@ from lowcast.formats.arrays import Array, Tensors
 
 Shape = tuple[int, ...]
 
+_MANY_ROWS = 32
 _MOST_IDS = 4  # in a row; more are a picture, such as an instance's mask, and do not identify it
 _MOST_FIELDS = 16  # in a row; more share one scale
 _MOST_COLUMNS = 64  # that are looked at
@@ -24,6 +26,18 @@ _MOST_RIVALS = 4096  # rows with equal ids; more are paired in the order given
 _IN_PLACE = 1e-3  # the distance under which a row is taken not to have moved
 _NEAREST_STRANGER, _FARTHEST_PARTNER = 0.02, 0.5
 _OUTLIER = 8  # times the median distance of pairs
+
+
+@dataclass(frozen=True)
+class Follower:
+    """How an output comes after a selection."""
+
+    selector: str
+    """The name of the node."""
+    directly: bool
+    """Whether no matrix op lies between, as one does in a detector's second stage."""
+    may_be_padded: bool
+    """Whether the number of rows varies, so that the model may pad them to a fixed one."""
 
 
 @dataclass(frozen=True)
@@ -42,34 +56,63 @@ class Matched:
 
 
 def selection_among(
-    outputs: Mapping[str, Sequence[Shape]], selected: Sequence[Shape | None], discrete: Collection[str]
+    followers: Mapping[str, Follower],
+    shapes: Mapping[str, Sequence[Shape]],
+    selected: Sequence[Shape | None],
+    discrete: Collection[str],
 ) -> Selection:
     """Find the selected axis of each output that follows one selection, from its shape on every sample.
 
-    `selected` has the selection's own shape on each sample, up to the selected axis. Rows may have been cut or padded
-    since, so where no output has that many, the first axis of any length is taken.
+    `selected` has the selection's own shape on each sample, up to the selected axis. An output without such an axis,
+    as after the routing to experts, is compared in order like any other.
     """
-    axes = {name: axis for name, shapes in outputs.items() if (axis := _selected_axis(shapes, selected)) is not None}
+    axes = {}
+    for name, follower in followers.items():
+        axis = _axis_where(operator.eq, shapes[name], selected)
+        if axis is not None and (follower.directly or _is_unmistakable(axis, shapes[name])):
+            axes[name] = axis
+    direct = {name: follower for name, follower in followers.items() if follower.directly}
     if not axes:
-        longer = {name: _first_long_axis(shapes) for name, shapes in outputs.items()}
-        counted = {name: axis for name, axis in longer.items() if axis is not None}
-        sizes = {name: [shape[axis] for shape in outputs[name]] for name, axis in counted.items()}
-        longest = max(sizes.values(), key=sum, default=None)
-        axes = {name: axis for name, axis in counted.items() if sizes[name] == longest}
-    counts = (name for name in outputs if name in discrete and name not in axes)
-    return Selection(axes, tuple(counts))
+        axes = _axes_after_resizing(direct, shapes, selected)
+    return Selection(axes, tuple(name for name in direct if name in discrete and name not in axes))
 
 
-def _selected_axis(shapes: Sequence[Shape], selected: Sequence[Shape | None]) -> int | None:
+def _axes_after_resizing(
+    followers: Mapping[str, Follower], shapes: Mapping[str, Sequence[Shape]], selected: Sequence[Shape | None]
+) -> dict[str, int]:
+    """The selected axes where rows were dropped or padded since. Of rival sizes, the largest is taken."""
+    axes = {}
+    for name, follower in followers.items():
+        if follower.may_be_padded:
+            axis = next(iter(_long_axes(shapes[name])), None)
+        else:
+            axis = _axis_where(operator.le, shapes[name], selected)
+        if axis is not None:
+            axes[name] = axis
+    sizes = {name: [shape[axis] for shape in shapes[name]] for name, axis in axes.items()}
+    longest = max(sizes.values(), key=sum, default=None)
+    return {name: axis for name, axis in axes.items() if sizes[name] == longest}
+
+
+def _axis_where(
+    holds: Callable[[int, int], bool], shapes: Sequence[Shape], selected: Sequence[Shape | None]
+) -> int | None:
+    """The first axis that has the selection's batch before it, and whose size compares so with the selection's."""
+
     def fits(axis: int, shape: Shape, own: Shape | None) -> bool:
-        return own is not None and shape[axis] == own[-1] and math.prod(shape[:axis]) == math.prod(own[:-1])
+        return own is not None and holds(shape[axis], own[-1]) and math.prod(shape[:axis]) == math.prod(own[:-1])
 
-    axes = range(min(map(len, shapes)))
-    return next((axis for axis in axes if all(map(partial(fits, axis), shapes, selected))), None)
+    return next((axis for axis in _long_axes(shapes) if all(map(partial(fits, axis), shapes, selected))), None)
 
 
-def _first_long_axis(shapes: Sequence[Shape]) -> int | None:
-    return next((axis for axis in range(min(map(len, shapes))) if any(shape[axis] != 1 for shape in shapes)), None)
+def _long_axes(shapes: Sequence[Shape]) -> list[int]:
+    return [axis for axis in range(min(map(len, shapes))) if any(shape[axis] != 1 for shape in shapes)]
+
+
+def _is_unmistakable(axis: int, shapes: Sequence[Shape]) -> bool:
+    """Whether an axis cannot have the selection's size by chance: it varies, or it is long and not the last."""
+    sizes = {shape[axis] for shape in shapes}
+    return len(sizes) > 1 or (min(sizes) >= _MANY_ROWS and axis < len(shapes[0]) - 1)
 
 
 def match_rows(
