@@ -105,7 +105,10 @@ def test_a_cheap_and_noisy_layer_is_split(options):
     result, decibels = quantised(model, draw, widen=False, **options)
     assert decibels > quantised(model, draw, widen=False, skip=["splitting"], **options)[1] + 10
     assert judge.mac_shares(result.model, draw()) == {"int8": 1}
-    assert "One activation is split into two 8-bit parts, which adds 1.4% to the multiply-adds." in result.notes
+    assert (
+        "Refinement split 1 activation into two 8-bit parts, which adds up to 1.4% to the multiply-adds."
+        in result.notes
+    )
 
 
 def test_a_costly_layer_is_left_to_the_search():
@@ -167,7 +170,8 @@ def test_dynamic_int8_is_smoothed_too():
 
 
 def test_a_layer_whose_input_is_split_gives_up_the_smoothing_that_costs_its_weights():
-    text = "(float[n,32] x) => (float[n,192] y) { a = MatMul(x, w)  n = LpNormalization(a)  h = MatMul(n, v)  y = MatMul(h, u) }"
+    text = """(float[n,32] x) => (float[n,192] y) {
+        a = MatMul(x, w)  n = LpNormalization(a)  h = MatMul(n, v)  y = MatMul(h, u) }"""
     model = graph(text, w=normal(32, 32), v=normal(32, 192), u=normal(192, 192))
 
     def draw():

@@ -128,9 +128,9 @@ class _Refiner:
         count = sum(found.split for found in self.ranges.values())
         if not count:
             return []
-        which = "One activation is" if count == 1 else f"{count} activations are each"
+        which = "1 activation" if count == 1 else f"each of {count} activations"
         share = self._added_macs / sum(self._macs.values())
-        return [f"{which} split into two 8-bit parts, which adds {share:.1%} to the multiply-adds."]
+        return [f"Refinement split {which} into two 8-bit parts, which adds up to {share:.1%} to the multiply-adds."]
 
     def refine_noisiest(self) -> bool:
         """Find the noisiest group that can be refined as a whole, and refine it. Return whether there was one."""
