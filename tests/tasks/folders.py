@@ -102,7 +102,8 @@ def speech_model(folder="speech", *, merged=True, parts=True):
         w=normal(8, WIDTH),
     )
     weights = _decoder_weights() | {"wc": normal(WIDTH, WIDTH, scale=0.2)}
-    listen = "mean# = ReduceMean<axes=[1]>(encoder_hidden_states)  context# = MatMul(mean#, wc)  cross# = Unsqueeze(context#, one)"
+    listen = """mean# = ReduceMean<axes=[1]>(encoder_hidden_states)  context# = MatMul(mean#, wc)
+        cross# = Unsqueeze(context#, one)"""
     first_nodes = f"{listen.replace('#', '0')} {_decoder_nodes('0', past=False, context=True)}"
     later_nodes = f"context1 = Squeeze(past_cross, one) {_decoder_nodes('1', context=True)}"
     ids, states = "int64[b,t] input_ids", f"float[b,f,{WIDTH}] encoder_hidden_states"

@@ -153,5 +153,28 @@ def test_named_state_is_fed_back():
     assert lowcast.compare(leaky_sum(0.9), leaky_sum(0.5), data=steps, state={"state": "next"}).verdict == "fail"
     only_inputs = [{"x": step["x"]} for step in steps]
     assert lowcast.lower(leaky_sum(0.9), precision="int8", data=only_inputs, state={"state": "next"}).verdict == "pass"
-    with pytest.raises(lowcast.InputError, match="no such output. Did you mean 'next'"):
+    with pytest.raises(lowcast.InputError, match=r"no such output\. Did you mean 'next'"):
         lowcast.compare(leaky_sum(0.9), leaky_sum(0.5), data=steps, state={"state": "nxt"})
+
+
+def test_diagnose_follows_an_overflow_that_takes_many_steps():
+    text = """(float[1,4] x, float[1,4] state) => (float[1,4] y, float[1,4] next) {
+        next = Add(state, x)  half = Cast<to=10>(next)  square = Mul(half, half)  y = Cast<to=1>(square) }"""
+    steps = {"x": np.full((12, 1, 4), 100, np.float32), "state": np.zeros((12, 1, 4), np.float32)}
+    assert lowcast.diagnose(graph(text), steps, backend="emulator").verdict == "pass"
+    result = lowcast.diagnose(graph(text), steps, backend="emulator", state={"state": "next"})
+    assert (result.nodes, result.cause) == (("square_Mul",), "overflow")
+
+
+def test_diagnose_names_an_error_that_only_adds_up():
+    steps = {"x": np.ones((512, 1, 4), np.float32)}
+    options = {"reference": leaky_sum(1.0), "backend": "emulator", "state": {"state": "next"}, "min_sqnr": 40}
+    result = lowcast.diagnose(leaky_sum(0.998), steps, **options)
+    assert result.nodes == ("kept_Mul",) and any("adds up" in note for note in result.notes)
+
+
+def test_diagnose_takes_a_language_models_folder(text):
+    source = folders.language_model()
+    other = folders.with_changed_weight(source, "other", "wo", lambda w: w * 1.2)
+    assert lowcast.diagnose(other, text, reference=source, backend="emulator").nodes == ("h_MatMul",)
+    assert lowcast.diagnose(source, text, reference=source, backend="emulator").verdict == "pass"

@@ -139,7 +139,7 @@ def _compare(parser: argparse.ArgumentParser) -> None:
 
 
 def _diagnose(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="the model that gives wrong numbers")
+    parser.add_argument("model", metavar="MODEL", help="the model that gives wrong numbers, or its folder")
     _data(parser, required=True)
     parser.add_argument("-o", "--output", metavar="DIR", required=True, help="gets report.json and repro/")
     _backend(parser, "ort")
@@ -151,6 +151,7 @@ def _diagnose(parser: argparse.ArgumentParser) -> None:
         help="your own passes: MODULE:NAME, a folder of models dumped after each, or a lowcast plan",
     )
     parser.add_argument("--mode", metavar="M", help="auto (the default), or one stage: graph, pass or kernel")
+    _state(parser)
     _target(parser)
     _tolerance(parser, "For the graph stage and your own passes. By default it follows from the types.", metric=False)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from lowcast.data.folders import MAIN, Configs
+from lowcast.data.folders import ENCODER, MAIN, Configs
 from lowcast.evaluate.dataset import Dataset
 from lowcast.evaluate.evaluator import Evaluator
 from lowcast.evaluate.kinds.lineage import trace_outputs
@@ -15,7 +15,7 @@ from lowcast.graph.load import Loaded
 from lowcast.runtime.backends.base import Runner
 from lowcast.runtime.emulator import Emulator
 from lowcast.runtime.scripts import Script, Translation
-from lowcast.runtime.stepped import RecordedCalls, Stepped, play_and_record
+from lowcast.runtime.stepped import RecordedCalls, Remembering, Stepped, play_and_record
 from lowcast.runtime.tasks import Executor, Lazy
 from lowcast.runtime.workload import GENERATED, SingleCall
 from lowcast.support.errors import as_given
@@ -56,7 +56,7 @@ class Evaluation:
         runners = {}
         for role, graph in graphs.items():
             with as_given(graph.label):
-                runners[role] = emulator.open(graph.model)
+                runners[role] = emulator.for_tasks.open(graph.model)
         recordings = {role: RecordedCalls() for role in graphs}
         answers = play_and_record(script, runners, graphs[MAIN].label, recordings)
         evaluator = Evaluator(Stepped(script, MAIN, recordings[MAIN]), answers, metric, executor)
@@ -75,6 +75,8 @@ class Evaluation:
         """An evaluator that scores the whole model with a candidate in this role, and the others as they are given."""
         if self.script is None or self.recordings is None:
             return self.main
+        if ENCODER in companions:
+            companions = {**companions, ENCODER: Lazy(Remembering, companions[ENCODER])}
         return self.main.driven_by(Stepped(self.script, role, self.recordings[role], companions))
 
 

@@ -20,6 +20,7 @@ from lowcast.graph.qdq import grid_of, is_dequantiser
 from lowcast.graph.skeleton import is_weight
 from lowcast.graph.tensors import converted, is_large
 from lowcast.passes.draws import with_fixed_draws
+from lowcast.passes.fold_views import fold_views
 from lowcast.passes.tidy import drop_idle_casts
 from lowcast.passes.widen import HALVES, widen_attributes
 from lowcast.runtime.arithmetic.blocks import with_rounded_inputs
@@ -39,6 +40,7 @@ from lowcast.targets.resolver import ComputeTypeResolver
 _WIDE = ir.DataType.FLOAT
 _FLOAT8 = {dtype for dtype in ir.DataType if dtype.name.startswith("FLOAT8")}
 _WIDE_TYPES = {ir.DataType[name] for name in ("FLOAT", "DOUBLE", "INT32", "INT64", "BOOL", "STRING")}
+_SMALLEST_FOLDED = 1 << 20  # bytes
 _OLDEST_OPSET = 7  # ONNX Runtime has no kernels for earlier ones
 
 
@@ -90,7 +92,9 @@ class Emulator:
     def open(self, model: ir.Model) -> Runner:
         emulated = with_fixed_draws(self.spelled_out(model))
         if emulated is model and _is_all_wide(model) and opset_of(model) >= _OLDEST_OPSET:
-            return self._literal_session(model)  # which spares copying a graph that needs no edit
+            return self._literal_session(
+                _with_weights_transposed(model)
+            )  # which spares copying a graph that needs no edit
         emulated = at_opset(emulated, _OLDEST_OPSET)
         make_weights_unsigned(emulated)
         if self.resolver is not None:
@@ -100,7 +104,7 @@ class Emulator:
         else:
             _dequantise_weights(emulated)
             _Widening(emulated, self.target, spared=()).run()
-        session = self._literal_session(with_portable_io(emulated))
+        session = self._literal_session(with_portable_io(_with_weights_transposed(emulated)))
         rounded = feeder(model)
         return lambda sample: session(rounded(sample))
 
@@ -149,6 +153,21 @@ class Emulator:
 def _is_all_wide(model: ir.Model) -> bool:
     """Whether the model has no tensor of a type that the emulator treats specially."""
     return all(value.dtype is None or value.dtype in _WIDE_TYPES for value in walk.values(model.graph))
+
+
+def _with_weights_transposed(model: ir.Model) -> ir.Model:
+    """Do once what Transpose would do to a tied table on every run, which is most of a decoder's step."""
+    transposes = [node for node in walk.nodes(model.graph) if op(node) == "Transpose" and _reads_table(node)]
+    if not transposes or is_large(model):
+        return model
+    model = model.clone()
+    fold_views(model, set(map(walk.name_of, transposes)))
+    return model
+
+
+def _reads_table(node: ir.Node) -> bool:
+    table = walk.inputs_of(node)[0].const_value
+    return table is not None and table.nbytes >= _SMALLEST_FOLDED and not node.outputs[0].is_graph_output()
 
 
 def _dequantise_weights(model: ir.Model) -> None:

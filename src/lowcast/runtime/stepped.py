@@ -1,5 +1,6 @@
 """The workload of one graph in a script that calls it many times, or that calls other graphs too."""
 
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,6 +12,7 @@ from lowcast.formats.arrays import Tensors
 from lowcast.runtime.backends.base import Runner
 from lowcast.runtime.scripts import Graphs, Script
 from lowcast.runtime.tasks import Lazy
+from lowcast.runtime.tasks.pack import digest_of
 from lowcast.support import progress
 from lowcast.support.errors import InputError, RunError
 from lowcast.support.threads import map_concurrently
@@ -47,6 +49,26 @@ class Stepped:
 
     def calls(self, index: int) -> Iterable[Tensors]:
         return (self.recorded.inputs[call] for call in self.recorded.by_sample[index])
+
+
+class Remembering:
+    """Runs an encoder only once on each input. While a decoder is searched, it would take most of each trial."""
+
+    def __init__(self, run: Runner) -> None:
+        self._run = run
+        self._outputs = Spool()
+        self._places: dict[str, int] = {}
+        self._using_file = threading.Lock()
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        key = digest_of({name: array.tobytes() for name, array in inputs.items()})
+        if key not in self._places:
+            outputs = self._run(inputs)
+            with self._using_file:
+                self._outputs.append(outputs)
+                self._places[key] = len(self._outputs) - 1
+        with self._using_file:
+            return self._outputs[self._places[key]]
 
 
 def play_and_record(
