@@ -81,6 +81,7 @@ def test_a_tied_table_is_stored_once_and_starts_in_eight_bits(width):
     result = lowcast.lower(model, "out.onnx", precision="int4", data=data, widen=False)
     bits = {name: each["bits"] for name, each in packed_nodes(result.model).items()}
     assert bits == {"e_Gather": 8, "m_MatMul": 4, "y_MatMul": 8}
+    assert (result.snapshot.tensors["int8 weights"], result.snapshot.ops["weights only"]) == (1, 3)
     assert result.model.ByteSize() < 1.75 * 512 * width
     assert abs(decibels(in_session(model, data), in_session(result.model, data)) - result.sqnr_db) < 1
     assert lowcast.lower(model, plan="out.plan.json").model == result.model

@@ -8,7 +8,7 @@ import pytest
 
 import lowcast
 from lowcast.graph.load import load
-from lowcast.lowering.weights.divergence import Rounded, divergences
+from lowcast.lowering.weights.raking import divergences
 from tests.models import graph, judged, mlp, normal, samples
 
 WIDTH = 128
@@ -83,12 +83,12 @@ def test_a_deep_model_takes_a_trial_for_each_block_and_each_role():
     model = load(graph(text, last=normal(16, 16), **{f"w{i}": normal(*shapes[i % 3]) for i in range(3 * depth)})).model
     own = np.exp(normal(3 * depth + 1))
     truth = own * np.append(np.outer(np.exp(normal(depth)), [1, 10, 0.1]), 50)
-    weights = [Rounded(node, dict, noise) for node, noise in zip(model.graph, own, strict=True)]
+    nodes = list(model.graph)
     trials = []
 
     def trial(group):
         trials.append(group)
-        return sum(truth[weights.index(weight)] for weight in group)
+        return sum(truth[nodes.index(node)] for node in group)
 
-    assert divergences(weights, trial) == pytest.approx(truth, rel=0.01)
+    assert divergences(nodes, own, trial) == pytest.approx(truth, rel=0.01)
     assert len(trials) == depth + len(shapes) + 1

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from lowcast.graph import walk
 from lowcast.graph.infer import type_name
 from lowcast.graph.integer_ops import integer_operands
-from lowcast.graph.ops import BILINEAR, CONTROL_FLOW, QUANTISERS, SHAPE_ONLY, only_moves, op
+from lowcast.graph.ops import BILINEAR, CONTROL_FLOW, QUANTISERS, SHAPE_ONLY, is_heavy, only_moves, op
 from lowcast.graph.qdq import data_values, dequantiser_behind, is_dequantiser, is_quantiser, scales_integer_sums
 from lowcast.graph.qdq_fusion import obstacle_to_fusion
 from lowcast.graph.schemas import is_float32
@@ -38,17 +38,19 @@ class Snapshot:
 
 
 def snapshot_of(model: ir.Model) -> Snapshot | None:
-    """Take the census of a model, or return None if it has neither a DequantizeLinear nor an integer op."""
+    """Take the census of a model, or return None if it has no DequantizeLinear, integer op or packed weight."""
     nodes = walk.nodes(model.graph)
     stored = [walk.inputs_of(node)[0] for node in nodes if is_dequantiser(node)]
     integer_ops = [node for node in nodes if integer_operands(node) is not None]
     stored += [value for node in integer_ops for value in integer_operands(node) or () if not is_float32(value)]
-    if not stored:
+    packed = [node for node in nodes if _has_packed_weights(node)]
+    if not stored and not packed:
         return None
     states = {node: state_of(node) for node in float_nodes(model) if not scales_integer_sums(node)}
     states |= dict.fromkeys(integer_ops, "quantised")
 
     tensors = Counter(map(_describe_stored, dict.fromkeys(stored)))
+    tensors.update({_packed_bytes(node): f"{_packed_type(node)} weights" for node in packed}.values())
     for node in states:
         for value in float_results(node):
             if not is_quantised_already(value) and not dequantiser_behind(value):
@@ -70,6 +72,8 @@ def state_of(node: ir.Node) -> str:
     """Classify a node that touches floats as "quantised", "weights only", "moving data" or "float"."""
     if only_moves(node):
         return "moving data"
+    if _has_packed_weights(node):
+        return "weights only"
     if op(node) in BILINEAR:
         dequantised = [dequantiser_behind(value) is not None for value in node.inputs[:2]]
         if all(dequantised):
@@ -123,11 +127,28 @@ def _operand_types(node: ir.Node) -> set[str]:
     fused = fused_op(node)
     if fused is not None and fused.rounds_activations:
         return {"int8"}
-    if fused is not None and fused.scales is not None:  # its weights are packed into bytes
-        return {_stored_type(operands[0]), f"int{node.attributes.get_int('bits', 4)}"}
+    if _has_packed_weights(node):
+        return {_stored_type(operands[0]), _packed_type(node)}
     if fused is not None and fused.weights is None:
         return {_stored_type(operands[0])}
     return {_stored_type(value) for value in operands[:2]}
+
+
+def _has_packed_weights(node: ir.Node) -> bool:
+    """Whether the node computes in float, with integer weights that are packed into bytes."""
+    fused = fused_op(node)
+    return fused is not None and fused.scales is not None and not fused.rounds_activations
+
+
+def _packed_type(node: ir.Node) -> str:
+    return f"int{node.attributes.get_int('bits', 4)}"
+
+
+def _packed_bytes(node: ir.Node) -> ir.Value:
+    """Return the tensor that stores the node's packed weights, which it may read through a Reshape."""
+    weights = walk.inputs_of(node)[1 if is_heavy(node) else 0]
+    producer = weights.producer()
+    return walk.inputs_of(producer)[0] if producer is not None and op(producer) == "Reshape" else weights
 
 
 def _floats_among(values: Iterable[ir.Value]) -> list[ir.Value]:

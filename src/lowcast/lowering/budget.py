@@ -32,6 +32,7 @@ from lowcast.support.errors import InputError
 MEGABYTE = 10**6
 _CLOSE_ENOUGH = 0.002  # of the budget
 _MOST_CORRECTIONS = 4
+_RESERVE = 0.005  # of the budget, for what a later step finds that it must keep in float32
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class _Option:
 def best_within_budget(space: Space, request: Request, evaluator: Evaluator | None, goal: Goal) -> tuple[Space, Found]:
     """Return the best choices within the request's budget, and the space that they belong to."""
     assert request.max_megabytes is not None
-    adds_halves = request.rest is not None and space.draft.plan.rest is None
+    adds_halves = request.rest is not None
     size_of = partial(_size_of, space, request if adds_halves else None)
     budget = Budget(request.max_megabytes * MEGABYTE, size_of, float_bits=16 if adds_halves else 32)
     progress.announce("Weighing the smallest plan")
@@ -76,6 +77,8 @@ def best_within_budget(space: Space, request: Request, evaluator: Evaluator | No
     elif evaluator is not None and request.widen and space.costs:
         start, groups = _within_tolerance(space, Trials(space, request.emulator, evaluator), goal, budget)
     progress.announce("Spending the budget")
+    if adds_halves:
+        budget = replace(budget, limit=budget.limit * (1 - _RESERVE))
     widened = _spend(space, groups, budget, start, size_of(start) if start else smallest)
     if space.fitted_for is not None:
         space = space.fitted_for(widened)

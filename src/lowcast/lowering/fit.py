@@ -51,7 +51,7 @@ def fit(build_space: SpaceBuilder, draft: Draft, request: Request, evaluator: Ev
     split = Split.of(evaluator)
     tolerance = request.tolerance
     space = build_space(draft, request, evaluator, split.tuning)
-    if request.max_megabytes is not None and space.purpose == "required":
+    if request.max_megabytes is not None and space.purpose == "required" and space.draft.plan.rest is None:
         space, found = best_within_budget(space, request, evaluator, Goal(tolerance, split.tuning))
         return _verified(space, Trials(space, request.emulator, evaluator), found, split, request, evaluator)
     trials = Trials(space, request.emulator, evaluator)

@@ -107,6 +107,8 @@ def _options(node: ir.Node, rungs: tuple[str, ...], plan: Plan) -> tuple[str, ..
     if _stores_only(node, plan.scheme):
         return rungs[0], FULL
     known = named_precisions(plan)
+    if known[plan.precision].is_weight_only:
+        return rungs
     first = plan.precision_of(name_of(node))
     if known[first].activations.dynamic:
         rungs = rungs[rungs.index(first) :]

@@ -8,7 +8,9 @@ from lowcast.runtime.workload import Workload, first_call
 
 MOST_ROWS = 16384
 """Of one layer's input. Time grows with their number, and the gain from more is small."""
-_AMPLE_ROWS = 64  # in a sample's first call; steps that add one row each are then not worth their state
+_AMPLE_ROWS = (
+    64  # in a mean call; the steps after the first, with one row each, are then not worth their state
+)
 _FEWEST_CALLS = 4
 _MOST_CALLS = 1024
 _MOST_BYTES = 512 << 20
@@ -22,10 +24,14 @@ class Calls:
 
     @classmethod
     def of(cls, workload: Workload, samples: Sequence[int], rows: float) -> "Calls":
+        """`rows` is the mean over all of a sample's calls."""
+        first_only = rows >= _AMPLE_ROWS
+        if first_only:
+            rows *= sum(1 for _ in workload.calls(samples[0]))
         inputs: list[Tensors] = []
         size = 0
         for index in samples:
-            for call in [first_call(workload, index)] if rows >= _AMPLE_ROWS else workload.calls(index):
+            for call in [first_call(workload, index)] if first_only else workload.calls(index):
                 inputs.append(call)
                 size += sum(array.nbytes for array in call.values())
             if size > _MOST_BYTES or len(inputs) >= _calls_for(MOST_ROWS, rows):

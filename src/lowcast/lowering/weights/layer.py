@@ -21,8 +21,8 @@ from lowcast.lowering.weights.gptq import Feedback, round_with_feedback
 
 _HELD_OUT = 8  # one row in so many
 _DAMPING = 0.01  # of the median energy of an input
-_SHRINKAGE = 0.1  # of each input's own energy, where there are as many rows as inputs
-_RIDGE = 1.0  # likewise, for refitting
+_SHRINKAGE = 0.4  # of each input's own energy, where there are as many rows as inputs
+_RIDGE = 1.5  # likewise, for refitting
 _CLEAR_GAIN = 0.75  # no search of scales alone leaves this little of the noise
 _JUDGED_OUTPUTS = 512
 
@@ -60,7 +60,7 @@ class LayerInput:
         if missing is not None:
             pull += self._rows.T @ missing[: self._count]
             wanted += missing[self._count :, some]
-        change = self._inverse @ pull
+        change = np.linalg.solve(self._hessian(_RIDGE), pull).astype(np.float32)
         given = self._held_out @ change[:, some]
         agreement = float(np.vdot(given, wanted))
         if not agreement > 0:
@@ -97,10 +97,6 @@ class LayerInput:
     @cached_property
     def _products(self) -> Array:
         return np.asarray(self._rows.T @ self._rows)
-
-    @cached_property
-    def _inverse(self) -> Array:
-        return np.linalg.inv(self._hessian(_RIDGE)).astype(np.float32)
 
     def _hessian(self, shrinkage: float) -> Array:
         """The rows' second moments. The diagonal grows where rows are few, as correlations are then mostly chance."""

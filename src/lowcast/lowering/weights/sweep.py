@@ -37,7 +37,6 @@ from lowcast.support import progress
 
 _OBSERVED_ROWS = 4096
 _MOST_OBSERVED = 1 << 27  # elements, of the inputs that are collected in one pass over the calls
-_POWER = 1.0
 
 Results = dict[str, Fitted]
 """By the matrix's name."""
@@ -181,8 +180,11 @@ def _batches(matrices: list[Matrix]) -> list[list[Matrix]]:
 
 def _rows(arrays: Sequence[Array], width: int) -> Array:
     """Stack the calls' tensors as [rows, width], evenly thinned out if there are too many, and without NaN."""
-    step = -(-sum(array.size for array in arrays) // (width * MOST_ROWS)) or 1
-    rows = np.concatenate([array.reshape(-1, width)[::step] for array in arrays], dtype=np.float32)
+    parts = [array.reshape(-1, width) for array in arrays]
+    step = sum(map(len, parts)) / MOST_ROWS
+    if step > 1:
+        parts = [part[(np.arange(len(part) / step) * step).astype(int).clip(max=len(part) - 1)] for part in parts]
+    rows = np.concatenate(parts, dtype=np.float32)
     return rows if np.isfinite(rows.sum()) else np.nan_to_num(rows, posinf=0, neginf=0)
 
 
@@ -198,4 +200,4 @@ def _emphasis(sizes: Array) -> Array:
     A normalisation usually follows, and a Transformer's few huge rows would otherwise drown out all the others.
     """
     floor = max(float(np.median(sizes)), 1e-20) if sizes.size else 1.0
-    return np.asarray(1 / np.sqrt(floor * np.maximum(sizes / floor, 1) ** _POWER), np.float32)[:, None]
+    return np.asarray(1 / np.sqrt(np.maximum(sizes, floor)), np.float32)[:, None]

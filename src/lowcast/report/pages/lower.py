@@ -6,8 +6,7 @@ from dataclasses import replace
 
 from lowcast.api.lowered import LowerResult
 from lowcast.formats.floats import spell
-from lowcast.formats.format import Format
-from lowcast.formats.precisions import FULL
+from lowcast.formats.precisions import FULL, Precision
 from lowcast.plan import Plan, half_part, named_precisions
 from lowcast.report.page import Beside, Block, Fact, Facts, Notes, Page, Table, Views, count, db, percent, shares
 from lowcast.report.pages.cost import cost_chart
@@ -114,7 +113,7 @@ def _tally(plan: Plan) -> list[tuple[int, str, str]]:
     done = (
         (plan.kept if plan.rest else (), "node", "not quantised"),
         (half_part(plan).kept, "node", "kept in float32"),
-        *((names, "node", f"with {_spell(known[each].activations)} activations") for each, names in others.items()),
+        *((names, "node", f"with {_spell(known[each])}") for each, names in others.items()),
         (plan.smoothing, "operand", "smoothed"),
         (half_part(plan).rescales, "matrix op", "rescaled"),
         (plan.masks, "mask", "given a safe value"),
@@ -124,8 +123,12 @@ def _tally(plan: Plan) -> list[tuple[int, str, str]]:
     return [(len(which), noun, what) for which, noun, what in done if which]
 
 
-def _spell(activations: Format) -> str:
-    return f"dynamic {activations.type}" if activations.dynamic else activations.type
+def _spell(precision: Precision) -> str:
+    """Name what sets a rung apart from the others of its ladder."""
+    weights, activations = precision.weights, precision.activations
+    if precision.is_weight_only:
+        return f"{weights.type} weights in blocks of {weights.block}"
+    return f"dynamic {activations.type} activations" if activations.dynamic else f"{activations.type} activations"
 
 
 def _summary(plan: Plan) -> str:

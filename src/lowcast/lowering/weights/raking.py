@@ -1,19 +1,16 @@
-"""Measure what rounding each weight does to the model's answers, while all the others stay in float32.
+"""Estimate what each weight adds to a model's error, from far fewer trials than there are weights.
 
-One session takes the weights as inputs, so a trial only swaps arrays. A deep model has too many weights for a trial
-each. But errors add up, and such a model repeats one block. So there is a trial for each block, and one for each role
-that a weight can have within a block. Each weight's own noise is then scaled until the sums agree with both sets of
-trials, which statisticians call raking.
+Errors add up, and a deep model repeats one block. So there is a trial for each block, and one for each role that a
+weight can have within a block. Each weight's own noise is then scaled until the sums agree with both sets of trials,
+which statisticians call raking. A weight without such a role has a trial to itself.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from lowcast.formats.arrays import Tensors
 from lowcast.graph import walk
 from lowcast.graph.ops import op
 from lowcast.lowering.sensitivity import BREAKS_WITH_OTHERS
@@ -25,32 +22,26 @@ _FEWEST_IN_ROLE = 3
 _RAKINGS = 20
 
 
-@dataclass(frozen=True)
-class Rounded:
-    """One weight, ready to be tried."""
+def divergences(
+    nodes: Sequence[ir.Node], own_noises: Sequence[float], trial: Callable[[Sequence[ir.Node]], float]
+) -> list[float]:
+    """Return what each node's weight adds to the error that `trial` measures. The nodes are in graph order.
 
-    node: ir.Node
-    arrays: Callable[[], Tensors]
-    """Gives its rounded contents in float32, by the name of each constant that holds it."""
-    noise: float
-    """What it adds to the node's own result. Only the ratios among the weights of one role matter."""
-
-
-def divergences(weights: Sequence[Rounded], trial: Callable[[Sequence[Rounded]], float]) -> list[float]:
-    """Return what each weight adds to the error that `trial` measures. The weights are in graph order."""
+    `own_noises` are what each weight adds to its own node's result. Only their ratios within a role matter.
+    """
     by_role: dict[object, list[int]] = {}
-    for index, weight in enumerate(weights):
-        by_role.setdefault(_role_of(weight.node), []).append(index)
+    for index, node in enumerate(nodes):
+        by_role.setdefault(_role_of(node), []).append(index)
     roles = [members for members in by_role.values() if len(members) >= _FEWEST_IN_ROLE]
-    if len(weights) <= _MOST_SINGLE_TRIALS:
+    if len(nodes) <= _MOST_SINGLE_TRIALS:
         roles = []
     repeated = sorted(index for members in roles for index in members)
     blocks = _runs(repeated, min(max(map(len, roles), default=0), _MOST_BLOCKS))
-    singles = _runs(sorted(set(range(len(weights))) - set(repeated)), _MOST_SINGLE_TRIALS)
+    singles = _runs(sorted(set(range(len(nodes))) - set(repeated)), _MOST_SINGLE_TRIALS)
 
     groups = [*roles, *blocks, *singles]
-    measured = [trial([weights[index] for index in group]) for group in progress.track(groups, "Measuring divergence")]
-    estimates = np.array([weight.noise or 1.0 for weight in weights])
+    measured = [trial([nodes[index] for index in group]) for group in progress.track(groups, "Measuring divergence")]
+    estimates = np.array([noise or 1.0 for noise in own_noises], np.float64)
     for _ in range(_RAKINGS):
         for group, total in zip(groups, measured, strict=True):
             finite = max(total, 1e-30) if math.isfinite(total) else BREAKS_WITH_OTHERS
