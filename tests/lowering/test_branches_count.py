@@ -53,8 +53,8 @@ def test_each_branch_reaches_the_tolerance_and_has_a_true_sensitivity():
 
 def test_a_small_branch_cannot_hide_in_the_pool():
     source, data = decoder(), steps(prompt=200)
-    first_steps = ["p0_MatMul", "y0_MatMul"]
-    lowered = lowcast.lower(source, precision="int8", data=data, min_sqnr=45, widen=False, keep_nodes=first_steps)
+    later_steps_alone = {"keep_nodes": ["p0_MatMul", "y0_MatMul"], "skip": ["smoothing", "refinement"], "widen": False}
+    lowered = lowcast.lower(source, precision="int8", data=data, min_sqnr=45, **later_steps_alone)
     replayed = lowcast.lower(source, plan=lowered.plan, data=data, min_sqnr=45)
     compared = lowcast.compare(source, lowered.model, data=data, min_sqnr=45)
     for result in (lowered, replayed, compared):

@@ -8,9 +8,7 @@ from lowcast.runtime.workload import Workload, first_call
 
 MOST_ROWS = 16384
 """Of one layer's input. Time grows with their number, and the gain from more is small."""
-_AMPLE_ROWS = (
-    64  # in a mean call; the steps after the first, with one row each, are then not worth their state
-)
+_AMPLE_ROWS = 64  # in a mean call; the steps after the first, with one row each, are then not worth their state
 _FEWEST_CALLS = 4
 _MOST_CALLS = 1024
 _MOST_BYTES = 512 << 20
