@@ -10,6 +10,7 @@ import lowcast
 from lowcast.graph.load import load
 from lowcast.lowering.weights.raking import divergences
 from tests.models import graph, judged, mlp, normal, samples
+from tests.tasks import folders
 
 WIDTH = 128
 
@@ -21,9 +22,9 @@ def branches():
     return graph(text, **{f"w{i}": normal(WIDTH, WIDTH, scale=1 if i == 2 else 0.2) for i in range(4)})
 
 
-def smallest_megabytes(model, **options):
+def smallest_megabytes(model, output="refused.onnx", **options):
     with pytest.raises(lowcast.InputError, match=r"No plan fits into 0\.001 MB") as refusal:
-        lowcast.lower(model, "refused.onnx", max_megabytes=0.001, **options)
+        lowcast.lower(model, output, max_megabytes=0.001, **options)
     assert not list(Path().glob("refused*"))
     return float(re.search(r"smallest possible takes ([\d.]+) MB", str(refusal.value))[1])
 
@@ -49,6 +50,17 @@ def test_the_budget_is_kept_and_goes_to_the_layer_that_matters(options, bytes_to
     assert "m2_MatMul" in results[1].plan.nodes and "the budget has room" in results[1].plan.nodes["m2_MatMul"].reason
     assert judged(model, results[1].model, data) > judged(model, results[0].model, data)
     assert lowcast.lower(model, plan=results[1].plan).model == results[1].model
+
+
+@pytest.mark.parametrize("genai", [False, True])
+def test_a_folder_fits_into_the_smallest_size_that_was_named(genai):
+    source = folders.language_model(genai=genai)
+    Path("text.txt").write_text(folders.sentence(512))
+    options = {"precision": "int4", "data": "text.txt"}
+    least = smallest_megabytes(source, "refused", **options)
+    result = lowcast.lower(source, "out", max_megabytes=least, **options)
+    assert sum(file.stat().st_size for file in Path("out").glob("model.onnx*")) <= least * 1e6
+    assert result.task.kl > lowcast.lower(source, "roomy", max_megabytes=least * 1.5, **options).task.kl
 
 
 def test_a_tight_budget_takes_longer_blocks():

@@ -4,8 +4,10 @@ An encoder is lowered first, with the decoder as it was, and may use up only its
 is then lowered behind the lowered encoder. So the last graph's measurements are those of the finished model.
 """
 
+import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from lowcast.api.bundles import Bundle
@@ -18,7 +20,7 @@ from lowcast.evaluate.tolerance import Tolerance
 from lowcast.graph import walk
 from lowcast.graph.load import Loaded
 from lowcast.graph.save import stored_bytes
-from lowcast.lowering.budget import MEGABYTE
+from lowcast.lowering.budget import MEGABYTE, OverBudgetError
 from lowcast.lowering.draft import Draft
 from lowcast.lowering.lower import lower_model, replay
 from lowcast.lowering.pins import Pins
@@ -50,7 +52,11 @@ def lower_in_turn(
         file = graph.files[0] if graph.files else None
         own = _share_of(replace(request, pins=pins[role], source_file=file), source, results)
         evaluator = _evaluator(evaluation, role, source, results, own)
-        draft = replay(graph.model, plans[role], own, evaluator) if plans else lower_model(graph.model, own, evaluator)
+        if plans:
+            draft = replay(graph.model, plans[role], own, evaluator)
+        else:
+            with _in_terms_of_the_whole(request, graph, source):
+                draft = lower_model(graph.model, own, evaluator)
         if role == MAIN and results and evaluation is not None:
             draft = _checked_as_a_whole(draft, own, evaluation, results)
         drafts[role] = draft
@@ -71,6 +77,17 @@ def _share_of(request: Request, source: Bundle, done: Mapping[str, LowerResult])
     if source.layout is not None and len(graph.files) > 1:
         share -= _external_overhead(graph)
     return replace(request, max_megabytes=share)
+
+
+@contextmanager
+def _in_terms_of_the_whole(request: Request, graph: Loaded, source: Bundle) -> Iterator[None]:
+    """If a graph's share of the budget is too small, name the whole budget that would give it enough."""
+    try:
+        yield
+    except OverBudgetError as error:
+        limit = (request.max_megabytes or 0) * MEGABYTE
+        whole_shortfall = error.shortfall * sum(each.size for each in source.graphs.values()) / graph.size
+        raise OverBudgetError(limit, math.ceil(limit + whole_shortfall)) from error
 
 
 def _external_overhead(graph: Loaded) -> float:

@@ -35,6 +35,21 @@ _MOST_CORRECTIONS = 4
 _RESERVE = 0.005  # of the budget, for what a later step finds that it must keep in float32
 
 
+class OverBudgetError(InputError):
+    """Even the smallest plan is too large. Both sizes are in bytes."""
+
+    def __init__(self, limit: float, smallest: int) -> None:
+        super().__init__(limit, smallest)
+        self.shortfall = smallest - limit
+
+    def __str__(self) -> str:
+        limit, smallest = self.args
+        return (
+            f"No plan fits into {limit / MEGABYTE:g} MB: the smallest possible takes {_in_megabytes(smallest)} MB. "
+            "Raise --max-megabytes, or choose a narrower --precision."
+        )
+
+
 @dataclass(frozen=True)
 class Budget:
     limit: float
@@ -45,13 +60,10 @@ class Budget:
     """Of the weights that the space leaves in float."""
 
     def smallest(self) -> int:
-        """Return the size with nothing widened, or raise InputError if even that is too much."""
+        """Return the size with nothing widened, or raise OverBudgetError if even that is too much."""
         size = self.size_of({})
         if size > self.limit:
-            raise InputError(
-                f"No plan fits into {self.limit / MEGABYTE:g} MB: the smallest possible takes {spell_megabytes(size)} "
-                "MB. Raise --max-megabytes, or choose a narrower --precision."
-            )
+            raise OverBudgetError(self.limit, size)
         return size
 
 
@@ -108,7 +120,7 @@ def _size_of(space: Space, halving: Request | None, widened: Widened) -> int:
     return stored_bytes(model)
 
 
-def spell_megabytes(size: int) -> str:
+def _in_megabytes(size: int) -> str:
     """Write a size in megabytes, rounded up to four digits, so that it can be given as a budget."""
     step = 10 ** max(len(str(size)) - 4, 0)
     return f"{math.ceil(size / step) * step / MEGABYTE:f}".rstrip("0").rstrip(".")
