@@ -70,11 +70,15 @@ def methods(zoo: Path, models: Sequence[str], scratch: Path) -> Rows:
 
 
 def ort_cpu(zoo: Path, models: Sequence[str], scratch: Path) -> Rows:
+    from onnxruntime.quantization import quantize_dynamic
+
     output = scratch / "lowered.onnx"
-    for name in (each for each in models if each in ("vits_encoder", "minilm", "resnet50")):
+    for name in (each for each in models if each in ("vits_encoder", "minilm", "resnet50", "ppocr_rec")):
         timed(lowering, zoo / name, output, precision="int8", target="ort-cpu")
         verdict, data = judge.judge(zoo / name, output), feeds(zoo / name / "test")
-        paths = output, ort_quantised(zoo / name, output.with_name("ort.onnx")), zoo / name / "model.onnx"
+        source, dynamic = zoo / name / "model.onnx", output.with_name("dynamic.onnx")
+        quantize_dynamic(source, dynamic, ["MatMul", "Gather"], per_channel=True, reduce_range=True)
+        paths = output, ort_quantised(zoo / name, output.with_name("ort.onnx")), dynamic, source
         times = []
         for path in paths:
             session = judge.session(onnx.load(path), optimise=True)
@@ -126,7 +130,10 @@ TABLES = {
         methods,
         ("Model", "Min-max", "Least squares", "Smoothing", "Feedback", "Bias correction", "Refinement", "Splitting"),
     ),
-    "ort-cpu": (ort_cpu, ("Model", "dB, literal", "dB in ORT", "int8", "Time", "ORT's own int8", "float32")),
+    "ort-cpu": (
+        ort_cpu,
+        ("Model", "dB, literal", "dB in ORT", "int8", "Time", "ORT, static", "ORT, dynamic", "float32"),
+    ),
     "npu": (npu, ("Model", "Cosine", "int8", "Float ops", "Violations")),
     "25dB": (to_25_db, ("Tool", "Time", "dB", "int8")),
     "memory": (memory, ("Model", "32 samples", "320 samples")),

@@ -28,7 +28,7 @@ from onnx import TensorProto, helper
 
 Feed = dict[str, np.ndarray]
 HALF = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
-HEAVY = {"Conv", "ConvTranspose", "MatMul", "Gemm"}
+HEAVY = {"Conv", "ConvTranspose", "MatMul", "MatMulInteger", "MatMulNBits", "Gemm"}
 MOVES = {"Reshape", "Transpose", "Pad", "Slice", "Split", "Squeeze", "Unsqueeze", "Flatten", "MaxPool", "Gather"}
 MOVES |= {"Identity"}
 NOT_COMPUTE = {"Cast", "CastLike", "Constant", "ConstantOfShape", "Identity", "If", "Loop", "Scan", "Shape", "Size"}
@@ -139,6 +139,8 @@ def mac_shares(model: onnx.ModelProto, feed: Feed) -> dict[str, float]:
             "Conv": np.prod(out) * np.prod(b[1:]),
             "ConvTranspose": np.prod(a) * np.prod(b[1:]),
             "MatMul": np.prod(out) * a[-1],
+            "MatMulInteger": np.prod(out) * a[-1],
+            "MatMulNBits": np.prod(out) * a[-1],
             "Gemm": np.prod(a) * out[-1],
         }[node.op_type]
         macs["x".join(sorted({operand_type(t) for t in node.input[:2]}))] += int(count)

@@ -1,6 +1,8 @@
 """The runtime has the last word. Faults are planted in a stand-in for it, as real ones vary with the machine."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,12 +11,13 @@ import pytest
 
 import lowcast
 from benchmarks import judge
+from benchmarks.common import without_vnni
 from lowcast.graph import walk
 from lowcast.report.pages.parts import speed_in_words
 from lowcast.runtime import timing
 from lowcast.runtime.backends.ort import OnnxRuntime
 from lowcast.support.errors import RunError
-from tests.models import graph, mlp, on_disk, samples
+from tests.models import graph, mlp, normal, on_disk, samples
 
 
 @pytest.fixture
@@ -97,6 +100,22 @@ def test_with_no_target_the_runtimes_own_scheme_is_tried_before_widening(plant, 
     result = lowcast.lower(mlp(), precision="int8", data=data)
     assert result.verdict == "pass" and not result.plan.kept and result.plan.scheme.is_unsigned
     assert any("lowered for ort-cpu instead" in note for note in result.notes)
+
+
+@pytest.mark.slow
+def test_with_no_target_real_saturation_is_found_and_avoided(tmp_path):
+    """Large inputs times large weights overflow the 16 bits that an AVX2 kernel has for each pair of products."""
+    weights = np.sign(normal(1, 16)) * np.ones((16, 1), np.float32)
+    source = graph("(float[n,16] x) => (float[n,16] y) { y = MatMul(x, w) }", w=weights)
+    model, folder = on_disk(source, [{"x": 5 + normal(4, 16, scale=0.1)} for _ in range(4)])
+    words = ["lower", model, "-o", "out.onnx", "--precision", "int8", "--data", folder, "--skip", "smoothing"]
+    script = "import lowcast; print(lowcast.probe('ort').compute_types['int8'].saturation)"
+    environment = without_vnni(tmp_path)
+    if subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).strip() != "True":
+        pytest.skip("this CPU does not saturate, and cannot hide its VNNI")
+    printed = subprocess.check_output([sys.executable, "-m", "lowcast", *words], env=environment, text=True)
+    assert printed.startswith("PASS") and "100% int8" in printed
+    assert lowcast.Plan.load("out.plan.json").scheme.weight_bits == 7
 
 
 def test_the_runtime_cannot_pass_what_overflows_float16():

@@ -44,7 +44,9 @@ def with_runtime(request: Request, *, target_given: bool) -> Request:
     except RunError as error:
         return replace(request, why_no_runtime=f"Only the emulator checked this, and not {target.backend}. {error}")
     offered = all(name in target.precisions for name in (request.ladder, request.rest) if name)
-    request = replace(request, runtime=Runtime(backend, may_refuse=not offered))
+    # Q/DQ nodes of any type run in float at worst, but a 16-bit float needs kernels of its own.
+    lacks_kernels = request.half_ladder is not None and request.half_ladder not in target.precisions
+    request = replace(request, runtime=Runtime(backend, may_refuse=lacks_kernels))
     if target == request.target or not offered or not request.precision.is_quantised:
         return request
     request = request.for_target(_with_blocks_of(target, request.target))

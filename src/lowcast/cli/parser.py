@@ -96,7 +96,7 @@ def _overrides(words: Sequence[str]) -> dict[str, list[str] | str | bool]:
 def _lower(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="an ONNX model, its folder, or a saved Paddle model")
     parser.add_argument("-o", "--output", metavar="OUT", required=True, help="a file, or a folder for a folder")
-    parser.add_argument("--precision", metavar="P", help="fp16, bf16, int8, int16, fp8 or int4")
+    parser.add_argument("--precision", metavar="P", help="fp16, bf16, int8, int8-dynamic, int16, fp8 or int4")
     _data(parser, "; without it the result is unverified")
     _target(parser, "generic, checked in this machine's ONNX Runtime")
     _compute_types(parser)

@@ -54,7 +54,7 @@ class RuntimeCheck:
             return [Measurement.missing(f"Not checked in {self.backend}, which refuses the source too. {self.refusal}")]
         if self.refusal is not None:
             return [Measurement.counting("runtimes that refuse the model", [self.backend])]
-        measurements = tolerance.measure(self.score)
+        measurements = [self._attributed(each) for each in tolerance.measure(self.score)]
         if self.fallback.is_total:
             measurements += map(Measurement.missing, self.fallback.notes)
         return measurements
@@ -70,6 +70,10 @@ class RuntimeCheck:
         missed = ", ".join(each.what for each in self.measure(tolerance) if each.fails())
         return f"In {self.backend} it gives {self.score.sqnr_db:.1f} dB, and is outside the tolerance ({missed})."
 
+    def _attributed(self, measurement: Measurement) -> Measurement:
+        """Say where a finding was made, since the emulator's stand beside it in a report."""
+        return replace(measurement, finding=measurement.finding and f"In {self.backend}: {measurement.finding}")
+
 
 @dataclass(frozen=True)
 class Runtime:
@@ -77,7 +81,7 @@ class Runtime:
 
     backend: Backend
     may_refuse: bool = False
-    """Whether the precision is one that it is not meant for, so that a refusal is only noted."""
+    """Whether it has no kernels for the precision at all, so that a refusal is only noted."""
 
     def open(self, model: ir.Model) -> Runner:
         """Open a default session, in which random ops draw what they drew for the reference."""
