@@ -13,6 +13,7 @@ from lowcast.graph.skeleton import to_proto
 from lowcast.passes.apply import prepare
 from lowcast.runtime.backends.ort import OnnxRuntime
 from lowcast.runtime.profile import count_macs
+from tests.lowering.test_shared_weights import optimised
 from tests.models import graph, judged, normal, op_types, rng
 
 MS = "com.microsoft"
@@ -176,10 +177,10 @@ AROUND_A_MATMUL = [group_query_attention, multi_head_attention, standard_attenti
 ALL = [*TAKEN_APART, *WEIGHTS_ONLY, *AROUND_A_MATMUL, packed]
 
 
-def lowered(case, precision, **options):
+def lowered(case, precision, target="generic", **options):
     data = [case.draw() for _ in range(8)]
-    result = lowcast.lower(case.model, precision=precision, target="generic", data=data, widen=False, **options)
-    assert lowcast.lower(case.model, plan=result.plan, target="generic").model == result.model
+    result = lowcast.lower(case.model, precision=precision, target=target, data=data, widen=False, **options)
+    assert lowcast.lower(case.model, plan=result.plan, target=target).model == result.model
     return result
 
 
@@ -225,6 +226,19 @@ def test_int8_weights(build):
         assert result.macs["int8"] > 0.9
 
 
+@pytest.mark.parametrize(
+    ("build", "kernel", "types"),
+    [(WEIGHTS_ONLY[2], "DynamicQuantizeLSTM", "int8"), (WEIGHTS_ONLY[3], "GRU", "float32 x int8")],
+)
+def test_onnx_runtime_does_not_widen_recurrent_weights_on_every_run(build, kernel, types):
+    case = build()
+    result = lowered(case, "int8", "ort-cpu")
+    assert op_types(optimised(result.model)) == [kernel]
+    assert result.macs == {types: 1}
+    assert float32_elements(result.model) <= 512
+    assert in_the_runtime(case, result) > 28
+
+
 @pytest.mark.parametrize("build", [attention, einsum_by_head, WEIGHTS_ONLY[2]])
 def test_int4_weights(build):
     case = build()
@@ -250,6 +264,10 @@ def test_a_kept_op_stays_as_it_is(build):
     result = lowered(case, "int8", keep_ops=[case.model.graph.node[0].op_type])
     assert op_types(result.model) == op_types(case.model)
     assert float32_elements(result.model) == float32_elements(case.model)
+
+
+def test_a_target_without_floats_takes_an_op_with_absent_inputs():
+    assert lowered(group_query_attention(), "int8", "npu").sqnr_db > 20
 
 
 def test_a_forced_op_is_lowered_and_its_packed_weights_are_untouched():

@@ -252,6 +252,14 @@ def test_a_weight_that_is_cut_up_and_cast_is_quantised():
     assert decibels > 30
 
 
+def test_a_table_that_is_read_by_columns_is_quantised():
+    """That is how a float16 result holds a tied table."""
+    half = lowered(tied_table, "fp16")[0].model
+    result, decibels = lowered(lambda: (half, tied_table()[1]))
+    assert large_weights(result.model) == ["INT8"]
+    assert decibels > 30
+
+
 def test_a_pinned_transpose_is_not_folded():
     result, _ = lowered(tied_table, "fp16", keep_nodes=["head_Transpose"])
     assert "head_Transpose" in [node.name for node in result.model.graph.node]

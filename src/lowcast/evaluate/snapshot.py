@@ -177,6 +177,15 @@ def _describe_stored(stored: ir.Value) -> str:
     return f"{type_name(stored.dtype)} {kind}"
 
 
+def _widened_constant(value: ir.Value) -> ir.Value | None:
+    """Return the integer constant that the value is a Cast of. With a Mul, that spells out a DequantizeLinear."""
+    node = value.producer()
+    if node is None or op(node) != "Cast":
+        return None
+    source = walk.inputs_of(node)[0]
+    return source if source.const_value is not None and source.const_value.dtype.is_integer() else None
+
+
 def _stored_type(value: ir.Value) -> str:
     """Name the type that an operand had before it was dequantised and moved, without regard to its sign."""
     node = value.producer()
@@ -184,4 +193,6 @@ def _stored_type(value: ir.Value) -> str:
         node = walk.inputs_of(node)[0].producer()
     if node is not None and op(node) == "DequantizeLinear":
         value = walk.inputs_of(node)[0]
+    elif node is not None and op(node) == "Mul":
+        value = _widened_constant(walk.inputs_of(node)[0]) or value
     return value.dtype.numpy().name.replace("uint", "int") if value.dtype else "unknown"

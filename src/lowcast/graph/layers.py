@@ -18,7 +18,7 @@ from lowcast.graph.schemas import is_float32
 from lowcast.graph.sharing import is_shared
 from lowcast.graph.windows import Window
 
-_SMALLEST_TABLE = 4096  # elements
+SMALLEST_TABLE = 4096  # elements
 
 
 def is_table(node: ir.Node) -> bool:
@@ -26,7 +26,7 @@ def is_table(node: ir.Node) -> bool:
     if op(node) != "Gather" or not is_float32(node.inputs[0]) or node.attributes.get_int("axis"):
         return False
     table = walk.array_of(node.inputs[0])
-    if table is None or table.ndim != 2 or table.size < _SMALLEST_TABLE:
+    if table is None or table.ndim != 2 or table.size < SMALLEST_TABLE:
         return False
     return bool(np.isfinite([table.min(), table.max()]).all())
 

@@ -39,10 +39,6 @@ class View:
     def reorders(self) -> bool:
         return list(self.order) != sorted(self.order)
 
-    @property
-    def is_identity(self) -> bool:
-        return self.source == self.shape and not self.reorders
-
     def inverse(self) -> "View":
         return View(self.shape, self.transposed, tuple(np.argsort(self.order).tolist()), self.source)
 

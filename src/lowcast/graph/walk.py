@@ -73,6 +73,13 @@ def operand(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
 
 
+def input_at(node: ir.Node, index: int) -> ir.Value:
+    """An input that is known to be given. Optional inputs before it may be absent."""
+    value = node.inputs[index]
+    assert value is not None
+    return value
+
+
 def array_of(value: ir.Value | None) -> Array | None:
     """The contents of a constant; None for any other value."""
     return None if value is None or value.const_value is None else value.const_value.numpy()

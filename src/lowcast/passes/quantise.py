@@ -26,6 +26,7 @@ from lowcast.passes.grids import ActivationGrids, StoredWeights, fitted_for, sto
 from lowcast.passes.pack import pack
 from lowcast.passes.placement import Placement, is_quantised_already, place, quantisable_nodes
 from lowcast.passes.shared_grids import SharedGrids, shared_grids
+from lowcast.passes.weights_only import suit_to_kernels
 from lowcast.plan import Plan, Weights, default_precision, named_precisions, names_in_use
 from lowcast.support.errors import InputError
 
@@ -67,19 +68,23 @@ def placement_of(model: ir.Model, plan: Plan) -> Placement:
 def quantise(model: ir.Model, plan: Plan) -> None:
     editor = edit.Editor(model)
     pack(editor, quantised_nodes(model, plan), plan)
+    precisions = quantised_nodes(model, plan)
     fitted = {
         node: entry
-        for node, precision in quantised_nodes(model, plan).items()
+        for node, precision in precisions.items()
         if (entry := fitted_for(plan, name_of(node), precision.weights)) is not None
     }
+    weights_only = {node: each for node, each in precisions.items() if weight_inputs(node)}
     shared = SharedGrids()
     if plan.shares_weights:
-        shared = shared_grids(model.graph, quantised_nodes(model, plan), fitted, plan.scheme)
+        shared = shared_grids(model.graph, precisions, fitted, plan.scheme)
     fitted = {node: entry for node, entry in fitted.items() if node not in shared.unfitted}
     for node, entry in fitted.items():
         if (layer := Layer.of(node)) is not None and entry.correction.any():
             layer.add_bias(editor, entry.correction)
     _Quantiser(editor, plan, fitted, shared).run()
+    if plan.scheme.placement == "kernels":
+        suit_to_kernels(editor, weights_only)
     edit.prune(model.graph)
 
 
@@ -120,7 +125,7 @@ class _Quantiser:
             if not is_quantised_already(value) and (grid := grids.of(value, activations)) is not None:
                 results[value] = grid
         for (node, index), activations in placement.operands.items():
-            source = node.outputs[0] if passes_values(node) else walk.inputs_of(node)[index]
+            source = node.outputs[0] if passes_values(node) else walk.input_at(node, index)
             if op(node) in BILINEAR and is_dequantiser(source.producer()):
                 continue
             if (grid := grids.of(source, activations)) is not None:
@@ -141,7 +146,7 @@ class _Quantiser:
             node.replace_input_with(index, rounded)
 
     def _quantise_operand(self, node: ir.Node, index: int, grid: Grid) -> None:
-        value = walk.inputs_of(node)[index]
+        value = walk.input_at(node, index)
         if is_dequantiser(value.producer()) and (own := grid_of(value.producer())) and own.same_as(grid):
             return
         key = value, node.graph, grid.dtype, grid.scale.item(), grid.zero.item()
@@ -242,8 +247,12 @@ class _Quantiser:
         holder, shape = layer.bias_holder(), layer.node.outputs[0].shape
         open_inputs = any(value.shape is None or not value.shape.is_static() for value in self._model.graph.inputs)
         unknowable = open_inputs and (shape is None or (len(shape) > 2 and not shape.is_static()))
-        if op(layer.node) == "MatMul" and holder is not None and not unknowable:
-            holder[0].op_type = "Sum"
+        if op(layer.node) != "MatMul" or unknowable:
+            return
+        reader = walk.sole_reader(layer.node.outputs[0])
+        is_matrix = shape is not None and len(shape) == 2  # to which a Gemm can add a computed tensor too
+        if reader is not None and op(reader) == "Add" and (holder is not None or is_matrix):
+            reader.op_type = "Sum"
 
     def _hide_from_runtime_quantiser(self, node: ir.Node) -> None:
         """ONNX Runtime quantises a float layer that it finds between Q/DQ pairs. A Sum of one input hides it."""

@@ -43,10 +43,12 @@ def _merge(editor: edit.Editor, weight: SharedWeight) -> None:
     contents = walk.array_of(keeper)
     for value in kept:
         array = walk.array_of(value)
-        assert contents is not None and array is not None
+        assert contents is not None and array is not None and keeper.dtype is not None
         if value is keeper or not _can_be_computed(value):
             continue
-        if (view := view_between(contents, array)) is not None:
+        view = view_between(contents, array)
+        # Runtimes have no Reshape for types of less than a byte.
+        if view is not None and (_transposes_a_matrix(view) or keeper.dtype.bitwidth >= 8):
             _move_to(editor.model.graph, keeper)
             _read_through(editor, keeper, view, value)
 
@@ -89,9 +91,13 @@ def _looks_up_rows(node: ir.Node) -> bool:
     return op(node) == "Gather" and not node.attributes.get_int("axis")
 
 
+def _transposes_a_matrix(view: View) -> bool:
+    return len(view.source) == 2 and view.reorders and view.shape == view.source[::-1]
+
+
 def _read_through(editor: edit.Editor, keeper: ir.Value, view: View, copy: ir.Value) -> None:
     """Have each reader of the copy read the keeper in its place."""
-    is_transposed_matrix = len(view.source) == 2 and view.reorders and view.shape == view.source[::-1]
+    is_transposed_matrix = _transposes_a_matrix(view)
     for node, index in list(copy.uses()):
         if is_transposed_matrix and index == 0 and _looks_up_rows(node):
             _look_up_columns(editor, node, keeper)

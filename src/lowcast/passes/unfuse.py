@@ -15,6 +15,7 @@ import onnx_ir as ir
 
 from lowcast.graph import edit, walk
 from lowcast.graph.einsum import ELLIPSIS, WeightedEinsum
+from lowcast.graph.layers import SMALLEST_TABLE
 from lowcast.graph.ops import op
 from lowcast.graph.schemas import is_float32
 from lowcast.graph.vendor import MICROSOFT
@@ -270,7 +271,29 @@ def _with_last_axes(add: edit.Cursor, value: ir.Value, count: int, sizes: list[i
     return add("Reshape", value, add("Concat", leading, edit.int64(*sizes), axis=0))
 
 
+def _looks_up_columns(node: ir.Node) -> bool:
+    """Whether it reads a table that is stored transposed, as one that is tied to a head may be."""
+    table, indices = array_of(node.inputs[0]), walk.inputs_of(node)[1]
+    if (
+        table is None
+        or table.ndim != 2
+        or table.size < SMALLEST_TABLE
+        or node.attributes.get_int("axis") not in (1, -1)
+    ):
+        return False
+    return indices.const_value is None and bool(_rank(indices))
+
+
+def _rows_for_columns(add: edit.Cursor, node: ir.Node) -> _Parts:
+    table, indices = array_of(node.inputs[0]), walk.inputs_of(node)[1]
+    rank = _rank(indices)
+    assert table is not None and rank is not None
+    rows = add("Gather", np.ascontiguousarray(table.T), indices)
+    return _Parts(rows, [add("Transpose", rows, perm=[rank, *range(rank)])])
+
+
 _RULES = {
+    "Gather": _Rule(_looks_up_columns, _rows_for_columns),
     f"{MICROSOFT}.FusedMatMul": _Rule(_is_plain_matmul, _matmul),
     f"{MICROSOFT}.TransposeMatMul": _Rule(_is_plain_matmul, _matmul),
     f"{MICROSOFT}.FusedGemm": _Rule(_has_standard_activation, _gemm),

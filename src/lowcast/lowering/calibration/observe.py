@@ -167,7 +167,7 @@ def _for_attention(nodes: list[ir.Node], settings: Settings) -> list[Calibrator]
 
 
 def _for_other_tensors(model: ir.Model, placement: Placement, covered: Collection[str]) -> list[Calibrator]:
-    quantised = [*placement.results, *(walk.inputs_of(node)[index] for node, index in placement.operands)]
+    quantised = [*placement.results, *(walk.input_at(node, index) for node, index in placement.operands)]
     inherited = inherited_grids(model.graph)
     wanted = [
         value

@@ -208,7 +208,7 @@ def _owners_by_tensor(space: Space) -> dict[str, list[str]]:
     """
     model, plan = space.draft.model.value, space.draft.plan
     placement = placement_of(model, plan)
-    rounded = [(node, walk.inputs_of(node)[index]) for node, index in placement.operands]
+    rounded = [(node, walk.input_at(node, index)) for node, index in placement.operands]
     for node in walk.nodes(model.graph):
         results = [each for each in (node.outputs[0], clamp_after(node.outputs[0])) if each in placement.results]
         rounded += [(node, value) for value in results if value is not None]
