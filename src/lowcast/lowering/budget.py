@@ -197,7 +197,9 @@ def _options(space: Space, groups: Sequence[Group], budget: Budget) -> dict[str,
         noise = min(group.noise, BREAKS_WITH_OTHERS) / len(group.nodes)
         for name in group.nodes:
             rungs = space.options[name]
-            if space.last_resort and len(rungs) > 1:  # such a target has no floats, whatever the budget
+            if (
+                not space.draft.plan.scheme.has_floats and space.last_resort and len(rungs) > 1
+            ):  # such a target has no floats, whatever the budget
                 rungs = rungs[:-1]
             options[name] = [
                 _Option(

@@ -41,6 +41,7 @@ _FEWEST_MACS = 1e8  # in a call; a lighter model takes about a millisecond, much
 _NOTABLE_MACS = 0.02  # the share that a kind of layer needs to be worth timing
 _MOST_FLOAT_WEIGHTS = 0.05  # the share of weights that speed alone may leave in float
 _MOST_DYNAMIC_NOISE = 2.0  # as a multiple of static int8's
+_ROOM = 1.25  # within the tolerance, for inputs that have not been seen
 _ANY_RANGE = Range(0.0, 1.0, 0.0, 1.0)
 
 _ATTENTION = "products of two activations"
@@ -99,7 +100,9 @@ def with_dynamic_layers(
     score = trials.score(choices, samples)
     if not request.tolerance.met_by(score):
         return None
-    if score.relative_noise > _MOST_DYNAMIC_NOISE * trials.score({}, samples).relative_noise:
+    # If nodes will have to be widened, the less noise there is to start with, the fewer.
+    most_noise = _MOST_DYNAMIC_NOISE if request.tolerance.met_by(score, _ROOM) else 1.0
+    if score.relative_noise > most_noise * trials.score({}, samples).relative_noise:
         return None
     options = dict(space.options)
     for node, choice in choices.items():

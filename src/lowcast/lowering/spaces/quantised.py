@@ -82,6 +82,9 @@ def _refined_space(draft: Draft, request: Request, evaluator: Evaluator | None, 
         draft = draft.noting(_why_nothing_is_free(model, request))
     rungs = rungs_within_opset(request)
     options = {name_of(node): _options(node, rungs, draft.plan) for node in free}
+    # Weights in blocks are nearly as exact as float32, at a quarter of the size.
+    known = named_precisions(draft.plan)
+    has_exact_rung = any(known[name].is_weight_only for each in options.values() for name in each[1:])
     space = Space(
         draft,
         options=options | {name: each.options for name, each in limited.items() if name in options},
@@ -90,7 +93,7 @@ def _refined_space(draft: Draft, request: Request, evaluator: Evaluator | None, 
         apply=with_quantisation,
         blocks=blocks_of(draft, emulator, evaluator, _borrowed_ranges(model, draft.plan)),
         forced=forced,
-        last_resort=not scheme.has_floats and len(rungs) > 2,
+        last_resort=has_exact_rung or (not scheme.has_floats and len(rungs) > 2),
         runs_in_onnxruntime=scheme.placement == "kernels",
     )
     if evaluator is not None and (dynamic := with_dynamic_layers(space, quicker, request, evaluator, samples)):
