@@ -183,3 +183,10 @@ def test_a_layer_whose_input_is_split_gives_up_the_smoothing_that_costs_its_weig
     split, after = quantised(model, draw, widen=False)
     assert split.plan.smoothing["a_MatMul"].factor.max() < unsplit.plan.smoothing["a_MatMul"].factor.max() / 2
     assert after > before + 6
+
+
+@pytest.mark.parametrize("rows", [2, 6])
+def test_no_shift_is_fitted_to_a_handful_of_rows(rows):
+    model = graph("(float[n,128] x) => (float[n,128] y) { y = MatMul(x, w) }", w=normal(128, 128, scale=0.1))
+    result = lowcast.lower(model, precision="int8", data=samples(rows, x=(1, 128)), widen=False)
+    assert judged(model, result.model, samples(1, x=(200, 128))) > 25

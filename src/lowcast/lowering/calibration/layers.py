@@ -25,6 +25,7 @@ _MILD_POWERS = ((0.25, 0.0), (0.5, 0.0), (0.5, 0.5))
 _STRONG_POWERS = ((0.75, 0.0), (0.75, 0.25), (1.0, 0.0))
 _ROWS = 384  # of each sample, for the covariance
 _FEW_INPUTS = 32  # a layer with no more than this needs only a quarter of the rows
+_FEWEST_ROWS_FOR_SHIFT = 16  # a shift is taken from both folds, so on fewer it would only seem to help
 _SAMPLED_OUTPUTS = 256  # whose weights stand for all when their noise is estimated
 _NOISE_LEFT_BY_GPTQ = 0.3
 _NOISE_LEFT_BY_SPLITTING = 1e-3
@@ -120,7 +121,7 @@ class LayerInputCalibrator:
         candidates = []
         if False in self._added_ops:
             candidates += [(fit, self._added_ops[False]) for fit in fits(None, _MILD_POWERS + _STRONG_POWERS)]
-        if True in self._added_ops:
+        if True in self._added_ops and len(channels.bulk) >= _FEWEST_ROWS_FOR_SHIFT:
             shifted = fits(channels.bulk.mean(0), _MILD_POWERS + _STRONG_POWERS)
             shifted += fits(channels.centre, _STRONG_POWERS)
             exact = lattice_fit(channels, symmetric=settings.precision.activations.symmetric)
