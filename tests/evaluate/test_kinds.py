@@ -277,3 +277,12 @@ def test_narrow_integers_are_ids_unless_they_come_from_real_numbers():
 def test_noise_may_push_an_element_under_a_relu():
     before = normal(2000)
     assert stored(np.maximum(before, 0), np.maximum(noisy(before, 22), 0)).verdict == "pass"
+
+
+def test_sensitivity_sees_a_shared_scale_however_far_away_the_concat_is():
+    model, draw = heads.boxes_beside_scores()
+    for _ in range(40):
+        model = followed_by(model, "scores", "new = Reshape(old, shape)")
+    result = lowcast.lower(model, precision="int8", target="npu", data=drawn(draw))
+    guilty = [group.nodes for group in result.sensitivity if group.sqnr_db < 3]
+    assert result.verdict == "pass" and ("pixels_Mul",) in guilty

@@ -88,9 +88,9 @@ class Agreement:
     @property
     def gain(self) -> float:
         """The candidate's size over the reference's."""
-        if not self.signal:
-            return math.inf if self.energy else 1.0
-        return math.sqrt(self.energy / self.signal)
+        if not self.noise:
+            return 1.0
+        return math.sqrt(self.energy / self.signal) if self.signal else math.inf
 
     @property
     def top1(self) -> float | None:

@@ -36,7 +36,8 @@ def measure_each_branch(criteria: Sequence[Criterion], score: Score) -> list[Mea
         for criterion in criteria:
             found = criterion.measure(part)
             if found.error is not None:
-                measurements.append(replace(found, what=f"{found.what} in {name}"))
+                finding = found.finding and f"{found.finding.removesuffix('.')}, on the samples that take {name}."
+                measurements.append(replace(found, what=f"{found.what} in {name}", finding=finding))
     return measurements
 
 

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -56,7 +56,7 @@ class Evaluator:
         # Wrapped once, so that they are hashed and sent to workers only once.
         self.shared_workload = Lazy.of(workload)
         self._shared_answers = Lazy.of(self.answers)
-        self.shared_rubric = Lazy.of(Rubric(self.answers, workload.labels, lineage))
+        self.shared_rubric = Lazy.of(Rubric(self.answers, lineage))
         self._shared_task: Lazy[Task | None] = Lazy.of(None)
 
     @classmethod
@@ -125,7 +125,8 @@ class Evaluator:
             whole_set_metric = WholeSetMetric(self._metric, self.answers, self._labels)
         comparisons, metrics, outcomes, answers = {}, {}, {}, {}
         for index, found in self._name_failures(results, indices, activity):
-            comparisons[index] = found.comparison
+            # Named only here, so that cached results outlive a move of the data.
+            comparisons[index] = replace(found.comparison, label=self.workload.labels[index])
             if found.outcome is not None:
                 outcomes[index] = found.outcome
             if whole_set_metric is not None:

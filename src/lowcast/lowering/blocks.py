@@ -25,6 +25,7 @@ from lowcast.formats.arrays import Tensors
 from lowcast.formats.precisions import FULL
 from lowcast.graph import walk
 from lowcast.graph.cut import ancestors, cut, fixed_values
+from lowcast.graph.ops import only_moves, op
 from lowcast.graph.tensors import is_large
 from lowcast.graph.walk import name_of
 from lowcast.passes.draws import with_fixed_draws
@@ -81,6 +82,7 @@ class Blocks:
             self._runners.append(emulator.open_fused(part, frugal=frugal))
             for node in walk.nodes(part.graph):
                 self._block_of.setdefault(name_of(node), set()).add(block)
+        self._reach_joins(graph)
         self._outputs = [name_of(value) for value in graph.outputs if value.producer() is not None]
         self._editing = threading.Lock()
         """Trials run side by side, but take turns at graph work, since their models share tensors."""
@@ -106,6 +108,17 @@ class Blocks:
             return worst_noise(replace(Score.of(dict(enumerate(comparisons))), branches=branches))
         except RunError:  # rounding changed a shape or an index
             return math.inf
+
+    def _reach_joins(self, graph: ir.Graph) -> None:
+        """Let a trial of a node take in each Concat or Where that joins its result into an output.
+
+        A target may give all that is joined one grid, and the harm of that shows only with the join in the same part.
+        """
+        flow = walk.Flow(graph)
+        for join in flow.upstream(graph.outputs, only_moves):
+            if op(join) in ("Concat", "Where"):
+                for node in flow.upstream(walk.inputs_of(join), only_moves):
+                    self._block_of.get(name_of(node), set()).update(self._block_of.get(name_of(join), ()))
 
     def _open_changed(self, apply: Callable[[ir.Model, Plan], ir.Model], plan: Plan, first: int, last: int) -> Runner:
         part = self._part(first, last)

@@ -32,7 +32,7 @@ class Mask:
 
     def lapses(self, want: Array, got: Array) -> int:
         """Count the masked elements that the candidate no longer masks. It may soften a mask, or make it infinite."""
-        enough = np.minimum(0.9 * np.abs(want), max(USUAL_MASK, _FAR_APART * self.others))
+        enough = np.minimum(0.9 * np.abs(want, dtype=np.float64), max(USUAL_MASK, _FAR_APART * self.others))
         return int((self.sign * got < enough).sum())
 
 

@@ -111,4 +111,6 @@ def _are_scores(array: Array) -> bool:
     """Whether the last axis could rank classes: a batch of vectors, or rows of probabilities."""
     if not is_float(array.dtype) or array.ndim < 2 or not array.size:
         return False
-    return array.ndim == 2 or bool(array.min() >= 0 and np.allclose(array.sum(-1, dtype=np.float32), 1, atol=0.01))
+    if array.ndim == 2:
+        return True
+    return bool(array.min() >= 0 and array.max() <= 1 and np.allclose(array.sum(-1, dtype=np.float32), 1, atol=0.01))

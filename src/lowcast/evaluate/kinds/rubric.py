@@ -26,10 +26,9 @@ Answers = Spool | Sequence[Tensors]
 
 
 class Rubric:
-    def __init__(self, answers: Answers, labels: Sequence[str] = (), lineage: Lineage | None = None) -> None:
-        """Learn from the reference's answers, and from its graph if there is one. `labels` name the samples."""
+    def __init__(self, answers: Answers, lineage: Lineage | None = None) -> None:
+        """Learn from the reference's answers, and from its graph if there is one."""
         lineage = lineage or Lineage()
-        self._labels = list(labels)
         self._decided = lineage.decided
         self._clues = ClueStore(lineage.samples)
         shapes: dict[str, list[tuple[int, ...]]] = defaultdict(list)
@@ -60,7 +59,7 @@ class Rubric:
             outputs |= found.outputs
             parts |= found.parts
             changes |= found.changes
-        return Comparison(outputs, parts, changes, self._labels[index] if self._labels else "")
+        return Comparison(outputs, parts, changes)
 
     def _compare_output(self, name: str, want: Array, got: Array, clues: Clues) -> Comparison:
         if want.shape == got.shape and name in self._discrete:
