@@ -124,12 +124,14 @@ def lower(
     must_calibrate = replayed is None and request.precision.needs_calibration
     for graph in source.graphs.values():
         _check_source(graph, ladder, lacks_data=must_calibrate and data is None)
-    pinned = pins.resolve_each(source.models, ladder)
-    notes = [*source.notes, *outputs.notes, *(note for each in pinned.values() for note in each.notes)]
-    notes += set_compute_types(source.main.model, node_compute_types or {})
     dataset = dataset_of(source, data, task, labels, state, asked)
     generates = dataset is not None and dataset.is_generative
     request = replace(request, tolerance=asked or Tolerance.usual_for(LADDERS[ladder], generates=generates))
+    if generates and replayed is None:
+        request = request.for_generation()
+    pinned = pins.resolve_each(source.models, request.ladder)
+    notes = [*source.notes, *outputs.notes, *(note for each in pinned.values() for note in each.notes)]
+    notes += set_compute_types(source.main.model, node_compute_types or {})
 
     with open_executor(scheduler, outputs.model) as executor:
         if export is None:
@@ -141,7 +143,8 @@ def lower(
         request = replace(request, widen=widen and reference.reachable)
         lowered = lower_in_turn(source, request, reference.evaluation, pinned, plans)
         notes += [*(dataset.notes if dataset else ()), *reference.notes]
-        whole = replace(lowered.whole, notes=tuple(dict.fromkeys([*executor.notes, *notes, *lowered.whole.notes])))
+        notes = [*executor.notes, *notes, *lowered.whole.notes]
+        whole = replace(lowered.whole, precision=ladder, notes=tuple(dict.fromkeys(notes)))
         return outputs.write(whole, lowered.graphs, source)
 
 

@@ -85,6 +85,8 @@ class Ladder:
     """The same for a model that generates, in nats."""
     narrower: Mapping[str, Precision] = field(default_factory=dict)
     """The rungs below the start, smallest first. Only a budget of bytes sends a node there."""
+    for_generation: str = ""
+    """The ladder that takes its place in a model that generates, on a target with integer kernels for that one."""
 
 
 def _all_in(float_type: str) -> Precision:
@@ -113,6 +115,9 @@ INT8 = Ladder(
     Precision(INT8_WEIGHTS, _INT8_ACTIVATIONS),
     wider={"int8-dynamic": _INT8_DYNAMIC, **INT8_BLOCKS, "int16": Precision(INT8_WEIGHTS, _INT16_ACTIVATIONS)},
     min_cosine=0.99,
+    # A few tokens and channels of such a model are huge, and a wrong word leads to more. One range for a whole tensor
+    # is too coarse for that, while these kernels find a range for each block of each token.
+    for_generation="int8-blocks",
 )
 INT4 = Ladder(_in_blocks("int4", 32), wider=INT8_BLOCKS, min_cosine=0.99, narrower=_LONG_BLOCKS, max_kl=0.15)
 
@@ -121,6 +126,7 @@ LADDERS = {
     "bf16": BF16,
     "int8": INT8,
     "int8-dynamic": Ladder(_INT8_DYNAMIC, wider=INT8_BLOCKS, min_cosine=0.99),
+    "int8-blocks": Ladder(_in_blocks("int8", 64), min_cosine=0.99),
     "int16": Ladder(Precision(Format("int16", "channel"), _INT16_ACTIVATIONS), min_sqnr=40),
     "fp8": Ladder(Precision(Format("float8_e4m3fn", "channel"), Format("float8_e4m3fn", "tensor")), min_cosine=0.99),
     "int4": INT4,

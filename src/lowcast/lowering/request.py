@@ -84,6 +84,13 @@ class Request:
         """The 16-bit float that the result is to have, if any."""
         return self.rest if self.precision.is_quantised else self.ladder
 
+    def for_generation(self) -> "Request":
+        """The same request for a model that generates. One that names a way to calibrate wants static ranges."""
+        ladder = self.target.ladder_for_generation(self.ladder)
+        if ladder == self.ladder or self.recipe.calibration is not None:
+            return self
+        return replace(self, ladder=ladder, second_target=None)
+
     def for_second_target(self) -> "Request":
         assert self.second_target is not None
         return replace(self.for_target(self.second_target), second_target=None)

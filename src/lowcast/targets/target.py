@@ -71,6 +71,12 @@ class Target(Document):
         scheme = self.quantisation
         return scheme.placement == "kernels" and scheme.blocks.accuracy_level == INT8_ACCURACY
 
+    def ladder_for_generation(self, ladder: str) -> str:
+        """What `--precision ladder` means here for a model that generates."""
+        other = LADDERS[ladder].for_generation
+        has_kernels = self.quantisation.blocks.accuracy_level == INT8_ACCURACY
+        return other if other and has_kernels and self.offers(other, LADDERS[other].start) else ladder
+
     def rungs(self, ladder: str) -> tuple[str, ...]:
         """The precisions that a node may take here under `--precision ladder`, cheapest first."""
         offered = [name for name, rung in LADDERS[ladder].wider.items() if self.offers(name, rung)]
