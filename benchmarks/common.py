@@ -43,7 +43,9 @@ def main(description: str | None, tables: Mapping[str, tuple[Rows, Sequence[str]
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("zoo", type=Path)
     parser.add_argument("--tables", nargs="+", choices=list(tables), default=list(tables))
-    parser.add_argument("--models", nargs="+", choices=(*SEVEN, "dinov2", *EXPORTED), default=models)
+    parser.add_argument(
+        "--models", nargs="+", choices=dict.fromkeys((*models, *SEVEN, "dinov2", *EXPORTED)), default=models
+    )
     parser.add_argument("--write", action="store_true", help="put each table into the docs, after its marker")
     asked = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

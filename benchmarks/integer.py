@@ -44,8 +44,12 @@ def all_int8(zoo: Path, models: Sequence[str], scratch: Path) -> Rows:
         seconds = lower_command(zoo / name, output, "--precision", "int8", "--no-widen", "--target", "generic")
         verdict = judge.judge(zoo / name, output)
         row = [name, verdict["sqnr_db"], share(verdict), f"{verdict['size']:.2f}", f"{seconds:.1f} s"]
-        theirs = [peer_command(tool, zoo / name, output) for tool in ("nncf", "nncf-without-torch")]
-        yield [*row, judge.judge(zoo / name, output)["sqnr_db"], *(f"{each:.1f} s" for each in theirs)]
+        modes = []
+        for tool in ("nncf", "nncf-transformer"):
+            seconds = peer_command(tool, zoo / name, output)
+            modes.append((judge.judge(zoo / name, output), seconds))
+        best, seconds = max(modes, key=lambda mode: mode[0]["sqnr_db"])
+        yield [*row, best["sqnr_db"], share(best), f"{seconds:.1f} s"]
 
 
 def searched(zoo: Path, models: Sequence[str], scratch: Path) -> Rows:
@@ -124,7 +128,7 @@ def memory(zoo: Path, models: Sequence[str], scratch: Path) -> Rows:
 
 
 TABLES = {
-    "int8": (all_int8, ("Model", "dB", "int8", "Size", "Time", "NNCF dB", "NNCF time", "Without PyTorch")),
+    "int8": (all_int8, ("Model", "dB", "int8", "Size", "Time", "NNCF dB", "NNCF int8", "NNCF time")),
     "search": (searched, ("Model", "Cosine", "int8", "Time")),
     "methods": (
         methods,

@@ -22,10 +22,13 @@ def nncf_plain(folder: Path, output: Path) -> None:
     onnx.save(nncf.quantize(model, nncf.Dataset(data), subset_size=len(data)), output)
 
 
-def nncf_without_torch(folder: Path, output: Path) -> None:
-    """NNCF imports PyTorch wherever it is installed, though it needs none for ONNX."""
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    nncf_plain(folder, output)
+def nncf_transformer(folder: Path, output: Path) -> None:
+    """Its mode for Transformers, which adds SmoothQuant and leaves more ops in float."""
+    import nncf
+
+    model, data = nncf_source(folder)
+    mode = nncf.ModelType.TRANSFORMER
+    onnx.save(nncf.quantize(model, nncf.Dataset(data), subset_size=len(data), model_type=mode), output)
 
 
 def autocast(folder: Path, output: Path) -> None:
@@ -37,7 +40,10 @@ def autocast(folder: Path, output: Path) -> None:
     onnx.save(convert_to_mixed_precision(str(folder / "model.onnx"), **options), output)
 
 
-TOOLS = {"nncf": nncf_plain, "nncf-without-torch": nncf_without_torch, "autocast": autocast}
+TOOLS = {"nncf": nncf_plain, "nncf-transformer": nncf_transformer, "autocast": autocast}
 
 if __name__ == "__main__":
+    # NNCF imports PyTorch wherever it is installed, though it needs none for ONNX.
+    if sys.argv[1].startswith("nncf"):
+        sys.modules["torch"] = None  # type: ignore[assignment]
     TOOLS[sys.argv[1]](Path(sys.argv[2]), Path(sys.argv[3]))
