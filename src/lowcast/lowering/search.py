@@ -29,6 +29,9 @@ _NEGLIGIBLE_COST = 0.002  # as a share of the model; a smaller saving is not wor
 _SAMPLES_AT_A_TIME = 4
 _COST_WORTH_RETURNING = 0.01
 _MOST_RETURNS = 3  # trials spent on taking costly groups back
+_UNCERTAIN = 0.2  # the standard error of the noise, as a share of it, where a few samples carry it
+_WIDEST_MARGIN = 4.0
+_HEADROOM_COST = 0.05  # as a share of the model
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,7 @@ def search(space: Space, trials: Trials, goal: Goal) -> Found:
             passes = partial(_passes, trials, goal, start, asked)
             guess = _predict_count(groups, start, goal.tolerance, asked)
             if (widened := _climb(space, groups, ceiling, passes, guess)) is not None:
-                return Found(widened, groups)
+                return _with_headroom(space, trials, goal, Found(widened, groups), ceiling)
     if space.purpose == "optional":
         return Found(_on_rung(space, groups, top), groups)
     trials.score(_on_rung(space, groups[:-1], top), goal.samples)  # in full, so that the user learns how far it gets
@@ -102,6 +105,25 @@ def _passes(trials: Trials, goal: Goal, start: Score, margin: float, widened: Wi
             if so_far.broken or not goal.met_by(start.as_if_exact() | so_far.without_metric(), margin):
                 return False
     return goal.met_by(trials.score(widened, goal.samples), margin)
+
+
+def _with_headroom(space: Space, trials: Trials, goal: Goal, found: Found, ceiling: int) -> Found:
+    """Search again with a wider margin if a few samples carry the plan's noise, and take the result if it costs little.
+
+    The usual margin comes from the first plan, whose noise may be far more even. Unseen samples also vary as much as
+    these do, and noise with a long tail varies by factors.
+    """
+    score = trials.score(found.widened, goal.samples)
+    margin = min(math.exp(2 * math.sqrt(2) * score.uncertainty), _WIDEST_MARGIN)
+    if goal.tolerance.noise is None or score.uncertainty < _UNCERTAIN or goal.met_by(score, margin):
+        return found
+    start = trials.score({}, goal.samples)
+    guess = _predict_count(found.groups, start, goal.tolerance, margin)
+    safer = _climb(space, found.groups, ceiling, partial(_passes, trials, goal, start, margin), guess)
+    if safer is None:
+        return found
+    added = [node for node, choice in safer.items() if found.widened.get(node) != choice]
+    return Found(safer, found.groups) if sum(space.costs[node] for node in added) <= _HEADROOM_COST else found
 
 
 def measure_groups(space: Space, trials: Trials, start: Score) -> list[Group]:
