@@ -3,8 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BENCH ?= .bench
 BIN := $(VENV)/bin
-BENCHMARKS := bench-scale bench-plugins bench-half bench-integer bench-exported bench-compute bench-targets bench-faults
+BENCHMARKS := bench-scale bench-plugins bench-half bench-integer bench-tasks bench-exported bench-compute bench-targets bench-faults
 ALONE := bench-exported bench-targets bench-scale bench-plugins
+OF_FOLDERS := bench-tasks
 
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
@@ -49,8 +50,12 @@ $(ALONE): $(VENV)/.dev
 bench-targets: $(BENCH)/zoo/.built
 bench-exported: $(BENCH)/zoo/.exported
 
-$(filter-out $(ALONE),$(BENCHMARKS)): $(BENCH)/zoo/.built $(BENCH)/peers/.ready
+$(filter-out $(ALONE) $(OF_FOLDERS),$(BENCHMARKS)): $(BENCH)/zoo/.built $(BENCH)/peers/.ready
 	$(BENCH)/peers/bin/python -m benchmarks.$(@:bench-%=%) $(BENCH)/zoo --write
+
+$(OF_FOLDERS): $(VENV)/.dev
+	benchmarks/build-tasks $(BENCH)/tasks
+	$(BIN)/python -m benchmarks.$(@:bench-%=%) $(BENCH)/tasks --write
 
 picture: $(BENCH)/zoo/.built $(VENV)/.dev
 	$(BIN)/python -m benchmarks.picture $(BENCH)/zoo

@@ -19,6 +19,7 @@ from benchmarks.common import with_table
 from lowcast.cli.parser import build_parser, parse
 from lowcast.extensions.plugins.toolchain import Toolchain
 from tests.models import cnn, graph, normal, rng
+from tests.tasks import folders
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -64,8 +65,28 @@ def files():
     Path("board").chmod(0o755)
 
 
+@pytest.fixture
+def model_folders():
+    """Small stand-ins for the real models that the examples speak of."""
+    rows = [(folders.sentence(6), index % 3) for index in range(40)]
+    shutil.copytree(folders.classifier("sentiment"), "minilm")
+    Path("minilm/config.json").write_text(json.dumps({"architectures": ["ToyModel"]}))
+    Path("reviews.tsv").write_text("text\tlabel\n" + "".join(f"{text}\t{label}\n" for text, label in rows))
+    Path("sentences.txt").write_text("\n".join(text for text, _ in rows))
+    Path("text.txt").write_text(folders.sentence(256))
+    folders.language_model("smollm2")
+    folders.speech_model("whisper", parts=False)
+    folders.clips(count=2)
+    text = (
+        "(float[1,4] x, float[1,4] state) => (float[1,4] y, float[1,4] next) { next = Add(x, state)  y = Tanh(next) }"
+    )
+    onnx.save(graph(text), "vad.onnx")
+    Path("steps").mkdir()
+    np.save("steps/x", normal(8, 1, 4))
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_the_examples_run(page, files, cli):
+def test_the_examples_run(page, files, model_folders, cli):
     given = {"lowcast": lowcast, "a": normal(8, 8), "b": normal(8, 8), "x": normal(2), "my_kernel": np.matmul}
     for language, example in examples(page):
         if language == "python":
