@@ -98,7 +98,7 @@ def test_options_are_never_ignored(cli):
 def test_pixels_are_what_a_viewer_shows():
     def again(image, **options):
         image.save("i.png", **options)
-        return read_pixels(Path("i.png"), None, "RGB")
+        return read_pixels(Path("i.png"), "RGB")
 
     (exif := Image.Exif())[0x0112] = 6
     np.testing.assert_array_equal(again(Image.fromarray(PIXELS), exif=exif), np.rot90(PIXELS, -1))

@@ -45,10 +45,20 @@ start_tensor_names = ["13"]
 end_tensor_names = ["15"]
 data_type = 3
 """
+PROTOTXT = """
+model_type: ONNX  # a comment
+quant {
+  input_configs { tensor_name: "a//b#c" calibration_dataset: 'x,].tar' calibration_std: 58 calibration_std: 57.5 }
+  layer_configs: [{start_tensor_names: "13", end_tensor_names: ["15"], data_type: U16}]
+  calibration_method: MSE; finetune_lr: 1e-4
+}
+"""
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
-@pytest.mark.parametrize(("name", "text"), [("c.json", RELAXED), ("c.YAML", YAML), ("c.toml", TOML)])
+@pytest.mark.parametrize(
+    ("name", "text"), [("c.json", RELAXED), ("c.YAML", YAML), ("c.toml", TOML), ("c.prototxt", PROTOTXT)]
+)
 def test_every_syntax_gives_the_same_config(name, text, encoding):
     Path(name).write_bytes(text.replace("\n", "\r\n").encode(encoding))
     request = read_request(name, {})
@@ -121,6 +131,20 @@ def test_a_syntax_error_keeps_its_line():
     Path("c.json").write_text('{\n/* two\nlines */\n"input": oops }')
     with pytest.raises(InputError, match="line 4"):
         read_request("c.json", {})
+
+
+def test_attributes_in_prototxt_are_a_struct():
+    pads = 'fields { key: "pads" value { list_value { values { number_value: 1 } values { number_value: -2 } } } }'
+    Path("c.pbtxt").write_text(f'op_processors {{ op_name: "p" attrs {{ {pads} }} }} onnx_opt {{ model_check: true }}')
+    config = read_request("c.pbtxt", {}).config
+    assert config.op_processors == (schema.OpProcessor("p", {"pads": [1, -2]}),) and config.onnx_opt.model_check
+
+
+@pytest.mark.parametrize("text", ["quant {", "quant { check: [1, ", "}", 'input: "a', "op_processors { attrs: 1 }"])
+def test_broken_prototxt_is_refused(text):
+    Path("c.pbtxt").write_text(text)
+    with pytest.raises(InputError, match="not valid prototxt"):
+        read_request("c.pbtxt", {})
 
 
 def field_names():

@@ -22,7 +22,8 @@ from lowcast.evaluate.verdict import Measurement, Verdict, findings_of, reasons_
 from lowcast.extensions.pulsar2 import analysis
 from lowcast.extensions.pulsar2.analysis import Check, LayerPrecision
 from lowcast.extensions.pulsar2.binding import Request, read_request
-from lowcast.extensions.pulsar2.datasets import folder_samples, read_calibration
+from lowcast.extensions.pulsar2.datasets import folder_samples, placeholders, read_calibration
+from lowcast.extensions.pulsar2.layers import Selection
 from lowcast.extensions.pulsar2.patches import opened, patched
 from lowcast.extensions.pulsar2.processors import (
     Stage,
@@ -31,7 +32,7 @@ from lowcast.extensions.pulsar2.processors import (
     with_integer_outputs,
     with_processors,
 )
-from lowcast.extensions.pulsar2.recipe import LADDER, emulator_of, pins_of, recipe_of
+from lowcast.extensions.pulsar2.recipe import LADDER, emulator_of, hardware_notes, layer_types_of, recipe_of
 from lowcast.extensions.pulsar2.schema import OutputProcessor
 from lowcast.graph import walk
 from lowcast.graph.load import Loaded, load
@@ -40,12 +41,13 @@ from lowcast.graph.save import checker_complaint, data_path, save
 from lowcast.graph.skeleton import to_proto
 from lowcast.lowering.draft import Draft
 from lowcast.lowering.lower import lower_model
+from lowcast.lowering.pins import PINNED
 from lowcast.lowering.request import Request as LoweringRequest
 from lowcast.plan.files import arrays_path
 from lowcast.runtime.emulator import Emulator
 from lowcast.runtime.workload import SingleCall, first_call
 from lowcast.support import progress
-from lowcast.support.errors import InputError, RunError
+from lowcast.support.errors import InputError, RunError, some_of
 from lowcast.support.files import PathLike, check_writable, paths_among, together, write_text
 
 _ADVISED = Tolerance(min_cosine=0.98)  # by Pulsar2's manual
@@ -76,6 +78,8 @@ class BuildResult:
     files: tuple[Path, ...]
     """All that was written."""
     _model: ir.Model = field(repr=False, compare=False)
+    layer_configs: tuple[Selection, ...] = ()
+    """The nodes that each entry selected."""
 
     @property
     def model(self) -> onnx.ModelProto:
@@ -100,9 +104,9 @@ def build(
     files = _Files.of(request, source, config)
     emulator = emulator_of(request.config)
     prepared = _apply_config(source, request, emulator)
-    pins = pins_of(prepared.model, request.config, emulator.target)
-    recipe, recipe_notes = recipe_of(request.config)
-    lowering = LoweringRequest(LADDER, emulator, asked or _ADVISED, pins, recipe, widen=bool(asked))
+    types = layer_types_of(prepared.model, request.config, emulator.target)
+    recipe, recipe_notes = recipe_of(request.config, has_data=prepared.evaluator is not None)
+    lowering = LoweringRequest(LADDER, emulator, asked or _ADVISED, types.pins, recipe, widen=bool(asked))
 
     draft = lower_model(prepared.model, lowering, prepared.evaluator)
 
@@ -114,7 +118,8 @@ def build(
         raise RunError(f"The result fails ONNX's checker, so it was not written: {complaint}")
     analysed = _analyse(prepared, draft, request, emulator)
     measurements = lowering.tolerance.measure(score)
-    notes = [*prepared.notes, *pins.notes, *recipe_notes, *output_notes, *analysed.notes]
+    notes = [*prepared.notes, *types.pins.notes, *_unasked_types(draft, lowering), *recipe_notes]
+    notes += [*output_notes, *analysed.notes, *hardware_notes(request.config)]
     notes += reasons_unverified(measurements) + _advice(score, draft, lowering)
     lowered = check_and_describe(draft, replace(source, model=prepared.model), lowering, prepared.evaluator)
     if not lowered.failures:  # it may fail with its processors alone
@@ -136,6 +141,7 @@ def build(
         output=files.model,
         files=tuple(filter(None, vars(files).values())),
         _model=shipped,
+        layer_configs=types.selections,
     )
     with together():
         files.write(result, prepared.model, prepared.reference)
@@ -168,13 +174,17 @@ class _Analysed:
 def _apply_config(source: Loaded, request: Request, emulator: Emulator) -> _Prepared:
     progress.announce("Applying the config to the float model")
     config = request.config
-    sized = patched(source.model, request, emulator.literal)
+    sized, patch_notes = patched(source.model, request, emulator.literal)
     stages, outputs = stages_of(sized, config), output_entries(sized, config)
     model, shape_notes = opened(sized, config, emulator.literal)
     reference = with_processors(model, stages, outputs)
-    notes = [*source.notes, *shape_notes, *(note for stage in stages.values() for note in stage.notes())]
+    notes = [*source.notes, *patch_notes, *shape_notes]
+    notes += [note for stage in stages.values() for note in stage.notes()]
     evaluator = None
-    if config.quant.input_configs:
+    if missing := placeholders(request):
+        listed = some_of(f"'{name}'" for name in missing)
+        notes.append(f"The calibration_dataset {listed} is not here, so only the model's own scales were used.")
+    elif config.quant.input_configs:
         samples, data_notes = read_calibration(request, stages, model)
         notes += data_notes
         lineage = trace_outputs(model, emulator.literal, samples)
@@ -184,8 +194,9 @@ def _apply_config(source: Loaded, request: Request, emulator: Emulator) -> _Prep
 
 def _source(request: Request) -> Loaded:
     config = request.config
-    for name in (name for name in ("input", "output_dir") if not getattr(config, name)):
-        raise InputError(f"Give --{name}, or the field '{name}' in the config.")
+    for name in ("input", "output_dir"):
+        if not getattr(config, name):
+            raise InputError(f"Give --{name}, or the field '{name}' in the config.")
     if config.model_type == "QuantAxModel":
         raise InputError("QuantAxModel is the vendor's closed format. Give the ONNX model that it was made from.")
     source = load(request.locate(config.input))
@@ -207,7 +218,7 @@ def _analyse(prepared: _Prepared, draft: Draft, request: Request, emulator: Emul
     notes = []
     if quant.input_sample_dir:
         found = folder_samples(request.locate(quant.input_sample_dir), inputs_of(prepared.sized))
-        samples = list(Samples(found, prepared.sized))
+        samples = list(Samples(found, prepared.model))
     elif evaluator is not None:
         samples = [first_call(evaluator.workload, index) for index in range(min(len(evaluator), _ANALYSED))]
     else:
@@ -242,6 +253,20 @@ def _score_with_processors(prepared: _Prepared, whole: ir.Model, draft: Draft, e
         ]
         evaluator = Evaluator(given, moved, lineage=lineage)
     return evaluator.score(emulator.open(whole), activity="Measuring with the processors")
+
+
+def _unasked_types(draft: Draft, lowering: LoweringRequest) -> list[str]:
+    """Name the nodes that a rule gave wider integers, where only the config was meant to set types."""
+    if lowering.widen:
+        return []
+    wider = {
+        f"'{name}' ({choice.reason})"
+        for name, choice in draft.plan.nodes.items()
+        if choice.reason != PINNED and choice.precision != LADDER and name not in draft.plan.kept
+    }
+    if not wider:
+        return []
+    return [f"No entry of layer_configs asks for it, but U16 went to {some_of(sorted(wider))}. An entry can set U8."]
 
 
 def _advice(score: Score | None, draft: Draft, lowering: LoweringRequest) -> list[str]:
@@ -282,7 +307,8 @@ class _Files:
             folder / "frontend/optimized.onnx" if dumps else None,
             folder / "frontend/reference.onnx" if dumps else None,
         )
-        datasets = (request.locate(entry.calibration_dataset) for entry in config.quant.input_configs)
+        named = [entry.calibration_dataset for entry in config.quant.input_configs]
+        datasets = [request.locate(name) for name in named if name not in placeholders(request)]
         inputs = [*source.files, *paths_among(origin), *datasets]
         check_writable(folder, folder=True)
         check_outputs([*vars(files).values(), arrays_path(files.plan), data_path(files.model)], inputs)

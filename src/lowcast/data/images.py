@@ -98,12 +98,11 @@ def read_image(path: Path, wanted: Input, options: Images) -> Decoded:
     return Decoded(pixels, tuple(notes))
 
 
-def read_pixels(path: Path, size: tuple[int, int] | None, colours: str) -> Array:
-    """Read an image as uint8 in HWC. If `size` gives a height and a width, stretch it to those, bilinearly."""
+def read_pixels(path: Path, colours: str, *, ignore_alpha: bool = False) -> Array:
+    """Read an image as uint8 in HWC, at its own size."""
     if colours not in COLOURS:
         raise InputError(f"Unknown colours '{colours}'. Use one of {', '.join(COLOURS)}.")
-    image = decode_image(path, colours)
-    return _pixels(image if size is None else _resized(image, *size), colours)
+    return _pixels(decode_image(path, colours, ignore_alpha=ignore_alpha), colours)
 
 
 def _numbers(given: object, flag: str) -> list[float]:
@@ -220,8 +219,8 @@ def _pixels(image: "Image", colours: str) -> Array:
     return np.array(pixels[..., ::-1] if colours == "BGR" else pixels, order="C")
 
 
-def decode_image(path: Path, colours: str) -> "Image":
-    """Read an image upright and opaque, in RGB or in grey."""
+def decode_image(path: Path, colours: str, *, ignore_alpha: bool = False) -> "Image":
+    """Read an image upright and opaque, in RGB or in grey. `ignore_alpha` keeps hidden colours, as OpenCV does."""
     check_contents(path)
     try:
         from PIL import Image, ImageOps, UnidentifiedImageError
@@ -231,15 +230,16 @@ def decode_image(path: Path, colours: str) -> "Image":
         with warnings.catch_warnings():
             warnings.simplefilter("error", Image.DecompressionBombWarning)
             with Image.open(path, formats=_FORMATS) as stored:
-                return _opaque(ImageOps.exif_transpose(stored)).convert("L" if colours == "GRAY" else "RGB")
+                image = _opaque(ImageOps.exif_transpose(stored), ignore_alpha)
+                return image.convert("L" if colours == "GRAY" else "RGB")
     except UnidentifiedImageError as error:
         raise InputError(f"{path} is not an image, or it is damaged. Fix or remove it.") from error
     except Exception as error:  # a damaged file can trip a decoder in many ways
         raise InputError(f"Cannot read the image {path}: {one_line(error).rstrip('.')}. Fix or remove it.") from error
 
 
-def _opaque(image: "Image") -> "Image":
-    """Bring the image to eight bits a channel, and make it white where it was transparent."""
+def _opaque(image: "Image", ignore_alpha: bool) -> "Image":
+    """Bring the image to eight bits a channel, and make it white where it was transparent unless that is ignored."""
     from PIL import Image
 
     if image.mode in ("I", "F") or image.mode.startswith("I;16"):  # Pillow would clip these at 255
@@ -247,6 +247,7 @@ def _opaque(image: "Image") -> "Image":
         if image.mode == "F" or values.min() < 0 or values.max() > 65535:
             raise ValueError("its pixels are not 8-bit or 16-bit integers")
         return Image.fromarray(np.rint(values / 257).astype(np.uint8))
-    if image.has_transparency_data:
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image
+    if not image.has_transparency_data:
+        return image
+    image = image.convert("RGBA")
+    return image if ignore_alpha else Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)

@@ -26,6 +26,8 @@ class Pins:
     named: frozenset[str] = frozenset()
     """The nodes that were forced by name. If one cannot obey, that is an error and not a note."""
     notes: tuple[str, ...] = ()
+    results: Mapping[str, str] = field(default_factory=dict)
+    """For some of the forced nodes, the name of another precision for their result."""
 
     @property
     def kept(self) -> set[str]:

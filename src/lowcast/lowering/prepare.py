@@ -13,6 +13,7 @@ from lowcast.lowering.check_preparation import check_preparation
 from lowcast.lowering.dimensions import renaming_note, true_dimensions
 from lowcast.lowering.draft import Draft
 from lowcast.lowering.opsets import choose_opset
+from lowcast.lowering.pins import PINNED
 from lowcast.lowering.request import Request
 from lowcast.lowering.rules.fusions import choose_fusions
 from lowcast.lowering.rules.overflow import HEADROOM
@@ -24,7 +25,7 @@ from lowcast.passes.masks import find_masks
 from lowcast.passes.static import make_static
 from lowcast.passes.tidy import tidy
 from lowcast.passes.widen import half_type_of_matrices, half_types_in, widen_halves
-from lowcast.plan import Mask, Plan
+from lowcast.plan import Choice, Mask, Plan
 from lowcast.runtime.emulator import Emulator
 from lowcast.runtime.tasks import Lazy
 
@@ -59,7 +60,8 @@ def _outline(source: ir.Model, request: Request, evaluator: Evaluator | None) ->
     if widens:
         widen_halves(model, widens)
     tidy(model)
-    plan = Plan(request.ladder)
+    results = {name: Choice(precision, PINNED) for name, precision in request.pins.results.items()}
+    plan = Plan(request.ladder, results=results)
     if request.target.static_shapes:
         plan = with_static_shapes(plan, model, request.emulator.literal, evaluator)
         make_static(model, plan.shapes, plan.constants)

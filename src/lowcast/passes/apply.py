@@ -112,7 +112,7 @@ def _all_passes(source: ir.Model, plan: Plan) -> Iterator[Step]:
     _require_quantised_where_asked(plan, quantised, nodes)
     # Nodes that quantising added may have precisions too.
     nodes |= {name_of(node) for node in walk.nodes(model.graph)}
-    _require([*plan.nodes, *half_part(plan).nodes], nodes, "node")
+    _require([*plan.nodes, *plan.results, *half_part(plan).nodes], nodes, "node")
     matrix_ops = [node for node in walk.nodes(model.graph) if op(node) in BILINEAR and touches_float32(node)]
     _require(half_part(plan).rescales, set(map(name_of, matrix_ops)), "matrix op")
     for name in _casting_passes(model, plan, quantised):

@@ -60,8 +60,17 @@ def quantisable_nodes(graph: ir.Graph, precision: Precision, scheme: Scheme) -> 
     return [node for node in nodes if is_table(node) or (_computes(node) and node not in sizes)]
 
 
-def place(graph: ir.Graph, precisions: Mapping[ir.Node, Precision], scheme: Scheme, default: Precision) -> Placement:
-    """Place grids for the quantised nodes. `default` serves nodes that move data between the model's own Q/DQ nodes."""
+def place(
+    graph: ir.Graph,
+    precisions: Mapping[ir.Node, Precision],
+    scheme: Scheme,
+    default: Precision,
+    results: Mapping[ir.Value, Format],
+) -> Placement:
+    """Place grids for the quantised nodes. `default` serves nodes that move data between the model's own Q/DQ nodes.
+
+    `results` holds the tensors that their node writes in another format than it reads.
+    """
     placement = Placement()
     formats = {node: each.activations for node, each in precisions.items() if each.activations.is_static}
     if not formats and not default.activations.is_static:
@@ -74,7 +83,7 @@ def place(graph: ir.Graph, precisions: Mapping[ir.Node, Precision], scheme: Sche
     if scheme.placement == "kernels":
         _place_for_kernels(placement, graph, formats)
     elif scheme.placement == "everything":
-        _place_everywhere(placement, graph, formats, default.activations, scheme)
+        _place_everywhere(placement, graph, formats, default.activations, scheme, results)
     return placement
 
 
@@ -128,7 +137,12 @@ def _place_for_kernels(placement: Placement, graph: ir.Graph, formats: Mapping[i
 
 
 def _place_everywhere(
-    placement: Placement, graph: ir.Graph, formats: Mapping[ir.Node, Format], default: Format, scheme: Scheme
+    placement: Placement,
+    graph: ir.Graph,
+    formats: Mapping[ir.Node, Format],
+    default: Format,
+    scheme: Scheme,
+    results: Mapping[ir.Value, Format],
 ) -> None:
     """Put a grid on all that a quantised node reads and writes, with one grid across nodes that only move data."""
     sizes = size_arithmetic(graph)
@@ -142,8 +156,9 @@ def _place_everywhere(
     for node, activations in formats.items():
         for value in _activations_of(node):
             first = placement.group(value)[0]
-            if first not in widest or activations.bits > widest[first].bits:
-                widest[first] = activations
+            wanted = results.get(value, activations) if value.producer() is node else activations
+            if wanted.is_quantised and (first not in widest or wanted.bits > widest[first].bits):
+                widest[first] = wanted
         if op(node) not in BILINEAR and not is_table(node):
             constants = [index for index in data_inputs(node) if walk.array_of(node.inputs[index]) is not None]
             converted = data_inputs(node) if scheme.same_width else constants
@@ -160,18 +175,32 @@ def _place_everywhere(
     for node in formats:
         _share_with_relu(placement, node.outputs[0])
     if scheme.same_width:
-        _follow_writers(placement, formats)
+        _follow_writers(placement, formats, results)
+    for value, wanted in results.items():
+        if not wanted.is_quantised:
+            _round_for_each_reader(placement, value, formats)
     for node in movers:
         if node.outputs[0] in placement.results:
             placement.operands |= {(node, index): placement.results[node.outputs[0]] for index in data_inputs(node)}
 
 
-def _follow_writers(placement: Placement, formats: Mapping[ir.Node, Format]) -> None:
+def _round_for_each_reader(placement: Placement, value: ir.Value, formats: Mapping[ir.Node, Format]) -> None:
+    """Leave a result in float, for its float readers. The quantised ones round it for themselves."""
+    placement.results.pop(value, None)
+    for node, index in value.uses():
+        if node in formats and index in data_inputs(node):
+            placement.operands.setdefault((node, index), formats[node])
+
+
+def _follow_writers(
+    placement: Placement, formats: Mapping[ir.Node, Format], results: Mapping[ir.Value, Format]
+) -> None:
     """Give each result the format of its own node, and what is moved from it the widest among its sources.
 
     A reader that has another format then gets a second Q/DQ pair, which converts.
     """
     written = {value: each for node, each in formats.items() for value in node.outputs if value in placement.results}
+    written |= {value: each for value, each in results.items() if each.is_quantised}
     for value, activations in sorted(written.items(), key=lambda item: item[1].bits):
         placement.results |= dict.fromkeys(placement.group(value), activations)
     placement.results |= written

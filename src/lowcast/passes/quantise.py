@@ -62,7 +62,10 @@ def quantised_nodes(model: ir.Model, plan: Plan) -> dict[ir.Node, Precision]:
 
 
 def placement_of(model: ir.Model, plan: Plan) -> Placement:
-    return place(model.graph, quantised_nodes(model, plan), plan.scheme, default_precision(plan))
+    known, nodes = named_precisions(plan), quantised_nodes(model, plan)
+    chosen = {node: plan.results[name_of(node)] for node in nodes if node.name in plan.results}
+    results = {node.outputs[0]: known[choice.precision].activations for node, choice in chosen.items()}
+    return place(model.graph, nodes, plan.scheme, default_precision(plan), results)
 
 
 def quantise(model: ir.Model, plan: Plan) -> None:
@@ -118,7 +121,7 @@ class _Quantiser:
             ease_fusion(self._editor, [node for node in walk.nodes(self._model.graph) if node in self._precisions])
 
     def _choose_grids(self) -> tuple[dict[ir.Value, Grid], dict[tuple[ir.Node, int], Grid]]:
-        placement = place(self._model.graph, self._precisions, self._plan.scheme, default_precision(self._plan))
+        placement = placement_of(self._model, self._plan)
         grids = ActivationGrids(self._model, self._plan, placement)
         results, operands = {}, {}
         for value, activations in placement.results.items():

@@ -178,6 +178,8 @@ class Plan(Document):
     """Whether attributes that have their default values are written out."""
     shapes: Mapping[str, Shape] = field(default_factory=dict)
     constants: Mapping[str, Constant] = field(default_factory=dict)
+    results: Mapping[str, Choice] = field(default_factory=dict)
+    """The quantised nodes whose result takes the activations of another precision than their operands do."""
 
     def __post_init__(self) -> None:
         for name in TABLES:
@@ -219,6 +221,7 @@ TABLES = (
     "masks",
     "rescales",
     "nodes",
+    "results",
     "compute",
     "smoothing",
     "ranges",
@@ -246,7 +249,7 @@ def default_precision(plan: Plan) -> Precision:
 
 def names_in_use(plan: Plan) -> list[str]:
     """The names of the precisions that the plan gives to any node, starting with its own."""
-    names = [plan.precision, *(choice.precision for choice in plan.nodes.values())]
+    names = [plan.precision, *(choice.precision for choice in (*plan.nodes.values(), *plan.results.values()))]
     if plan.rest is not None:
         names += names_in_use(plan.rest)
     return list(dict.fromkeys(names))

@@ -17,7 +17,7 @@ from lowcast.data.readers import read_tensors
 from lowcast.data.writers import write_npz
 from lowcast.formats.arrays import Tensors
 from lowcast.formats.floats import FLOAT32
-from lowcast.formats.precisions import LADDERS, Precision, half_ladders
+from lowcast.formats.precisions import FULL, LADDERS, Precision, half_ladders
 from lowcast.plan import TABLES, Plan, Range, Weights, built_in_precisions, named_precisions, names_in_use, with_formats
 from lowcast.support.documents import bind, with_known_keys
 from lowcast.support.errors import InputError, did_you_mean
@@ -39,6 +39,7 @@ _ONLY_IF_USED = (
     "fusions",
     "shapes",
     "constants",
+    "results",
 )
 _SCHEME_KEYS_OF_V1 = ("placement", "activations", "symmetric", "weight_bits", "integer_bias", "gather_integers")
 _ONLY_FOR_QUANTISED = ("scheme", "smoothing", "ranges", "weights", "rest")
@@ -169,10 +170,14 @@ def _check(plan: Plan) -> None:
     if not 0 <= plan.opset <= newest:
         raise ValueError(f"'opset' must be from 0 to {newest}, the newest that this onnx knows.")
     known = named_precisions(plan)
-    for name, choice in plan.nodes.items():
+    for name, choice in (*plan.nodes.items(), *plan.results.items()):
         if choice.precision not in known:
             remedy = did_you_mean(choice.precision, known) or f" Use one of {', '.join(known)}, or add it to 'formats'."
             raise ValueError(f"node '{name}' has the unknown precision '{choice.precision}'.{remedy}")
+    for name, choice in plan.results.items():
+        activations = known[choice.precision].activations
+        if plan.scheme.has_floats or not (activations.is_static or choice.precision == FULL):
+            raise ValueError(f"the result of '{name}' needs placement 'everything', and fixed scales or {FULL}.")
     top = FLOAT32.largest
     for name, each in plan.ranges.items():
         if not (-top <= each.low <= each.high <= top and -top <= each.least <= each.most <= top):

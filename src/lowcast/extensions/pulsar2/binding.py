@@ -22,6 +22,7 @@ from lowcast.support.errors import InputError, as_known, did_you_mean
 from lowcast.support.files import PathLike
 
 _INDEX = re.compile(r"\[(\d+)\]")
+_URL = re.compile(r"\w\w+://")
 
 Place = Sequence[str | int]
 """The way to a value in a document, by the names of fields and the indices of lists."""
@@ -39,11 +40,15 @@ class Request:
 
     def locate(self, name: str) -> Path:
         """Find a file that the config names: from the working folder, as Pulsar2 does, or else beside the config."""
-        if re.match(r"\w\w+://", name):
+        if _URL.match(name):
             raise InputError(f"lowcast reads only local files, not {name}. Download it, and give its path.")
         if self.folder is not None and not os.path.lexists(name) and os.path.lexists(self.folder / name):
             return self.folder / name
         return Path(name)
+
+    def finds(self, name: str) -> bool:
+        """Whether a file that the config names is on this machine."""
+        return bool(name) and not _URL.match(name) and os.path.lexists(self.locate(name))
 
 
 def read_request(source: PathLike | Mapping[str, Any], overrides: Mapping[str, Any]) -> Request:

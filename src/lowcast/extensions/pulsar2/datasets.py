@@ -1,7 +1,7 @@
 """Read a config's calibration archives as samples for the float model.
 
-Each input has a dataset of its own, and the files of one name in all of them make one row. A sample is one row, or as
-many as a model with a fixed batch takes.
+Each input has a dataset of its own, and one file from each makes a row: those of one name, or else those at one place
+in the order of their names. A sample is one row, or as many as a model with a fixed batch takes.
 """
 
 import re
@@ -23,7 +23,7 @@ from lowcast.data.samples import Labelled, Samples
 from lowcast.data.signature import Input
 from lowcast.extensions.pulsar2.binding import Request, by_tensor
 from lowcast.extensions.pulsar2.processors import Stage, per_channel
-from lowcast.extensions.pulsar2.schema import InputConfig
+from lowcast.extensions.pulsar2.schema import CALIBRATION_SIZE, InputConfig
 from lowcast.formats.arrays import Array
 from lowcast.support.errors import InputError, some_of
 
@@ -33,6 +33,14 @@ _SUFFIXES = {"Image": IMAGE_SUFFIXES, "Numpy": (".npy",), "NumpyObject": (".npy"
 class Calibration(NamedTuple):
     samples: Samples
     notes: list[str]
+
+
+def placeholders(request: Request) -> list[str]:
+    """Return the datasets that a QuantONNX config names but that are not here. Such a model brings its own scales."""
+    if request.config.model_type != "QuantONNX":
+        return []
+    named = dict.fromkeys(entry.calibration_dataset for entry in request.config.quant.input_configs)
+    return [name for name in named if not request.finds(name)]
 
 
 def read_calibration(request: Request, stages: Mapping[str, Stage], model: ir.Model) -> Calibration:
@@ -45,12 +53,10 @@ def read_calibration(request: Request, stages: Mapping[str, Stage], model: ir.Mo
         paths = {entry.calibration_dataset: request.locate(entry.calibration_dataset) for entry in entries.values()}
         folders = {name: stack.enter_context(unpacked(path)) for name, path in paths.items()}
         datasets = [_Dataset(each, stages[name], folders[each.calibration_dataset]) for name, each in entries.items()]
-        rows, unmatched = _matched_rows(datasets)
-        limits = [entry.calibration_size for entry in entries.values() if entry.calibration_size > 0]
-        samples = Samples(_batched(datasets, rows[: min(limits, default=len(rows))]), model)
-    notes = []
-    if unmatched:
-        notes.append(f"{unmatched} calibration file names are not in every input's dataset, and were left out.")
+        rows, notes = _paired(datasets)
+        sizes = [entry.calibration_size or CALIBRATION_SIZE for entry in entries.values()]
+        limit = min((size for size in sizes if size > 0), default=len(rows))
+        samples = Samples(_batched(datasets, rows[:limit]), model)
     return Calibration(samples, notes)
 
 
@@ -114,35 +120,59 @@ class _Dataset:
             return held[port.name]
         if entry.calibration_format != "Image":
             return _read_array(file, port)
-        pixels = read_pixels(file, self.stage.image_size(), self.stage.colours)[None]
+        size = self.stage.image_size()
+        pixels = _stretched(read_pixels(file, self.stage.colours, ignore_alpha=True), size)[None]
         mean = per_channel(entry.calibration_mean, 0, pixels.shape[3], "calibration_mean")
         std = per_channel(entry.calibration_std, 1, pixels.shape[3], "calibration_std")
         return np.asarray(np.moveaxis((pixels - mean) / std, 3, self.stage.channel_axis), port.dtype)
 
 
-class _Matched(NamedTuple):
+def _stretched(pixels: Array, size: tuple[int, int]) -> Array:
+    """Resize an image in HWC by OpenCV's bilinear rule, which the board follows.
+
+    A new pixel mixes only the four nearest. Pillow would average over all that it covers, and so narrow the ranges.
+    """
+    for axis, new in enumerate(size):
+        old = pixels.shape[axis]
+        centres = ((np.arange(new) + 0.5) * old / new - 0.5).clip(0, old - 1)
+        before = centres.astype(int)
+        after = np.minimum(before + 1, old - 1)
+        share = np.expand_dims(centres - before, [other for other in range(3) if other != axis])
+        pixels = pixels.take(before, axis) * (1 - share) + pixels.take(after, axis) * share
+    return np.floor(pixels + 0.5).astype(np.uint8)
+
+
+class _Paired(NamedTuple):
     rows: list[list[Path]]
     """Each has one file from every dataset."""
-    unmatched: int
-    """How many file names some dataset lacks."""
+    notes: list[str]
 
 
-def _matched_rows(datasets: list[_Dataset]) -> _Matched:
-    if len(datasets) == 1:
-        return _Matched([[file] for file in datasets[0].files()], 0)
-    by_stem = []
-    for dataset in datasets:
-        files = dataset.files()
-        by_stem.append({file.stem: file for file in files})
-        if len(by_stem[-1]) < len(files):
-            raise InputError(
-                f"{dataset.entry.calibration_dataset} has two files of one name, so samples are ambiguous."
-            )
+def _paired(datasets: list[_Dataset]) -> _Paired:
+    """Pair the files by name if the datasets have names in common and repeat none, and otherwise by order."""
+    listings = [dataset.files() for dataset in datasets]
+    if all(files == listings[0] for files in listings):
+        return _Paired([[file] * len(listings) for file in listings[0]], [])
+    by_stem = [{file.stem: file for file in files} for files in listings]
     shared = [stem for stem in by_stem[0] if all(stem in each for each in by_stem)]
-    if not shared:
-        raise InputError("The calibration datasets share no file name. Give the files of one sample the same name.")
-    every_stem = {stem for each in by_stem for stem in each}
-    return _Matched([[each[stem] for each in by_stem] for stem in shared], len(every_stem) - len(shared))
+    if not shared or list(map(len, by_stem)) != list(map(len, listings)):
+        return _paired_by_order(datasets, listings)
+    notes = []
+    if unmatched := len(set().union(*by_stem)) - len(shared):
+        notes.append(f"{unmatched} calibration file names are not in every input's dataset, and were left out.")
+    return _Paired([[each[stem] for each in by_stem] for stem in shared], notes)
+
+
+def _paired_by_order(datasets: list[_Dataset], listings: list[list[Path]]) -> _Paired:
+    if len(set(map(len, listings))) > 1:
+        counts = (f"{len(files)} for '{each.stage.port.name}'" for each, files in zip(datasets, listings, strict=True))
+        raise InputError(
+            f"The calibration files do not pair by name, and their counts differ: {', '.join(counts)}. "
+            "Give each input as many files, or give the files of one sample the same name."
+        )
+    rows = [list(row) for row in zip(*listings, strict=True)]
+    first = some_of(dataset.name_of(file) for dataset, file in zip(datasets, rows[0], strict=True))
+    return _Paired(rows, [f"The calibration files were paired by the order of their names, starting with {first}."])
 
 
 def _batched(datasets: list[_Dataset], rows: list[list[Path]]) -> Iterator[Labelled]:

@@ -1,107 +1,141 @@
-"""`layer_configs` as pins. A name beats an op type, which beats a range of tensors; then later beats earlier."""
+"""Turn `layer_configs` into pins, and say what became of each entry.
 
-import re
-from collections.abc import Collection, Iterator, Sequence
+Each layer goes to one of the entries that select it. A name beats an op type, which beats a range, and a range beats
+one that contains it. Among the rest, the last entry wins.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from lowcast.extensions.pulsar2.fused import FusedLayer
 from lowcast.extensions.pulsar2.schema import LayerConfig
+from lowcast.extensions.pulsar2.selectors import Match, Rank, Selector
 from lowcast.formats.precisions import FULL
-from lowcast.graph import walk
-from lowcast.graph.layers import Layer
-from lowcast.graph.ops import op
-from lowcast.graph.schemas import standard_op_types
-from lowcast.graph.walk import name_of
 from lowcast.lowering.pins import Pins
-from lowcast.support.errors import InputError, did_you_mean
+from lowcast.support.errors import some_of
 
 _PRECISIONS = {"U8": "int8", "S8": "int8", "U16": "int16", "S16": "int16", "FP32": FULL}
-_VENDOR_NAME = re.compile(r"op_\d+:")  # as Pulsar2 calls the nodes that its own passes make
+_BITS = {"U8": 8, "S8": 8, "U16": 16, "S16": 16, "FP32": 32}
 
 
-def layer_pins(model: ir.Model, entries: Sequence[LayerConfig], eligible: Collection[str]) -> Pins:
-    """Pin the nodes that the entries select. Only the `eligible` ones have a precision of their own."""
-    flow = walk.Flow(model.graph)
-    own_names = {node.name for node in flow.nodes}
-    chosen: dict[ir.Node, LayerConfig] = {}
+@dataclass(frozen=True)
+class Selection:
+    """What one entry of `layer_configs` selected."""
+
+    selector: str
+    """Its names, op types or range."""
+    data_type: str
+    nodes: tuple[str, ...]
+    """The nodes that it gives that type, including all that spell out a fused layer."""
+    overruled: tuple[str, ...]
+    """The nodes that it selects too, but loses to another entry."""
+
+
+@dataclass(frozen=True)
+class LayerTypes:
+    pins: Pins
+    selections: tuple[Selection, ...]
+    """One for each entry, in the config's order."""
+
+
+def layer_types(model: ir.Model, layers: Sequence[FusedLayer], entries: Sequence[LayerConfig]) -> LayerTypes:
+    """Pin the nodes of the layers that the entries select. The pins' notes name all that has no effect."""
+    selector = Selector(model, layers)
+    matches = [selector.match(entry, _where(index)) for index, entry in enumerate(entries)]
+    winners = {layer: _winner(layer, matches) for layer in layers}
+    precisions: dict[str, str] = {}
+    results: dict[str, str] = {}
+    selections = []
     notes = []
-    # The weakest go first, so that the others overwrite them.
-    for index, entry in sorted(enumerate(entries), key=lambda numbered: _strength(numbered[1])):
-        where = f"quant.layer_configs[{index}]"
-        nodes = [node for node in _selected(flow, entry, where) if node.name in eligible]
-        chosen |= dict.fromkeys(nodes, entry)
-        for name in _layer_names(entry):
-            if name not in own_names:
-                notes.append(f"'{name}' exists only in Pulsar2's own graph. Name the ONNX node instead.")
-        if not nodes:
-            notes.append(f"{where} has no effect: it selects only nodes that move data, are folded or are quantised.")
-    if any(entry.data_type.startswith("S") for entry in chosen.values()):
-        notes.append("Activations are unsigned with a zero point, so S8 and S16 are written as U8 and U16.")
-    with_float_weights = {node for node, entry in chosen.items() if entry.weight_data_type == "FP32"}
-    floats = {node for node in with_float_weights if op(node) == "Conv"}
-    if with_float_weights - floats:
-        notes.append("As in Pulsar2, weight_data_type has no effect but on Conv.")
-    if floats:
-        notes.append("A Conv with FP32 weights computes wholly in float32.")
-    precisions = {name_of(node): _PRECISIONS[entry.data_type] for node, entry in chosen.items()}
-    return Pins(precisions | dict.fromkeys(map(name_of, floats), FULL), notes=tuple(notes))
+    for index, (entry, match) in enumerate(zip(entries, matches, strict=True)):
+        won = [layer for layer in layers if winners[layer] == index]
+        lost = {layer: winners[layer] for layer in layers if layer in match.layers and winners[layer] != index}
+        typed = [layer for layer in won if not (layer.came_quantised and _has_other_width(layer, entry))]
+        for layer in typed:
+            precisions |= dict.fromkeys(layer.nodes, _precision(layer, entry))
+            if _has_own_result(layer, entry):
+                results |= dict.fromkeys(layer.nodes, _PRECISIONS[entry.output_data_type])
+        selections.append(Selection(match.selector, entry.data_type, _nodes_of(typed), _nodes_of(list(lost))))
+
+        remarks = [*match.misses, *_on_own_scales(won, entry)]
+        if typed:
+            notes += [f"{_where(index)}: {remark}." for remark in (*remarks, *_on_types(typed, entry))]
+        else:
+            notes.append(f"{_where(index)} has no effect: {'; '.join([*remarks, *_on_losses(lost)])}.")
+    return LayerTypes(Pins(precisions, notes=tuple(notes), results=results), tuple(selections))
 
 
-def _layer_names(entry: LayerConfig) -> list[str]:
-    return [name for name in (entry.layer_name, *entry.layer_names) if name]
+def _where(index: int | None) -> str:
+    return f"quant.layer_configs[{index}]"
 
 
-def _op_types(entry: LayerConfig) -> list[str]:
-    return [op_type for op_type in (entry.op_type, *entry.op_types) if op_type]
+def _winner(layer: FusedLayer, matches: Sequence[Match]) -> int | None:
+    """Return the index of the entry that sets the layer's type, if any selects it."""
+    rivals = {index: match for index, match in enumerate(matches) if layer in match.layers}
+    if not rivals:
+        return None
+    rank = max(match.rank for match in rivals.values())
+    reach = {index: match.layers for index, match in rivals.items() if match.rank == rank}
+    if rank != Rank.RANGE:
+        return max(reach)
+    return max(index for index, own in reach.items() if not any(other < own for other in reach.values()))
 
 
-def _strength(entry: LayerConfig) -> int:
-    if _layer_names(entry):
-        return 2
-    return 1 if _op_types(entry) else 0
+def _nodes_of(layers: Sequence[FusedLayer]) -> tuple[str, ...]:
+    return tuple(name for layer in layers for name in layer.nodes)
 
 
-def _selected(flow: walk.Flow, entry: LayerConfig, where: str) -> list[ir.Node]:
-    names, op_types = _layer_names(entry), _op_types(entry)
-    ends = entry.start_tensor_names, entry.end_tensor_names
-    selectors = [each for each in (names, op_types, any(ends)) if each]
-    if len(selectors) != 1 or any(ends) != all(ends):
-        raise InputError(f"{where} needs one of: layer names, op types, or both start and end tensor names.")
-    if op_types:
-        return [node for op_type in op_types for node in _of_type(flow, op_type, where)]
-    if not names:
-        return _between(flow, entry, where)
-    nodes = {name_of(node): node for node in flow.nodes}
-    for name in names:
-        if name not in nodes and not _VENDOR_NAME.match(name):
-            raise InputError(f"{where} names '{name}', but the model has no such node.{did_you_mean(name, nodes)}")
-    return [nodes[name] for name in names if name in nodes]
+def _precision(layer: FusedLayer, entry: LayerConfig) -> str:
+    if layer.has_type("Conv") and entry.weight_data_type == "FP32":
+        return FULL
+    return _PRECISIONS[entry.data_type]
 
 
-def _of_type(flow: walk.Flow, op_type: str, where: str) -> Iterator[ir.Node]:
-    """Pulsar2 matches after fusing, so it has types that ONNX lacks."""
-    known = {*standard_op_types(), *(node.op_type for node in flow.nodes), "FullyConnected", "Silu"}
-    if (spelt := {each.lower(): each for each in known}.get(op_type.lower())) is None:
-        raise InputError(f"{where}: there is no op type '{op_type}'.{did_you_mean(op_type, known)}")
-    for node in flow.nodes:
-        if node.op_type == spelt or (spelt == "FullyConnected" and op(node) in ("Gemm", "MatMul") and Layer.of(node)):
-            yield node
-        elif spelt == "Silu" and op(node) == "Sigmoid":
-            product = walk.sole_reader(node.outputs[0])
-            if product is not None and op(product) == "Mul" and node.inputs[0] in product.inputs:
-                yield from (node, product)
+def _asks_for_another_result(entry: LayerConfig) -> bool:
+    return bool(entry.output_data_type) and _BITS[entry.output_data_type] != _BITS[entry.data_type]
 
 
-def _between(flow: walk.Flow, entry: LayerConfig, where: str) -> list[ir.Node]:
-    values = {name_of(value): value for value in walk.values(flow.graph)}
-    for name in (*entry.start_tensor_names, *entry.end_tensor_names):
-        if name not in values and name != "DEFAULT":
-            raise InputError(f"{where} names '{name}', but the model has no such tensor.{did_you_mean(name, values)}")
-    ends = [values[name] for name in entry.end_tensor_names if name in values]
-    before = flow.upstream(
-        [*ends, *flow.graph.outputs] if "DEFAULT" in entry.end_tensor_names else ends, lambda _: True
-    )
-    if "DEFAULT" in entry.start_tensor_names:
-        return before
-    after = set(flow.downstream([values[name] for name in entry.start_tensor_names], lambda _: True))
-    return [node for node in before if node in after]
+def _has_own_result(layer: FusedLayer, entry: LayerConfig) -> bool:
+    return layer.has_type("Conv") and _asks_for_another_result(entry) and _precision(layer, entry) != FULL
+
+
+def _has_other_width(layer: FusedLayer, entry: LayerConfig) -> bool:
+    return layer.stored_bits not in (None, _BITS[entry.data_type])
+
+
+def _on_own_scales(layers: Sequence[FusedLayer], entry: LayerConfig) -> Iterator[str]:
+    if settled := [f"'{layer.nodes[0]}'" for layer in layers if _has_other_width(layer, entry)]:
+        yield f"the model's own Q/DQ nodes give {some_of(settled)} another type than {entry.data_type}, and are kept"
+
+
+def _on_losses(lost: Mapping[FusedLayer, int | None]) -> Iterator[str]:
+    if lost:
+        yield f"what it selects goes to {' and '.join(map(_where, dict.fromkeys(lost.values())))}"
+
+
+def _on_types(layers: Sequence[FusedLayer], entry: LayerConfig) -> Iterator[str]:
+    """Yield a clause for each of the entry's three types that these layers do not get just as it is written."""
+    convolutions = [layer for layer in layers if layer.has_type("Conv")]
+    only_convolutions = len(convolutions) == len(layers)
+    has_new_scales = any(layer.stored_bits is None for layer in layers)
+    for signed in dict.fromkeys((entry.data_type, entry.output_data_type)):
+        if signed.startswith("S") and has_new_scales:
+            yield f"activations are unsigned with a zero point, so {signed} is written as U{_BITS[signed]}"
+
+    if entry.weight_data_type not in ("S8", "FP32"):
+        yield f"weight_data_type {entry.weight_data_type} has no effect, since Pulsar2's weights are S8 or FP32"
+    elif entry.weight_data_type == "FP32" and entry.data_type != "FP32":
+        if convolutions:
+            yield "a Conv with FP32 weights computes wholly in float32"
+        if not only_convolutions:
+            yield "as in Pulsar2, weight_data_type has no effect but on Conv"
+    elif entry.data_type == "FP32" and convolutions:
+        yield "a Conv computes in float32 here, though Pulsar2's manual allows FP32 only as its output_data_type"
+
+    if _asks_for_another_result(entry):
+        if not only_convolutions:
+            yield "as in Pulsar2, output_data_type has no effect but on Conv"
+        if convolutions and not _has_own_result(convolutions[0], entry):
+            yield "output_data_type has no effect on a Conv that computes in float32"

@@ -4,6 +4,7 @@ After a change, the model is run once on made-up inputs, so that a config which 
 """
 
 import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -19,7 +20,7 @@ from lowcast.extensions.batching.job import rebatched
 from lowcast.extensions.batching.ports import leading_axes
 from lowcast.extensions.pulsar2.binding import Request, by_tensor
 from lowcast.extensions.pulsar2.processors import NotedModel
-from lowcast.extensions.pulsar2.schema import Config, ConstProcessor, OpProcessor
+from lowcast.extensions.pulsar2.schema import Config, ConstProcessor, OpProcessor, Shape
 from lowcast.formats.arrays import Array
 from lowcast.graph import edit, walk
 from lowcast.graph.infer import infer_types
@@ -33,14 +34,17 @@ Shapes = dict[str, tuple[int | str, ...]]
 _MADE_UP_EXTENT = 32
 
 
-def patched(source: ir.Model, request: Request, emulator: Emulator) -> ir.Model:
+def patched(source: ir.Model, request: Request, emulator: Emulator) -> NotedModel:
     """Return a copy of the model with the config's op_processors, const_processors and input_shapes applied."""
     config = request.config
     model = source.clone()
     for op_entry in config.op_processors:
         _set_attributes(model, op_entry)
+    notes = []
     for constant_entry in config.const_processors:
         _set_constant(model, constant_entry, request)
+        if constant_entry.data and constant_entry.data_path:
+            notes.append(f"const_processors gives data for '{constant_entry.name}', so its data_path is not read.")
     shapes = _parse_shapes(config.input_shapes, model)
     if (batch := _other_batch(model, shapes)) is not None:
         model = with_batch(model, batch, emulator)
@@ -50,20 +54,18 @@ def patched(source: ir.Model, request: Request, emulator: Emulator) -> ir.Model:
             raise InputError(
                 f"The model no longer runs after input_shapes, const_processors and op_processors. {error}"
             )
-    return model
+    return NotedModel(model, notes)
 
 
 def opened(model: ir.Model, config: Config, emulator: Emulator) -> NotedModel:
-    """Open the axes in which the config's sizes differ, since one file serves all of them. This may change `model`."""
+    """Open the axes in which the config's sizes differ, since one file serves all of them."""
     compiler = config.compiler
     if compiler.static_batch_sizes and compiler.max_dynamic_batch_size:
         raise InputError("static_batch_sizes and max_dynamic_batch_size exclude each other. Keep one.")
-    notes = []
     names = [port.name for port in inputs_of(model)]
-    for name, entry in by_tensor(config.input_processors, names, "input_processors", "input").items():
-        for extra in entry.src_extra_shapes:
-            _admit_shape(model, name, extra.shape, emulator)
-            notes.append(f"For src_extra_shapes, '{name}' has open axes. The model runs at {list(extra.shape)}.")
+    entries = by_tensor(config.input_processors, names, "input_processors", "input")
+    extras = {name: entry.src_extra_shapes for name, entry in entries.items() if entry.src_extra_shapes}
+    model, notes = _with_extra_shapes(model, extras, emulator)
     if max((*compiler.static_batch_sizes, compiler.max_dynamic_batch_size)) > 1:
         notes.append("For the batch sizes asked, the batch axis is open.")
         model = with_batch(model, None, emulator)
@@ -78,16 +80,30 @@ def with_batch(model: ir.Model, size: int | None, emulator: Emulator) -> ir.Mode
         raise InputError(f"The config changes the batch size, but {stuck} Export the model at that size.") from stuck
 
 
-def _admit_shape(model: ir.Model, name: str, shape: tuple[int, ...], emulator: Emulator) -> None:
-    """Open each axis of an input in which this shape differs from its own, once the model is seen to run at it."""
-    port = next(each for each in inputs_of(model) if each.name == name)
-    present = port.shape or ()
-    if len(shape) != len(present) or min(shape, default=0) < 1:
-        raise InputError(f"src_extra_shapes gives '{name}' the shape {list(shape)}, but it is {port}.")
-    if (error := _failure(model, {name: shape}, emulator)) is not None:
-        raise InputError(f"The model does not run at the size in src_extra_shapes. {error}")
-    sizes = tuple(size if size == shape[axis] else f"{name}_{axis}" for axis, size in enumerate(present))
-    _set_shapes(model, {name: sizes})
+def _with_extra_shapes(model: ir.Model, extras: Mapping[str, Sequence[Shape]], emulator: Emulator) -> NotedModel:
+    """Open each axis in which an extra shape differs from its input's own, once the model is seen to run at it.
+
+    The shapes at one index form a group, and are fed together. An input that has none there keeps its own shape.
+    """
+    if not extras:
+        return NotedModel(model, [])
+    ports = {port.name: port for port in inputs_of(model)}
+    open_shapes: Shapes = {name: ports[name].shape or () for name in extras}
+    notes = []
+    for index in range(max(map(len, extras.values()))):
+        group: Shapes = {name: shapes[index].shape for name, shapes in extras.items() if index < len(shapes)}
+        for name, shape in group.items():
+            if len(shape) != len(open_shapes[name]) or min(map(int, shape), default=0) < 1:
+                raise InputError(f"src_extra_shapes gives '{name}' the shape {list(shape)}, but it is {ports[name]}.")
+            sizes = enumerate(open_shapes[name])
+            open_shapes[name] = tuple(size if size == shape[axis] else f"{name}_{axis}" for axis, size in sizes)
+        spelled = " and ".join(f"'{name}' at {list(shape)}" for name, shape in group.items())
+        if (error := _failure(model, group, emulator)) is not None:
+            raise InputError(f"The model does not run at the size in src_extra_shapes, with {spelled}. {error}")
+        notes.append(f"For src_extra_shapes, axes are left open. The model runs with {spelled}.")
+    model = model.clone()
+    _set_shapes(model, open_shapes)
+    return NotedModel(model, notes)
 
 
 def _set_attributes(model: ir.Model, entry: OpProcessor) -> None:

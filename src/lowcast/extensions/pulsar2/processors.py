@@ -24,7 +24,11 @@ from lowcast.graph.qdq import grid_of, is_dequantiser
 from lowcast.graph.walk import name_of
 from lowcast.support.errors import InputError
 
-_TYPES = {"U8": "u1", "S8": "i1", "U16": "u2", "S16": "i2", "U32": "u4", "S32": "i4", "FP16": "f2", "FP32": "f4"}
+_TYPES = {
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"S{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"FP{bits}": f"float{bits}" for bits in (16, 32)},
+}
 
 
 class NotedModel(NamedTuple):
@@ -149,6 +153,10 @@ class Stage:
         if self._source_type != self.port.dtype or self._order or self._margins.any():
             shape = spell_shape(tuple(self._source_shape(list(self._shape))))
             yield f"The result takes '{name}' as {self._source_type.name}{shape}."
+        if not entry.src_dtype and self.port.dtype != np.float32:
+            yield f"'{name}' has no src_dtype, so it stays {self.port.dtype.name}. The manual's default is FP32."
+        if entry.src_layout != entry.tensor_layout and len(self._shape) != 4:
+            yield f"src_layout has no effect on '{name}': layouts order four axes, and it is {self.port}."
         if normalises:
             whence = "" if entry.mean or entry.std else ", from the calibration's; a mean of 0 and a std of 1 undo that"
             yield f"The mean and std of '{name}' are built into the model{whence}."

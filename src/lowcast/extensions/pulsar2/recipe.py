@@ -4,15 +4,10 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from lowcast.extensions.pulsar2.layers import layer_pins
-from lowcast.extensions.pulsar2.schema import Config
-from lowcast.formats.precisions import LADDERS
-from lowcast.graph.walk import name_of
-from lowcast.lowering.pins import Pins
+from lowcast.extensions.pulsar2.fused import fused_layers
+from lowcast.extensions.pulsar2.layers import LayerTypes, layer_types
+from lowcast.extensions.pulsar2.schema import CHIPS, NPU_MODES, Config
 from lowcast.lowering.request import Recipe
-from lowcast.passes.batchnorm import can_fold
-from lowcast.passes.placement import came_quantised, quantisable_nodes
-from lowcast.passes.tidy import tidy
 from lowcast.runtime.emulator import Emulator
 from lowcast.targets import Target, load_target
 from lowcast.targets.resolver import ComputeTypeResolver
@@ -30,13 +25,26 @@ def emulator_of(config: Config) -> Emulator:
     return Emulator(target, ComputeTypeResolver(target))
 
 
-def recipe_of(config: Config) -> tuple[Recipe, list[str]]:
+def hardware_notes(config: Config) -> list[str]:
+    """Return a note on a chip or an NPU mode that the manual does not list. An enum may be given by its number."""
+    notes = []
+    for field, known in (("target_hardware", CHIPS), ("npu_mode", NPU_MODES)):
+        word = getattr(config, field)
+        if word and not word.isdecimal() and word.upper() not in known:
+            notes.append(
+                f"{field} '{word}' is not in Pulsar2's manual. That changes nothing here, since every chip and mode "
+                "is quantised for alike."
+            )
+    return notes
+
+
+def recipe_of(config: Config, *, has_data: bool) -> tuple[Recipe, list[str]]:
     """Return the nearest of our methods to those that the config switches on, and notes that say which."""
     quant = config.quant
     notes = []
     rounds = quant.enable_adaround or quant.enable_brecq
     refines = quant.enable_lsq or quant.enable_easy_quant
-    if not quant.input_configs and (rounds or refines or quant.enable_smooth_quant):
+    if not has_data and (rounds or refines or quant.enable_smooth_quant):
         notes.append("Without calibration data, the switches for smoothing and rounding have no effect.")
         rounds = refines = False
     if rounds:
@@ -54,15 +62,6 @@ def recipe_of(config: Config) -> tuple[Recipe, list[str]]:
     return Recipe(method, frozenset(skipped), folds_batch_norms=not config.onnx_opt.disable_onnx_optimization), notes
 
 
-def pins_of(model: ir.Model, config: Config, target: Target) -> Pins:
-    if config.quant.layer_configs and not config.quant.input_configs:
-        return Pins(notes=("Without calibration data no layer can take another type, so layer_configs has no effect.",))
-    model = model.clone()
-    tidy(model)
-    nodes = [
-        node
-        for node in quantisable_nodes(model.graph, LADDERS[LADDER].start, target.quantisation)
-        if not came_quantised(node)
-    ]
-    eligible = {name_of(node) for node in nodes if config.onnx_opt.disable_onnx_optimization or not can_fold(node)}
-    return layer_pins(model, config.quant.layer_configs, eligible)
+def layer_types_of(model: ir.Model, config: Config, target: Target) -> LayerTypes:
+    layers = fused_layers(model, target, folds_batch_norms=not config.onnx_opt.disable_onnx_optimization)
+    return layer_types(model, layers, config.quant.layer_configs)

@@ -11,6 +11,12 @@ from lowcast.extensions.pulsar2.protobuf import Enum, Integer, Message, Number, 
 EVERY_TENSOR = "DEFAULT"
 """The tensor_name of an entry for all the tensors that no other entry names."""
 
+CHIPS = ("AX650", "AX620E", "M76H", "AX615", "AX637", "AX8860", "M57")
+NPU_MODES = ("NPU1", "NPU2", "NPU3", "NPU4")
+"""Those that the manual lists. The toolchain knows more, so any other is accepted with a note."""
+
+CALIBRATION_SIZE = 32
+
 _COMPILER = "it steers the vendor's compiler"
 _PRIVATE = "it steers a pass that only the vendor's quantiser has"
 _TRAINING = "lowcast rounds weights in one pass on the CPU, without training"
@@ -26,7 +32,9 @@ class Idle:
 
 _TYPES = Enum(("", "U8", "S8", "U16", "S16", "U32", "S32", "U64", "S64", "FP16", "FP32"))
 _COLOURS = Enum(("AutoColorSpace", "GRAY", "BGR", "RGB", "RGBA", "", "YUV420SP", "YVU420SP", "YUYV422", "UYVY422"))
-LayerType = Annotated[Literal["U8", "S8", "U16", "S16", "FP32"], _TYPES]
+_LayerType = Literal["U8", "S8", "U16", "S16", "FP32"]
+_TensorType = Literal[_LayerType, "U32", "S32", "U64", "S64", "FP16"]
+_AnyType = Literal[_TensorType, "BF16", "NVFP4"]
 Layout = Annotated[Literal["NCHW", "NHWC"], Enum(("", "NHWC", "NCHW"))]
 Colours = Literal["AutoColorSpace", "BGR", "RGB", "GRAY"]
 Planes = Literal["YUV420SP", "YVU420SP", "YUYV422", "UYVY422"]
@@ -46,7 +54,8 @@ class InputConfig(Message):
     tensor_name: Text
     calibration_dataset: Text
     calibration_format: Annotated[Literal["Image", "Numpy", "Binary", "NumpyObject"], Enum()] = "Image"
-    calibration_size: Integer = 32
+    calibration_size: Integer = CALIBRATION_SIZE
+    """A negative size means every file. Protobuf cannot tell 0 from a field that is left out."""
     calibration_mean: Repeated[Number] = ()
     calibration_std: Repeated[Number] = ()
 
@@ -59,9 +68,10 @@ class LayerConfig(Message):
     op_types: Repeated[Text] = ()
     start_tensor_names: Repeated[Text] = ()
     end_tensor_names: Repeated[Text] = ()
-    data_type: LayerType = "U8"
-    weight_data_type: Annotated[Literal["S8", "FP32"], _TYPES] = "S8"
-    output_data_type: Annotated[LayerType, Idle("a result takes the wider type of its writer and its readers")] = "U8"
+    data_type: Annotated[_LayerType, _TYPES] = "U8"
+    weight_data_type: Annotated[_AnyType, _TYPES] = "S8"
+    output_data_type: Annotated[Literal["", _LayerType], _TYPES] = ""
+    """By default the same as data_type."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +98,7 @@ class Quant(Message):
     device: Annotated[Text, Idle(_TRAINING)] = "cpu"
     check: Annotated[Integer, Idle("types are always checked")] = 0
     highest_mix_precision: Annotated[bool, Idle(_PRIVATE)] = False
-    ln_scale_data_type: Annotated[Literal["FP32", "S32", "U32"], _TYPES, Idle(_PRIVATE)] = "FP32"
+    ln_scale_data_type: Annotated[_AnyType, _TYPES, Idle(_PRIVATE)] = "FP32"
     refine_weight_threshold: Annotated[Number, Idle(_PRIVATE)] = 1e-6
     transformer_opt_level: Annotated[Integer, Idle(_PRIVATE)] = 0
     disable_auto_refine_scale: Annotated[bool, Idle(_PRIVATE)] = False
@@ -107,7 +117,7 @@ class InputProcessor(Message):
     tensor_layout: Layout = "NCHW"
     src_format: Annotated[Literal[Colours, Planes, "RAW"], _COLOURS] = "AutoColorSpace"
     src_layout: Layout = "NCHW"
-    src_dtype: Annotated[Literal["", "U8", "S8", "U16", "S16", "U32", "S32", "FP16", "FP32"], _TYPES] = ""
+    src_dtype: Annotated[Literal["", _TensorType], _TYPES] = ""
     """By default the model's own."""
     src_extra_shapes: Repeated[Shape] = ()
     csc_mode: Annotated[Literal["NoCSC", "Matrix", "FullRange", "LimitedRange"], Enum()] = "NoCSC"
@@ -178,8 +188,8 @@ class Config(Message):
     model_type: Annotated[
         Literal["ONNX", "QuantAxModel", "QuantONNX"], Enum(("ONNX", "QuantAxModel", "", "QuantONNX"))
     ] = "ONNX"
-    target_hardware: Annotated[Literal["AX650", "AX620E", "M76H", "AX615", "AX637", "AX8860", "M57"], Enum()] = "AX650"
-    npu_mode: Annotated[Literal["NPU1", "NPU2", "NPU3", "NPU4"], Enum(), Idle(_COMPILER)] = "NPU1"
+    target_hardware: Text = "AX650"
+    npu_mode: Annotated[Text, Idle(_COMPILER)] = "NPU1"
     input_shapes: Text = ""
     onnx_opt: OnnxOpt = field(default_factory=OnnxOpt)
     quant: Quant = field(default_factory=Quant)

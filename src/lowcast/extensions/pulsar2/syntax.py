@@ -1,4 +1,4 @@
-"""Parse a config file, in relaxed JSON, YAML or TOML, into plain dicts and lists."""
+"""Parse a config file, in relaxed JSON, YAML, TOML or prototxt, into plain dicts and lists."""
 
 import json
 import re
@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from lowcast.extensions.pulsar2.prototxt import parse_prototxt
 from lowcast.support.errors import InputError, one_line
 from lowcast.support.files import read_text
 
@@ -14,16 +15,19 @@ from lowcast.support.files import read_text
 _STRING = r'("(?:[^"\\\n]|\\.)*")'
 _COMMENT = re.compile(rf"{_STRING}|//[^\n]*|#[^\n]*|/\*[\s\S]*?(?:\*/|\Z)|[\xa0\u3000]")  # and spaces from web pages
 _LAST_COMMA = re.compile(rf"{_STRING}|,(?=\s*[\]}}])")
+_SYNTAXES = {".yaml": "YAML", ".yml": "YAML", ".toml": "TOML", ".prototxt": "prototxt", ".pbtxt": "prototxt"}
 
 
 def read_document(path: Path) -> Any:
     """Parse the file in the syntax that its suffix names, or else as JSON."""
     text = read_text(path, "config")
-    suffix = path.suffix.lower()
-    if suffix in (".prototxt", ".pbtxt"):
-        raise InputError(f"{path} is in protobuf's text format. Give the same fields as JSON, YAML or TOML.")
-    syntax = {".yaml": "YAML", ".yml": "YAML", ".toml": "TOML"}.get(suffix, "JSON")
-    parsers: dict[str, Callable[[str], Any]] = {"JSON": relaxed_json, "TOML": tomllib.loads, "YAML": _yaml}
+    syntax = _SYNTAXES.get(path.suffix.lower(), "JSON")
+    parsers: dict[str, Callable[[str], Any]] = {
+        "JSON": relaxed_json,
+        "TOML": tomllib.loads,
+        "YAML": _yaml,
+        "prototxt": parse_prototxt,
+    }
     try:
         return parsers[syntax](text)
     except ValueError as error:

@@ -2,17 +2,20 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 
 from lowcast.api.build import BuildResult
 from lowcast.extensions.pulsar2.analysis import COLUMNS, table_cells
-from lowcast.report.page import Block, Page, Table, count, db, fixed
+from lowcast.report.page import Block, Page, Table, Views, count, db, fixed
 from lowcast.report.pages.lower import lowering
+from lowcast.support.errors import some_of
 
 
 def build_page(result: BuildResult) -> Page:
     worst_first = sorted(result.layers, key=lambda layer: -1 if math.isnan(layer.cosine) else layer.cosine)
     blocks: list[Block] = [
         lowering(result.lowered),
+        _selections(result),
         Table(f"Precision analysis, {result.analysis}, worst first", COLUMNS, table_cells(worst_first)),
         *(f"{check.name} {'passes' if check.passed else 'fails'}. {check.detail}" for check in result.checks),
         _idle_fields_table(result),
@@ -33,6 +36,19 @@ def _headline(result: BuildResult) -> str:
     if failed := [check.name for check in result.checks if not check.passed]:
         headline += f" It fails {' and '.join(failed)}."
     return headline
+
+
+def _selections(result: BuildResult) -> Views:
+    """A terminal names the first few nodes of each entry, and HTML all of them."""
+
+    def table(spell: Callable[[Sequence[str]], str]) -> Table:
+        rows = [
+            (str(index), each.selector, each.data_type, spell(each.nodes) or "none", str(len(each.overruled) or ""))
+            for index, each in enumerate(result.layer_configs)
+        ]
+        return Table("layer_configs", ("Entry", "Selects", "Type", "Nodes", "Overruled"), rows, brief=20)
+
+    return Views([table(some_of)], lambda: [table(", ".join)])
 
 
 def _idle_fields_table(result: BuildResult) -> Table:
