@@ -183,6 +183,7 @@ def test_a_tolerance_widens_what_the_config_leaves_free(pixels):
     assert not lowcast.build(config()).lowered.plan.nodes
     result = lowcast.build(config(), min_sqnr=42)
     assert result.verdict == "pass" and result.sqnr_db >= 42 and result.lowered.plan.nodes
+    assert any("feedback" in each.reason for each in result.lowered.plan.weights.values())
 
 
 def test_switches_reach_the_quantiser(pixels):

@@ -38,14 +38,14 @@ def types(*entries):
     return layer_types_of(load(block()).model, config, load_target("npu"))
 
 
-def build(model, shape, *entries, **top):
+def build(model, shape, *entries, **switches):
     onnx.save(model, "m.onnx")
     Path("set").mkdir(exist_ok=True)
     for index in range(8):
         np.save(f"set/{index}", normal(*shape))
     data = {"tensor_name": "DEFAULT", "calibration_dataset": "set", "calibration_format": "Numpy"}
-    quant = {"input_configs": [data], "layer_configs": list(entries)}
-    return lowcast.build({"input": "m.onnx", "output_dir": "out", "quant": quant, **top})
+    quant = {"input_configs": [data], "layer_configs": list(entries), **switches}
+    return lowcast.build({"input": "m.onnx", "output_dir": "out", "quant": quant})
 
 
 def stored_as(model, name, index=0):
@@ -151,6 +151,18 @@ def test_the_written_model_has_the_types_and_the_report_lists_the_nodes(cli):
     Path("c.json").write_text(json.dumps({"quant": {"input_configs": data, "layer_configs": entry}}))
     _, printed = cli("build", "--config", "c.json", "--input", "m.onnx", "--output_dir", "out", "--report", "r.html")
     assert "m_ReduceMean" in printed and "sd_Sqrt" in Path("r.html").read_text()
+
+
+@pytest.mark.parametrize(("reader", "product"), [("U8", "uint8"), ("U16", "uint16")])
+def test_a_fully_connected_layer_rounds_no_coarser_than_its_reader_takes(reader, product):
+    model = build(block(), (1, 6, 8), {"op_type": "Swish", "data_type": reader}).model
+    assert [stored_as(model, name) for name in ("f_MatMul", "fb_Add")] == ["uint8", product]
+
+
+def test_smoothing_that_finds_nothing_to_fold_into_says_so():
+    model = graph("(float[1,8] x) => (float[1,8] y) { y = MatMul(x, w) }", w=normal(8, 8))
+    assert not any("smooth" in note for note in build(model, (1, 8)).notes)
+    assert any("changed nothing" in note for note in build(model, (1, 8), enable_smooth_quant=True).notes)
 
 
 def test_a_type_that_no_entry_asked_for_is_reported():

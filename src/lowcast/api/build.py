@@ -54,6 +54,10 @@ _ADVISED = Tolerance(min_cosine=0.98)  # by Pulsar2's manual
 _PROCESSOR_LOSS_DB = 6
 _ANALYSED = 2  # samples
 _MADE_UP_EXTENT = 32
+_NOTHING_SMOOTHED = (
+    "enable_smooth_quant changed nothing: lowcast smooths an input only where that lessens its noise, and where the "
+    "factors fold into the layer before it."
+)
 _NOT_AXMODEL = (
     "This is a QDQ ONNX model. lowcast does not produce AXERA's closed .axmodel, and has not run on its chips."
 )
@@ -105,7 +109,7 @@ def build(
     emulator = emulator_of(request.config)
     prepared = _apply_config(source, request, emulator)
     types = layer_types_of(prepared.model, request.config, emulator.target)
-    recipe, recipe_notes = recipe_of(request.config, has_data=prepared.evaluator is not None)
+    recipe, recipe_notes = recipe_of(request.config, has_data=prepared.evaluator is not None, has_tolerance=bool(asked))
     lowering = LoweringRequest(LADDER, emulator, asked or _ADVISED, types.pins, recipe, widen=bool(asked))
 
     draft = lower_model(prepared.model, lowering, prepared.evaluator)
@@ -119,6 +123,8 @@ def build(
     analysed = _analyse(prepared, draft, request, emulator)
     measurements = lowering.tolerance.measure(score)
     notes = [*prepared.notes, *types.pins.notes, *_unasked_types(draft, lowering), *recipe_notes]
+    if request.config.quant.enable_smooth_quant and prepared.evaluator and not draft.plan.smoothing:
+        notes.append(_NOTHING_SMOOTHED)
     notes += [*output_notes, *analysed.notes, *hardware_notes(request.config)]
     notes += reasons_unverified(measurements) + _advice(score, draft, lowering)
     lowered = check_and_describe(draft, replace(source, model=prepared.model), lowering, prepared.evaluator)

@@ -43,6 +43,8 @@ class FusedLayer:
     """The width of its input, if the model's own Q/DQ nodes settle that."""
     came_quantised: bool = False
     """Whether it is a matrix op with the model's own scales on both operands."""
+    readers: frozenset[str] = frozenset()
+    """The nodes that read its result, directly or through nodes that only move it."""
 
     def has_type(self, op_type: str) -> bool:
         return op_type in (self.op_type, OTHER_NAMES.get(self.op_type))
@@ -53,7 +55,8 @@ def fused_layers(source: ir.Model, target: Target, *, folds_batch_norms: bool) -
     model = widened(source)
     tidy(model)
     fold_views(model, set(foldable_views(model, casts=True)))
-    nodes = walk.nodes(model.graph)
+    flow = walk.Flow(model.graph)
+    nodes = flow.nodes
     able = set(quantisable_nodes(model.graph, INT8.start, target.quantisation))
     folds = {name_of(node) for node in nodes if folds_batch_norms and can_fold(node)}
     folds -= splitting_folds(model.graph)
@@ -67,7 +70,8 @@ def fused_layers(source: ir.Model, target: Target, *, folds_batch_norms: bool) -
             return FusedLayer(op_type, names, _MOVES if passes_values(first) else _NO_FLOATS)
         own = [grids[value] for value in data_values(first) if value in grids]
         bits = 8 * own[0].dtype.itemsize if own else None
-        return FusedLayer(op_type, names, stored_bits=bits, came_quantised=came_quantised(first))
+        readers = frozenset(map(name_of, flow.downstream(parts[-1].outputs, passes_values)))
+        return FusedLayer(op_type, names, stored_bits=bits, came_quantised=came_quantised(first), readers=readers)
 
     by_node: dict[str, FusedLayer] = {}
     for pattern in find_patterns(model.graph):

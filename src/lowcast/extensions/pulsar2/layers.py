@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from lowcast.extensions.pulsar2.fused import FusedLayer
+from lowcast.extensions.pulsar2.fused import FULLY_CONNECTED, FusedLayer
 from lowcast.extensions.pulsar2.schema import LayerConfig
 from lowcast.extensions.pulsar2.selectors import Match, Rank, Selector
 from lowcast.formats.precisions import FULL
@@ -64,7 +64,23 @@ def layer_types(model: ir.Model, layers: Sequence[FusedLayer], entries: Sequence
             notes += [f"{_where(index)}: {remark}." for remark in (*remarks, *_on_types(typed, entry))]
         else:
             notes.append(f"{_where(index)} has no effect: {'; '.join([*remarks, *_on_losses(lost)])}.")
+    results |= _wide_products(layers, precisions)
     return LayerTypes(Pins(precisions, notes=tuple(notes), results=results), tuple(selections))
+
+
+def _wide_products(layers: Sequence[FusedLayer], precisions: Mapping[str, str]) -> dict[str, str]:
+    """Widen the product inside each 8-bit FullyConnected that a 16-bit layer reads.
+
+    Pulsar2 rounds once, after the bias and to its reader's type. Here the product is rounded before the bias too.
+    """
+    wide = _PRECISIONS["U16"]
+    wide_nodes = {name for name, precision in precisions.items() if precision == wide}
+    with_bias = [layer for layer in layers if layer.op_type == FULLY_CONNECTED and len(layer.nodes) > 1]
+    return {
+        layer.nodes[0]: wide
+        for layer in with_bias
+        if layer.readers & wide_nodes and layer.nodes[0] not in wide_nodes and not layer.came_quantised
+    }
 
 
 def _where(index: int | None) -> str:

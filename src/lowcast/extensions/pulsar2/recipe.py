@@ -38,8 +38,11 @@ def hardware_notes(config: Config) -> list[str]:
     return notes
 
 
-def recipe_of(config: Config, *, has_data: bool) -> tuple[Recipe, list[str]]:
-    """Return the nearest of our methods to those that the config switches on, and notes that say which."""
+def recipe_of(config: Config, *, has_data: bool, has_tolerance: bool) -> tuple[Recipe, list[str]]:
+    """Return the nearest of our methods to those that the config switches on, and notes that say which.
+
+    A tolerance switches the better rounding of weights on too, since no wider integer type would make up for it.
+    """
     quant = config.quant
     notes = []
     rounds = quant.enable_adaround or quant.enable_brecq
@@ -49,6 +52,9 @@ def recipe_of(config: Config, *, has_data: bool) -> tuple[Recipe, list[str]]:
         rounds = refines = False
     if rounds:
         notes.append("For AdaRound and BRECQ, weights are rounded with error feedback and biases are corrected.")
+    elif has_data and has_tolerance:
+        notes.append("To meet the tolerance, weights are rounded with error feedback, as enable_adaround would ask.")
+        rounds = True
     if refines:
         notes.append("For LSQ and EasyQuant, ranges are chosen by MSE and refined by the error at the outputs.")
     wanted = {
