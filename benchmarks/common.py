@@ -37,6 +37,7 @@ class Timed(NamedTuple):
     seconds: float
     peak_mb: float
     result: Any
+    cpu_seconds: float
 
 
 def main(description: str | None, tables: Mapping[str, tuple[Rows, Sequence[str]]], models: Sequence[str]) -> None:
@@ -84,7 +85,7 @@ def _timed(job: Job, args: tuple[Any, ...], options: dict[str, Any]) -> Timed:
             work = job(*args, **options)
             start = time.perf_counter()
             result = work()
-    return Timed(time.perf_counter() - start, _peak_mb(), result)
+    return Timed(time.perf_counter() - start, _peak_mb(), result, time.process_time())
 
 
 def _peak_mb() -> float:

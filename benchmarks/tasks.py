@@ -83,7 +83,7 @@ def int8(zoo: Path, models: Sequence[str], scratch: Path) -> Iterator[list[objec
         }
         for output, (tool, run) in runs.items():
             figures = judged(case.judge, zoo / name, output, "--speed")
-            yield [name, tool, *task_cells(figures), f"{figures['speedup']:.2f}", f"{run.seconds:.0f} s"]
+            yield [name, tool, *task_cells(figures), f"{figures['speedup']:.2f}", f"{run.cpu_seconds:.0f} s"]
 
 
 def float16(zoo: Path, models: Sequence[str], scratch: Path) -> Iterator[list[object]]:
@@ -94,14 +94,14 @@ def float16(zoo: Path, models: Sequence[str], scratch: Path) -> Iterator[list[ob
             name,
             run.result,
             *task_cells(judged(case.judge, zoo / name, output, "--strict")),
-            f"{run.seconds:.0f} s",
+            f"{run.cpu_seconds:.0f} s",
         ]
 
 
 _FIGURES = ("MB", "Source, lowered", "Answers changed")
 TABLES = {
-    "tasks in int8": (int8, ("Model", "Tool", *_FIGURES, "Speed-up", "Time to lower")),
-    "tasks in float16": (float16, ("Model", "Verdict", *_FIGURES, "Time to lower")),
+    "tasks in int8": (int8, ("Model", "Tool", *_FIGURES, "Speed-up", "CPU time to lower")),
+    "tasks in float16": (float16, ("Model", "Verdict", *_FIGURES, "CPU time to lower")),
 }
 
 if __name__ == "__main__":
