@@ -8,7 +8,7 @@ import onnx_ir as ir
 from lowcast.data.folders import ENCODER, MAIN, Configs
 from lowcast.evaluate.dataset import Dataset
 from lowcast.evaluate.evaluator import Evaluator
-from lowcast.evaluate.kinds.lineage import trace_outputs
+from lowcast.evaluate.kinds.lineage import trace_outputs, trace_steps
 from lowcast.evaluate.metrics import Metric
 from lowcast.evaluate.tasks.choose import task_for
 from lowcast.graph.load import Loaded
@@ -59,7 +59,8 @@ class Evaluation:
                 runners[role] = emulator.for_tasks.open(graph.model)
         recordings = {role: RecordedCalls() for role in graphs}
         answers = play_and_record(script, runners, graphs[MAIN].label, recordings)
-        evaluator = Evaluator(Stepped(script, MAIN, recordings[MAIN]), answers, metric, executor)
+        lineage = trace_steps(graphs[MAIN].model, emulator)
+        evaluator = Evaluator(Stepped(script, MAIN, recordings[MAIN]), answers, metric, executor, lineage)
         if isinstance(script, Translation):
             script = replace(script, taught=[answer[GENERATED] for answer in evaluator.answers])
         # The recording has grown since the first workload was made, and a workload must not change.

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from lowcast.evaluate.branches import measure_each_branch
 from lowcast.evaluate.criteria import Criterion, Intact, MinCosine, MinMetric, MinSqnr
-from lowcast.evaluate.kinds.criteria import criteria_by_kind
+from lowcast.evaluate.kinds.criteria import SameExactValues, criteria_by_kind
 from lowcast.evaluate.score import Score
 from lowcast.evaluate.task_criteria import MaxDrop, MaxKl, MinAgreement, StaysOnTrack
 from lowcast.evaluate.verdict import Measurement, verdict_of
@@ -90,6 +90,8 @@ class Tolerance:
             criteria.append(MinCosine(self.min_cosine))
         if self.noise is not None:
             criteria += criteria_by_kind(self.noise)
+        elif self.needs_task:
+            criteria.append(SameExactValues())
         if self.min_metric is not None:
             criteria.append(MinMetric(self.min_metric))
         if self.min_agreement is not None:

@@ -13,7 +13,7 @@ _LARGE = ("ids", "gaps", "scores")
 
 
 class ClueStore:
-    """Gaps, scores and ranks come out as shares of the usual size of the scores, which takes all samples to know."""
+    """Scores and their differences come out as shares of the scores' usual size, which takes all samples to know."""
 
     def __init__(self, samples: Iterable[Traced]) -> None:
         self._arrays = Spool()
@@ -43,6 +43,8 @@ class ClueStore:
             scaled = {key: array if key == "ids" else array / size for key, array in found.items()}
             outputs[name] = replace(clues, **scaled)  # type: ignore[arg-type]
         for name, selected in traced.selectors.items():
-            if selected.ranks is not None:
-                selectors[name] = replace(selected, ranks=selected.ranks / self._sizes[f"node {name}"])
+            size = self._sizes[f"node {name}"]
+            ranks = None if selected.ranks is None else selected.ranks / size
+            margins = None if selected.margins is None else selected.margins / size
+            selectors[name] = replace(selected, ranks=ranks, margins=margins)
         return Traced(outputs, selectors)

@@ -16,7 +16,10 @@ from lowcast.evaluate.kinds.tail import (
     ARG_EXTREMES,
     COMPARISONS,
     DECIDERS,
+    LOGIC,
+    THRESHOLDS,
     Tail,
+    condition_of,
     holds_floats,
     holds_ids,
     made_by,
@@ -53,12 +56,14 @@ class Clues:
 
 @dataclass(frozen=True)
 class Selected:
-    """What one TopK or NonMaxSuppression gave on one sample."""
+    """What one TopK, NonMaxSuppression, NonZero or Compress gave on one sample."""
 
     shape: tuple[int, ...] | None = None
     """The sizes of the axes before the selected one, and then how many it selected. None within a subgraph."""
     ranks: Array | None = None
     """The scores of a sorted TopK, with the selected axis last."""
+    margins: Array | None = None
+    """How far each row's score is from dropping out, where that is known."""
     level: Level | None = None
     """Of the scores that it selects from."""
 
@@ -75,19 +80,30 @@ class Traced:
 
 
 def trace_samples(
-    model: ir.Model, backend: Backend, samples: Iterable[Tensors], tail: Tail, selectors: Collection[ir.Node]
+    model: ir.Model,
+    backend: Backend,
+    samples: Iterable[Tensors],
+    tail: Tail,
+    selectors: Collection[ir.Node],
+    settled: Collection[ir.Value],
 ) -> Iterator[Traced]:
-    """Yield what each sample shows, or nothing if no run would show anything."""
+    """Yield what each sample shows, or nothing if no run would show anything.
+
+    `settled` holds the origins that no real number goes into, so that no noise can change them.
+    """
     outputs = [value for value in model.graph.outputs if _is_telling(tail, value)]
     selectors = [node for node in selectors if node.graph is model.graph]
     read = {value for output in outputs for value in _needed(tail, output)}
     read |= {value for node in selectors for value in (_scores_of(node), *walk.outputs_of(node))}
+    for node in selectors:
+        if op(node) in THRESHOLDS and _is_telling(tail, condition_of(node)):
+            read.update(_needed(tail, condition_of(node)))
     if not read:
         return
     constants = {name_of(value): array for value in read if (array := walk.array_of(value)) is not None}
     observer = Observer(model, backend, sorted(name_of(value) for value in read if value.producer() is not None))
     for sample in samples:
-        run = _Run(tail, constants | sample | observer(sample))
+        run = _Run(tail, settled, constants | sample | observer(sample))
         clues = {name_of(value): run.clues(value) for value in outputs}
         yield Traced(clues, {name_of(node): run.selected(node) for node in selectors})
 
@@ -118,27 +134,50 @@ class _Run:
     """The tensors of the tail on one sample."""
 
     tail: Tail
+    settled: Collection[ir.Value]
     tensors: Tensors
 
     def clues(self, output: ir.Value) -> Clues:
         origins = self.tail.origins(output)
-        ids = gaps = level = None
+        ids = gaps = None
         if holds_floats(output) and any(map(holds_ids, origins)):
             ids = self._carried(output, lambda value: None if self.tail.sources(value) else holds_ids(value)) == 1
-        if deciders := [producer(value) for value in origins if made_by(value, DECIDERS)]:
+        if (level := self._level_behind(output)) is not None:
             gaps = self._carried(output, self._gaps)
-            level = max(map(self._level, deciders), key=lambda each: each.lump)
         segments = self._segments(output) if holds_floats(output) else {}
         return Clues(self._array(output).shape, segments, ids, gaps, self._scores(output, origins), level)
 
     def selected(self, node: ir.Node) -> Selected:
         result = self._array(walk.outputs_of(node)[0])
+        if op(node) in THRESHOLDS:
+            return self._kept(node, result)
         if op(node) != "TopK":
             return Selected(result.shape[:1])
         axis = (node.attributes.get_int("axis", -1) or 0) % result.ndim
         if not node.attributes.get_int("sorted", 1) or not node.outputs[0].name:
             return Selected(result.shape[: axis + 1])
-        return Selected(result.shape[: axis + 1], np.moveaxis(result, axis, -1).astype(np.float32), self._level(node))
+        ranks = np.moveaxis(result, axis, -1).astype(np.float32)
+        # In a full sort no row can drop out, so none has a rival.
+        scores, count = np.moveaxis(self._array(_scores_of(node)), axis, -1).astype(np.float32), ranks.shape[-1]
+        margins = np.full(ranks.shape, np.inf, np.float32)
+        if count < scores.shape[-1]:
+            place = -count - 1 if node.attributes.get_int("largest", 1) else count
+            with np.errstate(invalid="ignore"):
+                margins = np.abs(ranks - np.partition(scores, place)[..., [place]])
+        return Selected(result.shape[: axis + 1], ranks, margins, self._level(node))
+
+    def _kept(self, threshold: ir.Node, result: Array) -> Selected:
+        axis = 1 if op(threshold) == "NonZero" else threshold.attributes.get_int("axis", 0) or 0
+        shape, condition = (result.shape[axis],), condition_of(threshold)
+        if not _is_telling(self.tail, condition) or (level := self._level_behind(condition)) is None:
+            return Selected(shape)
+        margins = self._carried(condition, self._gaps)[self._array(condition) != 0]
+        return Selected(shape) if np.isnan(margins).any() else Selected(shape, margins=margins, level=level)
+
+    def _level_behind(self, decisions: ir.Value) -> Level | None:
+        """The level of the scores behind a tensor's decisions, or None if the tail does not show them."""
+        deciders = [producer(value) for value in self.tail.origins(decisions) if made_by(value, DECIDERS)]
+        return max(map(self._level, deciders), key=lambda each: each.lump, default=None)
 
     def _level(self, node: ir.Node) -> Level:
         operands = walk.inputs_of(node) if op(node) in COMPARISONS else [_scores_of(node)]
@@ -153,6 +192,8 @@ class _Run:
         labels = [self._carried(source, label) for source in sources]
         if op(node) == "Concat":
             return np.concatenate(labels, node.attributes.get_int("axis"))
+        if op(node) in LOGIC:  # a near tie in either operand may change the result
+            return np.asarray(np.minimum(*labels))
         if op(node) == "Transpose":
             return labels[0].transpose(node.attributes.get_ints("perm"))
         if op(node) == "Gather" and sources[0] is node.inputs[0]:
@@ -187,7 +228,9 @@ class _Run:
     def _axis_of(self, joined: ir.Value) -> int:
         return (producer(joined).attributes.get_int("axis") or 0) % self._array(joined).ndim
 
-    def _gaps(self, value: ir.Value) -> Array | None:
+    def _gaps(self, value: ir.Value) -> Array | float | None:
+        if value in self.settled:
+            return np.inf
         if made_by(value, COMPARISONS):
             first, second = (self._array(each) for each in walk.inputs_of(producer(value)))
             with np.errstate(invalid="ignore"):

@@ -21,7 +21,14 @@ _FEW_CHANGES = 2  # which do not lose a sample
 
 def criteria_by_kind(noise: float) -> list[Criterion]:
     """The criteria for a tolerance that allows this much noise over signal."""
-    return [EachPart(noise), SameScale(noise), EachSample(noise), EachChannel(noise), SameValues(noise)]
+    return [
+        EachPart(noise),
+        SameScale(noise),
+        EachSample(noise),
+        EachChannel(noise),
+        SameExactValues(),
+        SameValues(noise),
+    ]
 
 
 def notes_on_ties(score: Score | None, noise: float | None) -> list[str]:
@@ -62,7 +69,7 @@ class SameScale:
 
 @dataclass(frozen=True)
 class SameValues:
-    """Ids, masks and sizes are the reference's, but for near ties among those that floats decide.
+    """The ids, flags and sizes that floats decide are the reference's, but for near ties.
 
     Noise of some amplitude tips about that share of decisions, so no more may change. Where the scores are known, each
     change must also be one that such noise explains. And no sample may change most of its decisions.
@@ -80,10 +87,9 @@ class SameValues:
         return next((each for each in found if each.fails()), Measurement("changed values", 0.0))
 
     def _pooled(self, label: str, changes: Changes) -> Iterator[Measurement]:
-        told = _told(label, changes)
         if not changes.may_tie:
-            yield Measurement("changed values", changes.changed, finding=f"{told}, and none may.")
             return
+        told = _told(label, changes)
         amplitude = math.sqrt(self.noise)
         expected = amplitude * changes.count
         allowed = expected + _BY_CHANCE * math.sqrt(expected)
@@ -94,6 +100,17 @@ class SameValues:
         if changes.widest_gap is not None:
             finding = f"{told}, and not all were near ties."
             yield Measurement("gap of a changed decision", changes.widest_gap, _NEAR_TIE * amplitude, finding=finding)
+
+
+@dataclass(frozen=True)
+class SameExactValues:
+    """Masks, and the ids and sizes that no real number decides, are the reference's. No noise explains a change."""
+
+    def measure(self, score: Score) -> Measurement:
+        for label, changes in score.changes.items():
+            if changes.changed and not changes.may_tie:
+                return Measurement("changed values", changes.changed, finding=f"{_told(label, changes)}, and none may.")
+        return Measurement("changed values", 0.0)
 
 
 def _loses_a_sample(changes: Changes) -> bool:

@@ -7,7 +7,17 @@ import onnx_ir as ir
 
 from lowcast.evaluate.kinds.clues import Traced, trace_samples
 from lowcast.evaluate.kinds.selections import Follower
-from lowcast.evaluate.kinds.tail import Tail, holds_floats, holds_ids, is_integer_sum
+from lowcast.evaluate.kinds.tail import (
+    DECIDERS,
+    THRESHOLDS,
+    Tail,
+    condition_of,
+    holds_floats,
+    holds_ids,
+    is_integer_sum,
+    made_by,
+    producer,
+)
 from lowcast.formats.arrays import Tensors
 from lowcast.graph import walk
 from lowcast.graph.ops import SHAPE_ONLY, is_heavy, op
@@ -37,7 +47,12 @@ class Lineage:
 def trace_outputs(model: ir.Model, backend: Backend, samples: Iterable[Tensors]) -> Lineage:
     """Find the lineage of a model's outputs. The samples are run only as the result's `samples` are read."""
     flow, tail = walk.Flow(model.graph), Tail(model.graph)
-    nodes = {name_of(node): node for node in flow.nodes if op(node) in _SELECTORS}
+    ranking = [node for node in flow.nodes if op(node) in _SELECTORS]
+    thresholds = [
+        node for node in flow.nodes if op(node) in THRESHOLDS and _depends_on_floats(flow, [condition_of(node)])
+    ]
+    nodes = {name_of(node): node for node in (*ranking, *thresholds)}
+    settled: set[ir.Value] = set()
     discrete, quantities, decided, followers = set(), set(), set(), {}
     for output in model.graph.outputs:
         name, origins = name_of(output), tail.origins(output)
@@ -45,15 +60,33 @@ def trace_outputs(model: ir.Model, backend: Backend, samples: Iterable[Tensors])
         ids = list(filter(holds_ids, origins)) if holds_floats(output) else [output]
         if _depends_on_floats(flow, ids):
             decided.add(name)
+            settled.update(_settled_origins(flow, tail, output))
         if is_integer and any(map(is_integer_sum, origins)):
             quantities.add(name)
         elif is_integer and (name not in decided or all(map(holds_ids, origins))):
             discrete.add(name)
-        if nodes and (follower := _follower(flow, output)) is not None:
+        if (follower := _follower(flow, output, ranking) or _follower(flow, output, thresholds)) is not None:
             followers[name] = follower
     selectors = [nodes[name] for name in dict.fromkeys(each.selector for each in followers.values())]
-    traced = trace_samples(model, backend, samples, tail, selectors)
+    traced = trace_samples(model, backend, samples, tail, selectors, settled)
     return Lineage(frozenset(discrete), frozenset(quantities), frozenset(decided), followers, traced)
+
+
+def trace_steps(model: ir.Model, backend: Backend) -> Lineage:
+    """Find the lineage of outputs that a script gathers over many steps. It has each output's kind, but no layout."""
+    found = trace_outputs(model, backend, ())
+    return Lineage(found.discrete, found.quantities, found.decided)
+
+
+def _settled_origins(flow: walk.Flow, tail: Tail, output: ir.Value) -> list[ir.Value]:
+    """The origins beside an output's decisions that no real number goes into, such as a prompt before a token."""
+    origins = tail.origins(output)
+    if not any(made_by(value, DECIDERS) for value in origins):
+        return []
+    indices = [walk.inputs_of(producer(value))[1] for value in tail.values(output) if made_by(value, {"Gather"})]
+    if _depends_on_floats(flow, indices):  # real numbers then choose among the elements
+        return []
+    return [value for value in origins if holds_ids(value) and not _depends_on_floats(flow, [value])]
 
 
 def _depends_on_floats(flow: walk.Flow, values: list[ir.Value]) -> bool:
@@ -77,12 +110,14 @@ def _depends_on_floats(flow: walk.Flow, values: list[ir.Value]) -> bool:
     return any(map(brings_real_numbers, filter(reads_contents, flow.upstream(values, reads_contents))))
 
 
-def _follower(flow: walk.Flow, output: ir.Value) -> Follower | None:
-    """Find the last selection before an output. One with no matrix op between is preferred."""
-    near = flow.upstream([output], lambda node: op(node) not in _SELECTORS and not is_heavy(node))
-    far = flow.upstream([output], lambda node: op(node) not in _SELECTORS)
+def _follower(flow: walk.Flow, output: ir.Value, selectors: list[ir.Node]) -> Follower | None:
+    """Find the last of these selectors before an output. One with no matrix op between is preferred."""
+    if not selectors:
+        return None
+    near = flow.upstream([output], lambda node: node not in selectors and not is_heavy(node))
+    far = flow.upstream([output], lambda node: node not in selectors)
     for behind in (near, far):
-        if selectors := [node for node in behind if op(node) in _SELECTORS]:
-            last = max(selectors, key=flow.nodes.index)
-            return Follower(name_of(last), directly=behind is near, may_be_padded=op(last) != "TopK")
+        if (last := next((node for node in reversed(selectors) if node in behind), None)) is not None:
+            may_be_padded, in_order = op(last) == "NonMaxSuppression", op(last) in THRESHOLDS
+            return Follower(name_of(last), behind is near, may_be_padded, in_order)
     return None

@@ -16,7 +16,9 @@ USUAL_MASK = 9e3
 
 _MILDEST = {-1: 64.0, 1: USUAL_MASK}  # by sign; a large positive constant is more often a real value
 _FAR_APART = 16
+_APART_IF_WRITTEN = 4  # for one whole number, such as -100, which no arithmetic gives
 _SPREAD = 0.02  # of a mask that was added to real values, as a share of it
+_WIDEST_SPREAD = 0.15  # where the real values are that large beside it
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,11 @@ class Mask:
 
     def covers(self, reference: Array) -> Array:
         return np.asarray(self.sign * reference >= self.threshold)
+
+    @property
+    def is_mild(self) -> bool:
+        """Whether it is so small that it may as well be a real value that hardly varies, such as a longitude."""
+        return self.threshold < USUAL_MASK
 
     def lapses(self, want: Array, got: Array) -> int:
         """Count the masked elements that the candidate no longer masks. It may soften a mask, or make it infinite."""
@@ -49,13 +56,16 @@ def _mask_of_sign(arrays: Callable[[], Iterable[Array]], sign: int) -> Mask | No
     clusters = _clusters(arrays, sign)
     masked = 0
     for low, high in clusters:
-        if high > low * (1 + _SPREAD) or (sign > 0 and high > low):
+        if high > low * (1 + _WIDEST_SPREAD) or (sign > 0 and high > low):
             break
         masked += 1
     # Masks may come in several sizes, as where two are added. The smallest must stand clear of the real values.
-    for low, _ in reversed(clusters[:masked]):
+    for count in range(masked, 0, -1):
+        low, high = clusters[count - 1]
         others = max((_peak_beside(array, sign, low) for array in arrays()), default=-1.0)
-        if 0 <= others * _FAR_APART <= low:
+        apart = _APART_IF_WRITTEN if sign < 0 and low == high and low.is_integer() else _FAR_APART
+        varies_little = all(top <= bottom * (1 + _SPREAD) + 3 * others for bottom, top in clusters[:count])
+        if 0 <= others * apart <= low and varies_little:
             return Mask(sign, low, others)
     return None
 

@@ -11,8 +11,8 @@ from lowcast.evaluate.agreement import Agreement
 from lowcast.evaluate.kinds.comparison import Comparison
 from lowcast.evaluate.kinds.discrete import Changes
 from lowcast.evaluate.kinds.fields import find_fields
-from lowcast.evaluate.kinds.masks import Mask, find_masks
-from lowcast.evaluate.kinds.parts import Level, Part, compare_part
+from lowcast.evaluate.kinds.masks import USUAL_MASK, Mask, find_masks
+from lowcast.evaluate.kinds.parts import Level, Part, PartAgreement, compare_part
 from lowcast.formats.arrays import Array, is_float
 
 
@@ -68,16 +68,19 @@ class Numbers:
         return all(array.shape[axis : axis + 1] == (size,) for axis, size in self.channels.items())
 
     def compare(self, seen: Seen, got: Array) -> Comparison:
-        want, changes = seen.array, {}
+        want, changes, parts = seen.array, {}, {}
         if self.masks:
             want, got = _as_floats(want), _as_floats(got)
             masked = [mask.covers(want) for mask in self.masks]
             lapses = sum(mask.lapses(want[at], got[at]) for mask, at in zip(self.masks, masked, strict=True))
             anywhere = np.logical_or.reduce(masked)
             changes[f"the masks of {self.name}"] = Changes("values", int(anywhere.sum()), lapses)
+            if any(mask.is_mild for mask in self.masks):
+                mild = anywhere & (np.abs(want) < USUAL_MASK)
+                as_numbers = PartAgreement(self.name, Agreement.between(want[mild], got[mild]))
+                parts[f"the large constant in {self.name}"] = as_numbers
             want, got = np.where(anywhere, 0, want), np.where(anywhere & ~np.isnan(got), 0, got)
 
-        parts = {}
         for label, part in self._parts(seen.segments).items():
             is_segment = part is not None and label not in self.fields  # whose bounds may move from sample to sample
             axes = [axis for axis in self.channels if not (part and is_segment and axis == part.axis)]

@@ -91,14 +91,13 @@ class Rubric:
             if not selection.axes.keys() <= expected.keys():
                 continue
             ids = {name: self._ids(name, expected[name], traced) for name in selection.axes}
-            matched = match_rows(selection, expected, got, ids, traced.selectors.get(node, Selected()).ranks)
+            matched = match_rows(selection, expected, got, ids, traced.selectors.get(node, Selected()))
             if matched is None:
                 continue
             got |= matched.aligned
             changes[f"the selection of {', '.join(selection.axes)}"] = matched.changes
             for name in expected.keys() & selection.counts:
-                same_shape = expected[name].shape == got[name].shape
-                if same_shape and np.abs(got[name] - expected[name]).sum() <= matched.changes.changed:
+                if _moved_by_at_most(expected[name], got[name], matched.changes.changed):
                     got[name] = expected[name]  # it has moved only as far as rows came or went
         return got, changes
 
@@ -133,6 +132,13 @@ class Rubric:
 def compare_alone(expected: Tensors, got: Tensors) -> Comparison:
     """Compare two sets of tensors by what their values show, with no graph and no other sample at hand."""
     return Rubric([expected]).compare(0, expected, got)
+
+
+def _moved_by_at_most(want: Array, got: Array, rows: int) -> bool:
+    """Whether both could be counts of rows, and differ by no more than that many."""
+    if want.shape != got.shape or not {want.dtype.kind, got.dtype.kind} <= set("iu"):
+        return False
+    return bool(np.abs(got.astype(np.int64) - want.astype(np.int64)).sum() <= rows)
 
 
 def _ids_among(want: Array, clues: Clues) -> Array | None:

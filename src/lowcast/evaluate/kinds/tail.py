@@ -1,4 +1,7 @@
-"""The tail of a graph: the nodes between its last arithmetic and its outputs, which only join, reshape and pick."""
+"""The tail of a graph: the nodes between its last arithmetic and its outputs, which only join, reshape and pick.
+
+Logic on flags counts as joining them.
+"""
 
 from collections.abc import Collection
 
@@ -12,6 +15,8 @@ from lowcast.graph.ops import INTEGER_MATRIX, op
 COMPARISONS = frozenset({"Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 ARG_EXTREMES = frozenset({"ArgMax", "ArgMin"})
 DECIDERS = ARG_EXTREMES | COMPARISONS
+LOGIC = frozenset({"And", "Or", "Xor"})
+THRESHOLDS = frozenset({"Compress", "NonZero"})
 
 _IN_ORDER = frozenset(
     {"Cast", "DequantizeLinear", "Flatten", "Identity", "Not", "QuantizeLinear", "Reshape", "Squeeze", "Unsqueeze"}
@@ -33,7 +38,7 @@ class Tail:
         varying = [each for each in inputs if each not in self._fixed]
         if op(node) == "Cast" and holds_floats(inputs[0]) and not holds_floats(value):
             return []
-        if op(node) == "Concat":
+        if op(node) == "Concat" or op(node) in LOGIC:
             return inputs
         if op(node) == "Gather" and inputs[0] in self._fixed:  # a table that renames labels
             return [] if holds_floats(value) else inputs[1:]
@@ -65,6 +70,11 @@ def producer(value: ir.Value) -> ir.Node:
 def made_by(value: ir.Value, op_types: Collection[str]) -> bool:
     node = value.producer()
     return node is not None and op(node) in op_types
+
+
+def condition_of(threshold: ir.Node) -> ir.Value:
+    """The flags that say which rows a NonZero or a Compress keeps."""
+    return walk.inputs_of(threshold)[-1]
 
 
 def holds_floats(value: ir.Value) -> bool:
