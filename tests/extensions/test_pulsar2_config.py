@@ -98,7 +98,7 @@ def test_overrides_reach_into_tables_and_lists_without_changing_them():
     assert (entry["calibrationSize"], document["Quant"]["calibration_method"]) == (4, "MSE")
 
 
-@pytest.mark.parametrize("given", [None, "", 0, "0", "DefaultDataType"])
+@pytest.mark.parametrize("given", [None, "", 0, 0.0, "0", " S32 ", "DefaultDataType"])
 def test_protobufs_ways_to_ask_for_the_default(given):
     assert read_request({"quant": {"conv_bias_data_type": given}}, {}).config == schema.Config()
 

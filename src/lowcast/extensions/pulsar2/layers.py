@@ -73,14 +73,14 @@ def _wide_products(layers: Sequence[FusedLayer], precisions: Mapping[str, str]) 
 
     Pulsar2 rounds once, after the bias and to its reader's type. Here the product is rounded before the bias too.
     """
-    wide = _PRECISIONS["U16"]
-    wide_nodes = {name for name, precision in precisions.items() if precision == wide}
-    with_bias = [layer for layer in layers if layer.op_type == FULLY_CONNECTED and len(layer.nodes) > 1]
-    return {
-        layer.nodes[0]: wide
-        for layer in with_bias
-        if layer.readers & wide_nodes and layer.nodes[0] not in wide_nodes and not layer.came_quantised
-    }
+    narrow, wide = _PRECISIONS["U8"], _PRECISIONS["U16"]
+    products = {}
+    for layer in layers:
+        has_bias = layer.op_type == FULLY_CONNECTED and len(layer.nodes) > 1
+        is_narrow = precisions.get(layer.nodes[0], narrow) == narrow and not layer.came_quantised
+        if has_bias and is_narrow and wide in map(precisions.get, layer.readers):
+            products[layer.nodes[0]] = wide
+    return products
 
 
 def _where(index: int | None) -> str:

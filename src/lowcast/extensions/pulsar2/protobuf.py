@@ -57,7 +57,7 @@ class Enum:
         return core_schema.no_info_before_validator_function(partial(self._word, get_args(literal)), handler(literal))
 
     def _word(self, words: tuple[Any, ...], value: Any) -> Any:
-        text = shown(value).strip("'")
+        text = shown(value).strip("' ").removesuffix(".0")
         by_number = self.by_number or words
         if text.isdecimal() and int(text) < len(by_number):
             text = str(by_number[int(text)])
