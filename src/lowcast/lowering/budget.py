@@ -1,18 +1,21 @@
 """The search under a budget: find the most exact options in a space that keep the model's file within a size.
 
 The noises of nodes add up, and the formats predict how much of a node's noise each of its options leaves. So this is a
-knapsack, which is filled greedily: the step that removes most noise for its bytes comes first. Sizes are first reckoned
-from the formats, and then corrected by that of the real model.
+knapsack, which dynamic programming solves. A greedy choice would not do, since one table may outweigh dozens of layers.
+Sizes are first reckoned from the formats, and then corrected by that of the real model.
 """
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 from lowcast.evaluate.evaluator import Evaluator
+from lowcast.formats.arrays import Array
 from lowcast.formats.format import Format
 from lowcast.graph import walk
 from lowcast.graph.save import stored_bytes
@@ -20,7 +23,6 @@ from lowcast.graph.tensors import weight_count
 from lowcast.graph.walk import name_of
 from lowcast.lowering.request import Request
 from lowcast.lowering.search import Found, Goal, measure_groups, search
-from lowcast.lowering.sensitivity import BREAKS_WITH_OTHERS
 from lowcast.lowering.space import Group, Space, Widened
 from lowcast.lowering.spaces.half import half_space
 from lowcast.lowering.trials import Trials
@@ -32,6 +34,8 @@ from lowcast.support.errors import InputError
 MEGABYTE = 10**6
 _CLOSE_ENOUGH = 0.002  # of the budget
 _MOST_CORRECTIONS = 4
+_SLOTS = 1 << 15  # into which the spare bytes are divided
+_WORST_NOISE = 1e6  # for a node that breaks the output; any more would drown the others in a sum
 _RESERVE = 0.005  # of the budget, for what a later step finds that it must keep in float32
 
 
@@ -154,26 +158,40 @@ def _free_steps(options: Mapping[str, Sequence[_Option]]) -> Widened:
     return widened
 
 
+class _Decision(NamedTuple):
+    name: str
+    candidates: list[_Option]
+    slots: Mapping[_Option, int]
+    best: Array
+    """The index of the best candidate, for each number of slots that this node and those before it may fill."""
+
+
 def _fill(options: Mapping[str, Sequence[_Option]], start: Widened, allowance: float) -> Widened:
-    """Take the most rewarding step that fits, again and again. A step may pass over options."""
-    taken = {name: _taken(offered, start.get(name)) for name, offered in options.items()}
-    open_nodes = {name: offered for name, offered in options.items() if offered[-1].size > taken[name].size}
-    widened = dict(start)
-    while True:
-        steps = [
-            ((taken[name].noise - option.noise) / (option.size - taken[name].size), name, option)
-            for name, offered in open_nodes.items()
-            for option in offered
-            if 0 < option.size - taken[name].size <= allowance and option.noise < taken[name].noise
-        ]
-        if not steps:
-            return widened
-        _, name, option = max(steps, key=lambda step: step[0])
-        allowance -= option.size - taken[name].size
-        taken[name] = option
-        share = options[name][0].noise / sum(offered[0].noise for offered in options.values())
-        reason = f"in {options[name][0].precision} it makes {share:.1%} of the error, and the budget has room"
-        widened[name] = Choice(option.precision, reason)
+    """Return the choices, from `start` upwards, that leave least noise and add at most `allowance` bytes."""
+    if allowance <= 0:
+        return start
+    least_noise = np.zeros(_SLOTS + 1)  # of the nodes so far, for each number of slots that they may fill
+    decisions = []
+    for name, offered in options.items():
+        first = _taken(offered, start.get(name))
+        slots = {each: math.ceil((each.size - first.size) / allowance * _SLOTS) for each in offered}
+        candidates = [first, *(each for each in offered if 0 < slots[each] <= _SLOTS)]
+        noises = np.full((len(candidates), _SLOTS + 1), np.inf)
+        for row, option in zip(noises, candidates, strict=True):
+            row[slots[option] :] = least_noise[: _SLOTS + 1 - slots[option]] + option.noise
+        if len(candidates) > 1:
+            least_noise = noises.min(0)
+            decisions.append(_Decision(name, candidates, slots, noises.argmin(0).astype(np.uint8)))
+
+    widened, room = dict(start), _SLOTS
+    total = sum(offered[0].noise for offered in options.values()) or 1.0
+    for name, candidates, slots, best in reversed(decisions):
+        option, narrowest = candidates[best[room]], options[name][0]
+        room -= slots[option]
+        if option is not candidates[0]:
+            reason = f"in {narrowest.precision} it makes {narrowest.noise / total:.1%} of the error"
+            widened[name] = Choice(option.precision, f"{reason}, and the budget has room")
+    return widened
 
 
 def _taken(offered: Sequence[_Option], choice: Choice | None) -> _Option:
@@ -194,7 +212,7 @@ def _options(space: Space, groups: Sequence[Group], budget: Budget) -> dict[str,
     scale_bits = 8 if plan.scheme.blocks.byte_scales else budget.float_bits
     options = {}
     for group in groups:
-        noise = min(group.noise, BREAKS_WITH_OTHERS) / len(group.nodes)
+        noise = min(group.noise, _WORST_NOISE) / len(group.nodes)
         for name in group.nodes:
             rungs = space.options[name]
             if (

@@ -19,6 +19,7 @@ from lowcast.graph.layers import Layer, is_table
 from lowcast.graph.walk import name_of
 from lowcast.lowering.weights.calls import Calls
 from lowcast.lowering.weights.raking import divergences
+from lowcast.lowering.weights.stages import stages_of
 from lowcast.lowering.weights.sweep import Sweep
 from lowcast.passes.grids import fitted_for, stored_table, stored_weights, weight_format
 from lowcast.plan import Plan, named_precisions
@@ -28,11 +29,14 @@ from lowcast.support.errors import RunError
 _ROWS = 2048  # of the quick fit
 _TRIAL_MACS = 5e10  # a trial takes as many samples as fit into this, and one at least
 _MOST_SAMPLES = 8
+_LEFT_BY_REFITTING = 0.7  # about this much of a layer's error is left once those after it are refitted
 
 
 class WeightTrials:
     def __init__(self, sweep: Sweep, calls: Calls, evaluator: Evaluator, samples: Sequence[int], macs: float) -> None:
         """`macs` are those of one call. The sweep's plan gives the precision in which each weight is tried."""
+        stages = stages_of(sweep.model.graph, sweep.formats) if sweep.recipe.uses("refitting") else []
+        self._mended = {matrix.leader for stage in stages for matrix in stage.matrices}
         # A weight that makes up for the others' errors could not be tried without them.
         sweep = replace(sweep, recipe=replace(sweep.recipe, skipped=sweep.recipe.skipped | {"refitting"}))
         calls = calls.fewer(_ROWS)
@@ -51,7 +55,10 @@ class WeightTrials:
         own_noises = [self._fitted[name_of(node)].noise if node in self._matrices else 1.0 for node in nodes]
         errors = divergences(nodes, own_noises, self._error_of)
         factor = self._total_noise / self._total_error if self._total_error > 0 else 1.0
-        return {name_of(node): error * factor for node, error in zip(nodes, errors, strict=True)}
+        return {
+            name_of(node): error * factor * (_LEFT_BY_REFITTING if node in self._mended else 1.0)
+            for node, error in zip(nodes, errors, strict=True)
+        }
 
     def _error_of(self, nodes: Sequence[ir.Node]) -> float:
         key = self._key, [node.name for node in nodes]

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from lowcast.formats.arrays import Array
 from lowcast.graph import edit, walk
 from lowcast.graph.ops import op
 from lowcast.graph.opset import at_opset, opset_of
@@ -44,7 +45,31 @@ def with_rounded_inputs(model: ir.Model, scheme: Scheme | None) -> ir.Model:
         node.replace_input_with(0, rounded[key])
         if op(node) == _PACKED_MATMUL:
             edit.set_int(node, "accuracy_level", 0)
+            _fold_weights(editor, node)
     return model
+
+
+def _fold_weights(editor: edit.Editor, node: ir.Node) -> None:
+    """Give a MatMulNBits its weights and scales as constants. It would otherwise dequantise them all on every call."""
+    arrays = [_folded(value) for value in walk.inputs_of(node)[1:3]]
+    if any(array is None for array in arrays):
+        return
+    for index, array in enumerate(arrays, 1):
+        if array is not None and walk.array_of(node.inputs[index]) is None:
+            editor.set_operand(node, index, array)
+
+
+def _folded(value: ir.Value) -> Array | None:
+    """Return the contents of a constant, or of what the nodes that `passes/pack.py` writes make of constants."""
+    node = value.producer()
+    if node is None or op(node) not in ("Cast", "Mul", "Reshape") or value.dtype is None:
+        return walk.array_of(value)
+    operands = [array for each in walk.inputs_of(node) if (array := _folded(each)) is not None]
+    if len(operands) < len(node.inputs):
+        return None
+    if op(node) == "Reshape":
+        return operands[0].reshape(operands[1]) if operands[1].all() else None
+    return operands[0].astype(value.dtype.numpy()) if op(node) == "Cast" else np.asarray(operands[0] * operands[1])
 
 
 def _blocks_of(node: ir.Node, scheme: Scheme | None) -> tuple[int, int] | None:
