@@ -8,6 +8,7 @@ import pytest
 import lowcast
 from lowcast.runtime.backends.fallback import Fallback
 from tests.models import mlp, samples
+from tests.tasks import folders
 
 needs_azure = pytest.mark.skipif(
     "AzureExecutionProvider" not in onnxruntime.get_available_providers(), reason="needs a provider that takes no node"
@@ -29,6 +30,19 @@ def test_a_provider_that_takes_no_node_passes_nothing(command):
     assert any("took no node" in note and "'m0_MatMul' (MatMul)" in note for note in result.notes)
     if command in ("compare", "lower"):
         assert result.runtime.fallback["h1_Tanh"] == "Tanh"
+
+
+@needs_azure
+def test_the_fallback_of_an_encoder_is_named_too():
+    speech = folders.speech_model(parts=False)
+    result = lowcast.compare(speech, speech, data=folders.clips(count=1), backend="ort:azure")
+    assert result.verdict == "unverified"
+    assert "last_hidden_state_Tanh" in result.runtime.fallback and "If" in result.runtime.fallback.values()
+
+
+def test_one_graph_that_is_left_to_the_cpu_leaves_the_model_unchecked():
+    encoder = Fallback("ort:cuda", {"product": "MatMul"}, is_total=True)
+    assert Fallback.of_graphs([encoder, Fallback("ort:cuda")]) == encoder
 
 
 def test_the_cpu_provider_has_no_fallback():

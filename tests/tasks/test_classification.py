@@ -11,6 +11,11 @@ from tokenizers import Tokenizer
 
 import lowcast
 from lowcast.cli.main import main
+from lowcast.data.examples import Example
+from lowcast.data.folders import Configs
+from lowcast.data.preprocessors import preprocess
+from lowcast.data.signature import inputs_of
+from lowcast.graph.load import load
 from tests import models
 from tests.models import graph, normal
 from tests.tasks import folders
@@ -175,6 +180,36 @@ def test_images_go_through_the_preprocessor_and_take_their_labels_from_subfolder
         Image.new("RGB", (30, 20), colour).save(f"photos/{label}/{index}.png")
     result = lowcast.lower(folder, "out", precision="fp16", data="photos")
     assert result.task.source == pytest.approx(2 / 3) and Path("out/onnx/model.onnx").is_file()
+
+
+@pytest.mark.parametrize(
+    ("steps", "shape", "left_out"),
+    [
+        ({"size": 8, "max_size": 20}, (8, 12), None),
+        ({"size": 8, "max_size": 9}, (6, 9), None),
+        ({"size": 8, "do_center_crop": True, "feature_extractor_type": "CLIPFeatureExtractor"}, (8, 12), None),
+        ({"size": 8, "do_center_crop": True, "feature_extractor_type": "DeiTFeatureExtractor"}, (8, 8), None),
+        ({"size": 8, "keep_aspect_ratio": True}, (8, 8), "keep_aspect_ratio"),
+    ],
+)
+def test_a_size_of_one_number_means_what_it_does_to_transformers(steps, shape, left_out):
+    Image.new("RGB", (30, 20)).save("photo.png")
+    configs = Configs(folders.write("vision", {"preprocessor_config.json": steps}))
+    inputs = inputs_of(load(graph("(float[n,3,h,w] x) => (float[n,3,h,w] y) { y = Relu(x) }")).model)
+    ((_, tensors, notes),) = preprocess([Example("photo", file=Path("photo.png"))], inputs, configs, None)
+    assert tensors["x"].shape[2:] == shape
+    assert [left_out in note for note in notes] == ([True] if left_out else [])
+
+
+def test_a_failed_bound_names_the_node_and_leads_to_a_diagnosis(capsys):
+    source = folders.classifier()
+    folders.with_changed_weight(source, "negated", "w", np.negative)
+    Path("text.txt").write_text("\n".join(folders.sentence(4) for _ in range(8)))
+    assert main(["compare", str(source), "negated", "--data", "text.txt", "--min-agreement", "0.9"]) == 1
+    printed = capsys.readouterr().out
+    assert "The damage starts at MatMul 'h_MatMul'" in printed
+    assert main(printed.split("Next: lowcast ")[1].split()) == 1
+    assert "Nodes: h_MatMul" in capsys.readouterr().out
 
 
 def test_arrays_carry_their_labels_and_a_lone_logit_is_a_yes_or_no():

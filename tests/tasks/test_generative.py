@@ -135,6 +135,8 @@ def test_what_is_missing_is_named(text):
     assert "needs text" in refusal(language, clips)
     (language / "model.onnx.data").unlink()
     assert "model.onnx.data" in refusal(language, text)
+    with pytest.raises(lowcast.InputError, match="cannot run without its encoder"):
+        lowcast.lower(speech / "decoder_model.onnx", precision="fp16", data=text, task="language")
     (clips / "3.wav").write_text("not a sound")
     assert "3.wav as audio" in refusal(speech, clips)
     (speech / "encoder_model.onnx").unlink()

@@ -1,6 +1,7 @@
 """A bundle is a model as its user has it: one graph, or a folder of graphs beside their configs and tokenizer."""
 
 import os
+import re
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -107,7 +108,8 @@ class OutputFolder:
         check_writable(path, inputs, folder=True)
         others = [file for file in files_in(root) if file not in source.files]
         others = [file for file in others if not any(same_file(file, own) for own in source.files)]
-        left_out = tuple(file for file in others if file.suffix.lower() in _OTHER_WEIGHTS or ".onnx_data" in file.name)
+        weights = [file for file in others if file.suffix.lower() in _OTHER_WEIGHTS or ".onnx_data" in file.name]
+        left_out = tuple(file for file in weights if not _is_of_later_module(file, root))
         folder = cls(path, source, root, tuple(file for file in others if file not in left_out), left_out)
         graph_files = [
             folder._place(file)
@@ -148,6 +150,13 @@ class OutputFolder:
 
     def _place(self, file: Path) -> Path:
         return self.path / file.relative_to(self.root)
+
+
+def _is_of_later_module(file: Path, root: Path) -> bool:
+    """sentence-transformers runs layers after the graph. Each has a folder such as 2_Dense, and cannot do without."""
+    return (root / "modules.json").is_file() and re.fullmatch(
+        r"[1-9]\d*_\w+", file.relative_to(root).parts[0]
+    ) is not None
 
 
 def _own_files(graph: Loaded) -> list[Path]:

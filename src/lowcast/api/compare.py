@@ -49,14 +49,15 @@ from lowcast.passes.compute_types import COMPUTE_TYPE_KEY, set_compute_types
 from lowcast.passes.draws import random_nodes, with_fixed_draws
 from lowcast.runtime.arithmetic.rewrite import compute_types_of, input_type
 from lowcast.runtime.backends.base import Backend
-from lowcast.runtime.backends.remote import DEFAULT_TIMEOUT, latest_fallback
+from lowcast.runtime.backends.fallback import Fallback
+from lowcast.runtime.backends.remote import DEFAULT_TIMEOUT, fallbacks_of
 from lowcast.runtime.choose import choose_backend
 from lowcast.runtime.emulator import Emulator
 from lowcast.runtime.script_timing import measure_speedup_of_script
 from lowcast.runtime.tasks import Lazy, open_executor
 from lowcast.runtime.timing import measure_speedup
 from lowcast.runtime.workload import first_call
-from lowcast.support.errors import InputError, RunError
+from lowcast.support.errors import InputError, RunError, some_of
 from lowcast.support.files import PathLike
 from lowcast.targets import Target
 from lowcast.targets.resolver import ComputeTypeResolver, Setting
@@ -177,7 +178,7 @@ def compare(
     measurements = tolerance.measure(score)
     if data is None:
         measurements.append(Measurement.missing(_MADE_UP))
-    fallback = latest_fallback(runtime)
+    fallback = Fallback.of_graphs(fallbacks_of(runtime))
     if fallback.is_total:
         measurements += map(Measurement.missing, fallback.notes)
     else:
@@ -186,7 +187,8 @@ def compare(
 
     if scheduler is not None and not is_emulated:
         notes.append(f"Only the reference ran on the cluster; {runtime.name} ran on this machine.")
-    notes += [*executor.notes, *dataset.notes, *task_notes(score, tolerance), *reasons_unverified(measurements)]
+    notes += [*executor.notes, *dataset.notes, *task_notes(evaluator.task, score, tolerance)]
+    notes += reasons_unverified(measurements)
     notes += notes_on_ties(score, tolerance.noise)
     notes += branch_notes(trusted.model, evaluator, score, tolerance)
     if random_nodes(trusted.model):
@@ -248,6 +250,9 @@ def _check_bundles(reference: Bundle, candidate: Bundle, dataset: Dataset) -> li
     for role, graph in reference.graphs.items():
         if role != MAIN or not dataset.is_generative:
             notes += check_signatures(graph, candidate.graphs[role])
+    if candidate.steps and candidate.main.files:
+        unused = some_of(file.name for file in candidate.steps)
+        notes.append(f"Only the merged decoder was run, and not {unused}. To judge those, take it out of the folder.")
     return notes
 
 

@@ -88,7 +88,7 @@ def check_and_describe(draft: Draft, source: Loaded, request: Request, evaluator
         measurements += draft.runtime_check.measure(tolerance)
     notes = [
         *runtime_notes(draft, request),
-        *task_notes(score, tolerance),
+        *task_notes(evaluator.task if evaluator else None, score, tolerance),
         *draft.notes,
         *request.pins.overruled_in(draft.plan),
         *_checker_notes(source.model, model),

@@ -16,7 +16,8 @@ from lowcast.evaluate.verdict import Verdict, verdict_of
 from lowcast.formats.arrays import Tensors, is_float
 from lowcast.graph.load import ModelSource, load
 from lowcast.passes.compute_types import set_compute_types
-from lowcast.runtime.backends.remote import DEFAULT_TIMEOUT, latest_fallback
+from lowcast.runtime.backends.fallback import Fallback
+from lowcast.runtime.backends.remote import DEFAULT_TIMEOUT, fallbacks_of
 from lowcast.runtime.choose import choose_backend
 from lowcast.support import progress
 from lowcast.support.errors import RunError, as_given
@@ -81,7 +82,7 @@ def run(
         *source.notes,
         *samples.notes,
         *overridden,
-        *latest_fallback(runtime).notes,
+        *Fallback.of_graphs(fallbacks_of(runtime)).notes,
         *arithmetic_notes(emulator, source.model if runtime is emulator else None),
         *(f"The output '{name}' holds NaN or infinity." for name in sorted(not_finite)),
     )

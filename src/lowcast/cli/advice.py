@@ -16,6 +16,7 @@ from lowcast.api.plugin import PluginResult
 from lowcast.api.probe import ProbeResult
 from lowcast.api.rebatch import RebatchResult
 from lowcast.cli.parser import IMAGE_OPTIONS
+from lowcast.data.folders import is_model_folder
 
 _Words = list[object]
 
@@ -100,10 +101,15 @@ def _after_compare(result: CompareResult, given: _Given) -> _Words:
     if result.checkpoints:
         return ["diagnose", "MODEL.onnx", *given.data, "--golden", given["reference"], "-o", "diagnosis"]
     if result.verdict == "fail" and result.origin is None and result.backend != "emulator":
-        return ["diagnose", given["candidate"], *given.data, *given.again("backend"), "-o", "diagnosis"]
+        return ["diagnose", given["candidate"], *given.data, *given.again("state", "backend"), "-o", "diagnosis"]
     if result.verdict == "unverified":
         return ["compare", given["reference"], given["candidate"], *given.data]
-    if result.task is not None or "state" in given.options:  # `run` takes only arrays, one call at a time
+    # `run` takes only one graph and arrays, one call at a time.
+    is_whole_model = result.task is not None or "state" in given.options or is_model_folder(given["candidate"])
+    if result.verdict == "fail" and is_whole_model:
+        diagnose = ["diagnose", given["candidate"], "--reference", given["reference"], *given.data]
+        return [*diagnose, *given.again("state"), "--backend", "emulator", "-o", "diagnosis"]
+    if is_whole_model:
         compare = ["compare", given["reference"], given["candidate"], *given.data, *given.tolerance]
         return [*compare, *given.again("backend"), "--report", "compare.html"]
     if result.verdict == "pass":
@@ -115,7 +121,7 @@ def _after_diagnose(result: DiagnoseResult, given: _Given) -> _Words:
     diagnose = ["diagnose", given["model"], *given.data, "-o", given["output"]]
     if "graph" not in result.checked:
         return [*diagnose, "--backend", "emulator", "--reference", "SOURCE.onnx"]
-    return [*diagnose, "--report", "diagnosis.html", *given.again("backend", "reference", "golden", "passes")]
+    return [*diagnose, "--report", "diagnosis.html", *given.again("backend", "reference", "golden", "passes", "state")]
 
 
 def _after_plugin(result: PluginResult, given: _Given) -> _Words:

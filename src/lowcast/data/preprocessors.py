@@ -23,6 +23,9 @@ S = TypeVar("S")
 _CONFIG = "preprocessor_config.json"
 _LARGEST_CROPPED_SIDE = 384  # from here on, a preprocessor with `crop_pct` stretches instead
 _HARMLESS_STEPS = ("do_convert_rgb", "do_convert_annotations", "do_pad", "do_reduce_labels")
+_OTHER_STEPS = ("keep_aspect_ratio", "size_divisor", "pad_size", "include_top", "rescale_offset")
+"""Keys that change the pixels too, although their names do not start with "do_"."""
+_STRETCH_BEFORE_CROPPING = ("DeiT", "Beit")
 
 
 def preprocess(
@@ -110,6 +113,9 @@ class _ImageSettings:
     """The keys of transformers' image processors, with their usual defaults."""
 
     size: int | dict[str, int | None]
+    max_size: int = 0
+    image_processor_type: str = ""
+    feature_extractor_type: str = ""
     do_resize: bool = True
     resample: int = 2
     crop_pct: float = 0.0
@@ -143,9 +149,13 @@ class _ImageSettings:
     def _sides(self) -> Mapping[str, int]:
         if isinstance(self.size, dict):
             return {name: side for name, side in self.size.items() if side}
-        # Older configs give one number, which means the shorter side only where a crop follows.
-        crops = self.do_center_crop or self.crop_pct
-        return {"shortest_edge": self.size} if crops else {"height": self.size, "width": self.size}
+        # Older configs give one number. It means the shorter side where the longer has a limit, or a crop follows.
+        if self.max_size:
+            return {"shortest_edge": self.size, "longest_edge": self.max_size}
+        stretches = (self.image_processor_type or self.feature_extractor_type).startswith(_STRETCH_BEFORE_CROPPING)
+        if (self.do_center_crop or self.crop_pct) and not stretches:
+            return {"shortest_edge": self.size}
+        return {"height": self.size, "width": self.size}
 
     def _resized(self, width: int, height: int) -> tuple[int, int]:
         sides = self._sides
@@ -175,7 +185,8 @@ class _ImageSettings:
 
 def _notes_on_unknown_steps(config: Mapping[str, Any]) -> tuple[str, ...]:
     known = {*_HARMLESS_STEPS, *(field.name for field in fields(_ImageSettings))}
-    unknown = [key for key, on in config.items() if key.startswith("do_") and on and key not in known]
+    steps = [key for key, on in config.items() if on and (key.startswith("do_") or key in _OTHER_STEPS)]
+    unknown = [key for key in steps if key not in known]
     if not unknown:
         return ()
     return (f"These steps of {_CONFIG} were left out: {', '.join(unknown)}. If they matter, give arrays as data.",)

@@ -18,7 +18,7 @@ from lowcast.diagnosis.surroundings import Surroundings, surroundings
 from lowcast.evaluate.agreement import decibels
 from lowcast.evaluate.evaluator import Evaluator
 from lowcast.evaluate.score import Score
-from lowcast.evaluate.tolerance import Tolerance
+from lowcast.evaluate.tolerance import Tolerance, usual_tolerance
 from lowcast.formats.arrays import Tensors
 from lowcast.graph import walk
 from lowcast.graph.infer import type_name
@@ -101,6 +101,10 @@ def survey(
     """
     if not samples:
         return _unmeasured(reference, candidate)
+    if broken is not None and broken.needs_task and broken.noise is None:
+        broken = usual_tolerance(
+            candidate, reference
+        )  # a task's bound is on many samples, and errors are traced on one
     try:
         damage = Damage(reference, candidate, emulator, reference_emulator)
         tensors = damage.measure(samples)

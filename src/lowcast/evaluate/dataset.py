@@ -35,6 +35,7 @@ _TASK_BY_ARCHITECTURE = {
     "ForConditionalGeneration": "language",
     "Model": "embedding",
 }
+_FEATURE_OUTPUTS = ("last_hidden_state", "token_embeddings", "sentence_embedding")
 _CHUNK = 512  # tokens, as llama.cpp measures
 _SHORTEST_CHUNK = 32
 _FEWEST_CHUNKS = 8  # so that two can be held back
@@ -134,12 +135,13 @@ def _task_in(configs: Configs, graphs: Mapping[str, Loaded], *, takes_raw_data: 
         return "language" if reads_text else "speech"
     architecture = str(next(iter(configs.settings.get("architectures") or ()), ""))
     task = next((task for ending, task in _TASK_BY_ARCHITECTURE.items() if architecture.endswith(ending)), None)
+    outputs = {value.name for value in graphs[MAIN].model.graph.outputs}
     if configs.read("genai_config.json"):
         task = "language"
-    elif task is not None and not any(value.name == "logits" for value in graphs[MAIN].model.graph.outputs):
-        # The config describes a head that this export leaves out, or one whose output has another name.
-        gives_features = any("hidden_state" in str(value.name) for value in graphs[MAIN].model.graph.outputs)
-        task = "embedding" if gives_features else task
+    elif architecture and "logits" not in outputs and not outputs.isdisjoint(_FEATURE_OUTPUTS):
+        task = "embedding"  # the config describes a head that this export leaves out
+    elif configs.settings.get("problem_type") == "regression":
+        task = None  # its answer is a number, whose sign alone would show next to nothing
     return None if task == "language" and not takes_raw_data else task
 
 
@@ -158,6 +160,11 @@ def _chunks_of_text(decoder: Loaded, configs: Configs, options: DataOptions) -> 
     path = Path(options.data)
     tokenizer = Tokenizer.of(configs)
     signature = Decoder.of(decoder.model, decoder.label, configs.settings, options.state)
+    if signature.needs_encoder:
+        raise InputError(
+            f"{decoder.label} is the decoder of an encoder-decoder, which cannot run without its encoder. Give the "
+            "folder that holds both, with the encoder as encoder_model.onnx."
+        )
     ids = tokenizer.ids_of(read_corpus(path))
     length = min(_CHUNK, tokenizer.longest, len(ids) // _FEWEST_CHUNKS)
     if length < _SHORTEST_CHUNK:

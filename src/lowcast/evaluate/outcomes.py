@@ -61,6 +61,11 @@ class Task(Protocol):
         ...
 
     @property
+    def outputs(self) -> tuple[str, ...]:
+        """The names of the outputs that it reads."""
+        ...
+
+    @property
     def loss_is_share(self) -> bool:
         """Whether its loss is a share of mistakes, and not a mean of some other quantity."""
         ...
@@ -70,7 +75,7 @@ class Task(Protocol):
         ...
 
     def judge(self, index: int, source: Tensors, candidate: Tensors) -> Outcome:
-        """Compare the two answers to a sample. The candidate's has no NaN, and the shapes that the source's has."""
+        """Compare the two answers to a sample. The candidate's has no NaN, and only a selection may differ in size."""
         ...
 
 

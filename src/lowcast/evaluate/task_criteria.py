@@ -17,6 +17,8 @@ class MinAgreement:
 
     def measure(self, score: Score) -> Measurement:
         changed = Estimate.of(each.changed for each in score.outcomes.values())
+        if changed is None and score.broken:
+            return Measurement.missing("No answer could be read from the candidate's outputs.")
         if changed is None:
             return Measurement.missing("The source gives no answer on these samples, so none could be kept.")
         likely = Estimate.of(each.likely_changed for each in score.outcomes.values()) or changed

@@ -8,8 +8,10 @@ from lowcast.evaluate.outcomes import Estimate, Interval, Task, draws_to_show
 from lowcast.evaluate.score import Score
 from lowcast.evaluate.task_criteria import drop_of
 from lowcast.evaluate.tolerance import Tolerance
+from lowcast.support.errors import some_of
 
 _MOST_ANSWERS = 200
+_MOSTLY_WRONG = 0.6
 
 
 @dataclass(frozen=True)
@@ -94,10 +96,48 @@ def _changed_answers(score: Score, names: Sequence[str]) -> tuple[Answer, ...]:
     return tuple(answers)
 
 
-def task_notes(score: Score | None, tolerance: Tolerance) -> list[str]:
-    """Say which bounds hold on these samples without being shown for others, and which generations went astray."""
-    if score is None or not score.outcomes:
+def task_notes(task: Task | None, score: Score | None, tolerance: Tolerance) -> list[str]:
+    """Say what the task's figures leave out or cannot show, and which generations went astray."""
+    if task is None or score is None or not score.outcomes:
         return []
+    notes = [*_notes_on_blind_spots(task, score, tolerance), *_notes_on_few_samples(score, tolerance)]
+    outcomes = score.outcomes.values()
+    if derailed := sum(each.derailed.amount for each in outcomes):
+        generations = sum(each.derailed.out_of for each in outcomes)
+        notes.append(f"Of {generations:g} generations, {derailed:g} loop or stop early where the source's do not.")
+    return notes
+
+
+def _notes_on_blind_spots(task: Task, score: Score, tolerance: Tolerance) -> list[str]:
+    notes = []
+    if broken := len(score.samples) - len(score.outcomes):
+        notes.append(
+            f"The task's figures leave out {broken:,} of {len(score.samples):,} samples, on which an output has NaN, "
+            "infinity or another shape."
+        )
+    unread = {name: each for name, each in score.outputs.items() if name not in task.outputs}
+    if unread and tolerance.noise is None and tolerance.min_metric is None:
+        listed = some_of(f"'{name}' ({each.sqnr_db:.1f} dB)" for name, each in unread.items())
+        notes.append(f"The task does not read {listed}, so no bound applies there. If you use that, add --min-sqnr.")
+    outcomes = score.outcomes.values()
+    answers = {each.source_answer for each in outcomes}
+    one_each = len(outcomes) > 1 and all(each.changed.out_of == 1 for each in outcomes)
+    if tolerance.min_agreement is not None and task.name == "classification" and one_each and len(answers) == 1:
+        notes.append(
+            f"The source answers '{answers.pop()}' on every sample, so a model that ignores its input would agree "
+            "too. Give more varied samples."
+        )
+    mistakes = Estimate.of(each.source_loss for each in outcomes)
+    if tolerance.max_drop is not None and task.loss_is_share and mistakes and mistakes.value > _MOSTLY_WRONG:
+        notes.append(
+            f"The source's own {task.metric} is {task.metric_of(mistakes.value):.1%}, so a small drop shows little. "
+            "Check the labels, or add --min-agreement."
+        )
+    return notes
+
+
+def _notes_on_few_samples(score: Score, tolerance: Tolerance) -> list[str]:
+    """Say which bounds hold on these samples without being shown for others."""
     outcomes = score.outcomes.values()
     too_few = f"{len(outcomes):,} samples are too few to show" if len(outcomes) > 1 else "One sample cannot show"
     notes = []
@@ -120,7 +160,4 @@ def task_notes(score: Score | None, tolerance: Tolerance) -> list[str]:
     divergence = Estimate.of(each.divergence for each in outcomes)
     if divergence and tolerance.max_kl is not None and divergence.value <= tolerance.max_kl < divergence.interval.high:
         notes.append(f"{too_few} a KL of at most {tolerance.max_kl:g}: it may be {divergence.interval.high:.3g}.")
-    if derailed := sum(each.derailed.amount for each in outcomes):
-        generations = sum(each.derailed.out_of for each in outcomes)
-        notes.append(f"Of {generations:g} generations, {derailed:g} loop or stop early where the source's do not.")
     return notes

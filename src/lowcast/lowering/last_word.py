@@ -24,7 +24,7 @@ from lowcast.runtime.backends.base import Backend, Runner
 from lowcast.runtime.backends.fallback import Fallback
 from lowcast.runtime.backends.frugal import frugal_session
 from lowcast.runtime.backends.ort import OnnxRuntime
-from lowcast.runtime.backends.remote import latest_fallback
+from lowcast.runtime.backends.remote import fallbacks_of
 from lowcast.runtime.emulator import Emulator
 from lowcast.runtime.tasks import Lazy
 from lowcast.runtime.timing import measure_speedup
@@ -100,6 +100,7 @@ class Runtime:
         if self._spares_memory(model):
             notes.append(f"To spare memory, {name} took the weights as inputs, so it tried no fusion of them.")
         score = None
+        earlier = len(fallbacks_of(self.backend))
         try:
             run = self.open(model)
             if evaluator is None:
@@ -111,7 +112,7 @@ class Runtime:
             if self.may_refuse:
                 return RuntimeCheck(name, notes=(f"Not checked in {name}, which lacks this precision. {error}",))
             return RuntimeCheck(name, refusal=str(error))
-        fallback = latest_fallback(self.backend)
+        fallback = Fallback.of_graphs(fallbacks_of(self.backend)[earlier:])
         return RuntimeCheck(name, score, fallback=fallback, notes=(*notes, *fallback.notes))
 
     def with_blame(

@@ -65,6 +65,10 @@ class Decoder:
         head_size = settings.get("head_dim") or (settings.get("hidden_size") or settings.get("n_embd") or 0) // heads
         return cls(tuple(inputs), state, "logits" if "logits" in outputs else outputs[0], head_size)
 
+    @property
+    def needs_encoder(self) -> bool:
+        return any(each.name in _CONTEXT_INPUTS for each in self.inputs)
+
     def start(self, context: Tensors | None = None) -> Prefix:
         """An empty sequence. `context` holds what an encoder gives, which every step reads."""
         empty = {each.name: self._empty(each) for each in self.inputs if each.name in self.continued_by}

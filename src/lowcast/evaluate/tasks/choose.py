@@ -16,7 +16,7 @@ from lowcast.evaluate.tasks.boxes import Boxes, BoxReader
 from lowcast.evaluate.tasks.classification import Classification
 from lowcast.evaluate.tasks.detection import Detection, labelled_boxes
 from lowcast.evaluate.tasks.distributions import Scores
-from lowcast.evaluate.tasks.embedding import Embedding
+from lowcast.evaluate.tasks.embedding import POOLING_MODES, Embedding
 from lowcast.evaluate.tasks.language import Language
 from lowcast.evaluate.tasks.transcripts import Ctc, Speech
 from lowcast.formats.arrays import Tensors
@@ -60,8 +60,9 @@ def _embedding(dataset: Dataset, configs: Configs, answers: Spool, names: Sequen
     masks = [sample.get("attention_mask") for sample in dataset.samples]
     pooling = configs.read("1_Pooling/config.json")
     # A vision Transformer's first token stands for the image.
-    takes_first_token = pooling.get("pooling_mode_cls_token", "pixel_values" in dataset.samples[0])
-    return Embedding.of(answers, masks, names, dataset.labels, takes_first_token=bool(takes_first_token))
+    usual = "cls_token" if "pixel_values" in dataset.samples[0] else "mean_tokens"
+    mode = next((mode for mode in POOLING_MODES if pooling.get(f"pooling_mode_{mode}")), usual)
+    return Embedding.of(answers, masks, names, dataset.labels, pooling_mode=mode)
 
 
 def _ctc(dataset: Dataset, model: ir.Model, configs: Configs, answers: Spool) -> Task:

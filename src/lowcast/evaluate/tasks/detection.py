@@ -32,6 +32,10 @@ class Detection:
     class_names: Sequence[str]
     labels: Sequence[Boxes | None]
 
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return self.reader.boxes, self.reader.scores, self.reader.classes
+
     def metric_of(self, loss: float) -> float:
         return 1 - loss
 

@@ -16,6 +16,9 @@ from lowcast.evaluate.tasks.distributions import main_output
 from lowcast.formats.arrays import Array, Tensors
 from lowcast.support.errors import InputError
 
+POOLING_MODES = ("cls_token", "lasttoken", "max_tokens", "mean_tokens")
+"""As sentence-transformers names them."""
+
 _USUAL_OUTPUTS = ("sentence_embedding", "text_embeds", "image_embeds", "embeddings", "last_hidden_state")
 _MOST_NEIGHBOURS = 10
 _FEWEST_SAMPLES = 5
@@ -26,22 +29,31 @@ class Pooling:
     """How an output with a vector for each token becomes one vector for each row of the batch."""
 
     output: str
-    takes_first_token: bool
+    mode: str
+    """One of POOLING_MODES."""
     masks: Sequence[Array | None]
     """Each sample's attention mask, if the model takes one."""
 
     def unit_vectors(self, answer: Tensors, index: int) -> Array:
         vectors = np.atleast_2d(answer[self.output]).astype(np.float32)
-        mask = self.masks[index]
-        if vectors.ndim == 3 and self.takes_first_token:
-            vectors = vectors[:, 0]
-        elif vectors.ndim == 3 and mask is not None and mask.shape == vectors.shape[:2]:
-            vectors = (vectors * (mask != 0)[..., None]).sum(1)
-        elif vectors.ndim == 3:
-            vectors = vectors.sum(1)
+        if vectors.ndim == 3:
+            mask = self.masks[index]
+            if mask is None or mask.shape != vectors.shape[:2] or not mask.any(1).all():
+                mask = np.ones(vectors.shape[:2])
+            vectors = np.array([self._pooled(tokens[seen != 0]) for tokens, seen in zip(vectors, mask, strict=True)])
         elif vectors.ndim > 3:  # a feature map, in NCHW
             vectors = vectors.sum(tuple(range(2, vectors.ndim)))
         return np.asarray(vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-30))
+
+    def _pooled(self, tokens: Array) -> Array:
+        match self.mode:
+            case "cls_token":
+                return np.asarray(tokens[0])
+            case "lasttoken":
+                return np.asarray(tokens[-1])
+            case "max_tokens":
+                return np.asarray(tokens.max(0))
+        return np.asarray(tokens.mean(0))
 
 
 @dataclass(frozen=True)
@@ -66,9 +78,9 @@ class Embedding:
         samples: Sequence[str],
         labels: Sequence[Any],
         *,
-        takes_first_token: bool,
+        pooling_mode: str,
     ) -> "Embedding":
-        pooling = Pooling(main_output(answers[0], _USUAL_OUTPUTS, cls.name), takes_first_token, masks)
+        pooling = Pooling(main_output(answers[0], _USUAL_OUTPUTS, cls.name), pooling_mode, masks)
         vectors = [pooling.unit_vectors(answer, index) for index, answer in enumerate(answers)]
         owners = np.repeat(np.arange(len(vectors)), list(map(len, vectors)))
         if len(owners) < _FEWEST_SAMPLES or len({each.shape[1] for each in vectors}) > 1:
@@ -78,6 +90,10 @@ class Embedding:
             )
         words = ["" if label is None else str(label).strip().casefold() for label in labels]
         return cls(pooling, np.concatenate(vectors), owners, samples, words)
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return (self.pooling.output,)
 
     def metric_of(self, loss: float) -> float:
         return 1 - loss

@@ -23,6 +23,7 @@ class Language:
     name: ClassVar[str] = "language"
     loss_is_share: ClassVar[bool] = False
     metric: ClassVar[str] = "perplexity"
+    outputs: ClassVar[tuple[str, ...]] = ("logits",)
     tokenizer: Tokenizer
     prompt_length: int
     next_tokens: Array | None

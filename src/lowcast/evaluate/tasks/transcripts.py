@@ -35,6 +35,10 @@ class Ctc:
         return "word error rate" if self._has_words else "character error rate"
 
     @property
+    def outputs(self) -> tuple[str, ...]:
+        return (self.scores.output,)
+
+    @property
     def _has_words(self) -> bool:
         """In a vocabulary that has a space, as an OCR model's does, the delimiter is a plain character."""
         return _WORD_DELIMITER in self.vocabulary and " " not in self.vocabulary
@@ -74,6 +78,7 @@ class Speech:
     name: ClassVar[str] = "speech"
     loss_is_share: ClassVar[bool] = True
     metric: ClassVar[str] = "word error rate"
+    outputs: ClassVar[tuple[str, ...]] = ("logits",)
     tokenizer: Tokenizer
     prompt_length: int
     labels: Sequence[str | None]

@@ -37,7 +37,7 @@ def task_tables(task: TaskFigures | None) -> Iterator[Table]:
     ]
     yield Table(f"Task: {task.name}", ("Figure", "Measured", "95% interval"), rows)
     if task.name == "language":
-        rows = [(each.label, each.source, _marked(each)) for each in task.changed]
+        rows = [(each.label or each.sample, each.source, _marked(each)) for each in task.changed]
         yield Table("Generations", ("Prompt", "Source", "Candidate"), rows, brief=2)
         return
     answers = [(each.sample, each.source, _marked(each), each.label or "-") for each in task.changed]

@@ -25,6 +25,15 @@ class Fallback:
         nodes = {node["name"] or f"{node['op']} {place}": node["op"] for place, node in enumerate(on_cpu, 1)}
         return cls(backend, nodes, is_total=bool(on_cpu) and len(on_cpu) == len(assigned))
 
+    @classmethod
+    def of_graphs(cls, fallbacks: Sequence["Fallback"]) -> "Fallback":
+        """Join those of a model's graphs. If the provider took no node of one, the model was not checked there."""
+        if not fallbacks:
+            return cls()
+        total = [each for each in fallbacks if each.is_total]
+        nodes = {name: op_type for each in total or fallbacks for name, op_type in each.nodes.items()}
+        return cls(fallbacks[0].backend, nodes, is_total=bool(total))
+
     @property
     def notes(self) -> list[str]:
         """A sentence that names the nodes, if there are any."""

@@ -104,10 +104,9 @@ class _FileRunner:
         return {name: results[name] for name in names}
 
 
-def latest_fallback(backend: Backend) -> Fallback:
-    """What the backend left to the CPU in the last model that it loaded."""
-    fallbacks = backend.fallbacks if isinstance(backend, Remote) else {}
-    return next(reversed(fallbacks.values()), Fallback())
+def fallbacks_of(backend: Backend) -> list[Fallback]:
+    """What the backend left to the CPU in each graph that it has run, in order."""
+    return list(backend.fallbacks.values()) if isinstance(backend, Remote) else []
 
 
 def sequence_outputs(model: ir.Model) -> list[str]:
