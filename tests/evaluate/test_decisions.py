@@ -107,6 +107,16 @@ def test_rows_near_a_threshold_may_come_and_go(ending, outputs, axis):
     assert verdict(model, blind_to_the_best, data) == "fail"
 
 
+def test_a_comparison_of_labels_is_not_one_of_scores():
+    head = "best = ArgMax<axis=1, keepdims=0>(z)  spoken = Greater(best, blank)  y = Compress(best, spoken)"
+    model, draw = headed(head, "int64[n] y, bool[200] spoken", rows=200, width=4, blank=0)
+    data = drawn(draw)
+    result = lowcast.lower(model, precision="int8", data=data, widen=False)
+    assert result.verdict == "pass" and any("In spoken" in note for note in result.notes)
+    backwards = followed_by(model, "y", "new = Slice(old, last, end, axis, last)", last=[-1], end=[-999], axis=[0])
+    assert verdict(model, backwards, data) == "fail"
+
+
 def test_rows_that_given_flags_keep_must_all_stay():
     model = graph("(float[99] x, bool[99] keep) => (float[n] y) { y = Compress(x, keep) }")
     shorter = followed_by(model, "y", "new = Slice(old, start, last)", start=[0], last=[-1])
@@ -131,6 +141,13 @@ def test_a_bound_on_the_task_excuses_no_wrong_ids():
     data = drawn(draw)
     assert verdict(model, model, data, **options) == "pass"
     assert verdict(model, followed_by(model, "ids", "new = Add(old, one)", one=1), data, **options) == "fail"
+
+
+def test_a_lost_output_that_the_task_does_not_read_is_named():
+    model, draw = headed("y = Softmax(z)  e = Identity(h)", "float[4,8] y, float[4,32] e", width=8)
+    lost = followed_by(model, "e", "new = Sub(old, old)")
+    result = lowcast.compare(model, lost, data=drawn(draw), task="classification", min_agreement=0.9)
+    assert any(note.startswith("The output 'e' has only") for note in result.notes)
 
 
 @pytest.mark.parametrize(("mask", "is_added"), [(-100, False), (-1000, True)])

@@ -11,6 +11,7 @@ from lowcast.evaluate.tolerance import Tolerance
 from lowcast.support.errors import some_of
 
 _MOST_ANSWERS = 200
+_LOST_DB = 3.0
 _MOSTLY_WRONG = 0.6
 
 
@@ -105,7 +106,19 @@ def task_notes(task: Task | None, score: Score | None, tolerance: Tolerance) -> 
     if derailed := sum(each.derailed.amount for each in outcomes):
         generations = sum(each.derailed.out_of for each in outcomes)
         notes.append(f"Of {generations:g} generations, {derailed:g} loop or stop early where the source's do not.")
-    return notes
+    return notes + _notes_on_lost_outputs(score, tolerance)
+
+
+def _notes_on_lost_outputs(score: Score, tolerance: Tolerance) -> list[str]:
+    """A task reads only some of the outputs, so a bound on it alone says nothing of the others."""
+    if tolerance.noise is not None or score.broken or not tolerance.met_by(score):
+        return []
+    return [
+        f"The output '{name}' has only {agreement.sqnr_db:.1f} dB, which the bounds given do not check. "
+        "If you use it, give --min-cosine too."
+        for name, agreement in score.numbers.items()
+        if agreement.sqnr_db < _LOST_DB
+    ]
 
 
 def _notes_on_blind_spots(task: Task, score: Score, tolerance: Tolerance) -> list[str]:

@@ -15,13 +15,13 @@ from lowcast.evaluate.kinds.parts import Level, Part
 from lowcast.evaluate.kinds.tail import (
     ARG_EXTREMES,
     COMPARISONS,
-    DECIDERS,
     LOGIC,
     THRESHOLDS,
     Tail,
     condition_of,
     holds_floats,
     holds_ids,
+    is_decision,
     made_by,
     producer,
 )
@@ -113,7 +113,7 @@ def _is_telling(tail: Tail, output: ir.Value) -> bool:
     values, origins = tail.values(output), tail.origins(output)
     if len(values) > _LONGEST_TAIL or not all(isinstance(each.type, ir.TensorType) for each in _needed(tail, output)):
         return False
-    if any(made_by(value, DECIDERS) for value in origins):
+    if any(is_decision(value) for value in origins):
         return True
     return holds_floats(output) and (any(map(holds_ids, origins)) or any(made_by(each, {"Concat"}) for each in values))
 
@@ -124,7 +124,7 @@ def _needed(tail: Tail, output: ir.Value) -> list[ir.Value]:
     for value in tail.values(output):
         if made_by(value, {"Gather"}):
             needed.append(walk.inputs_of(producer(value))[1])
-        elif made_by(value, DECIDERS):
+        elif is_decision(value):
             needed += [*walk.inputs_of(producer(value)), _scores_of(producer(value))]
     return needed
 
@@ -176,7 +176,7 @@ class _Run:
 
     def _level_behind(self, decisions: ir.Value) -> Level | None:
         """The level of the scores behind a tensor's decisions, or None if the tail does not show them."""
-        deciders = [producer(value) for value in self.tail.origins(decisions) if made_by(value, DECIDERS)]
+        deciders = [producer(value) for value in self.tail.origins(decisions) if is_decision(value)]
         return max(map(self._level, deciders), key=lambda each: each.lump, default=None)
 
     def _level(self, node: ir.Node) -> Level:
@@ -231,7 +231,7 @@ class _Run:
     def _gaps(self, value: ir.Value) -> Array | float | None:
         if value in self.settled:
             return np.inf
-        if made_by(value, COMPARISONS):
+        if made_by(value, COMPARISONS) and is_decision(value):
             first, second = (self._array(each) for each in walk.inputs_of(producer(value)))
             with np.errstate(invalid="ignore"):
                 return np.asarray(np.abs(first.astype(np.float32) - second.astype(np.float32)))

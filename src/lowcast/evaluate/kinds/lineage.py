@@ -8,12 +8,12 @@ import onnx_ir as ir
 from lowcast.evaluate.kinds.clues import Traced, trace_samples
 from lowcast.evaluate.kinds.selections import Follower
 from lowcast.evaluate.kinds.tail import (
-    DECIDERS,
     THRESHOLDS,
     Tail,
     condition_of,
     holds_floats,
     holds_ids,
+    is_decision,
     is_integer_sum,
     made_by,
     producer,
@@ -81,7 +81,7 @@ def trace_steps(model: ir.Model, backend: Backend) -> Lineage:
 def _settled_origins(flow: walk.Flow, tail: Tail, output: ir.Value) -> list[ir.Value]:
     """The origins beside an output's decisions that no real number goes into, such as a prompt before a token."""
     origins = tail.origins(output)
-    if not any(made_by(value, DECIDERS) for value in origins):
+    if not any(is_decision(value) for value in origins):
         return []
     indices = [walk.inputs_of(producer(value))[1] for value in tail.values(output) if made_by(value, {"Gather"})]
     if _depends_on_floats(flow, indices):  # real numbers then choose among the elements

@@ -14,7 +14,6 @@ from lowcast.graph.ops import INTEGER_MATRIX, op
 
 COMPARISONS = frozenset({"Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 ARG_EXTREMES = frozenset({"ArgMax", "ArgMin"})
-DECIDERS = ARG_EXTREMES | COMPARISONS
 LOGIC = frozenset({"And", "Or", "Xor"})
 THRESHOLDS = frozenset({"Compress", "NonZero"})
 
@@ -88,3 +87,10 @@ def is_integer_sum(value: ir.Value) -> bool:
 def holds_ids(value: ir.Value) -> bool:
     is_tensor = isinstance(value.type, ir.TensorType)
     return is_tensor and value.dtype is not None and is_discrete(value.dtype.numpy()) and not is_integer_sum(value)
+
+
+def is_decision(value: ir.Value) -> bool:
+    """Whether the value is decided from scores. Ids are no scores: how far apart two are says nothing of a near tie."""
+    if made_by(value, COMPARISONS):
+        return not any(map(holds_ids, walk.inputs_of(producer(value))))
+    return made_by(value, ARG_EXTREMES)
