@@ -17,11 +17,12 @@ from tests.models import graph, judged, mlp, normal, on_disk, result_types, samp
 
 @pytest.mark.parametrize("opset", range(7, onnx.defs.onnx_opset_version() + 1))
 def test_every_opset_gives_the_same_result(opset):
-    model, data = mlp(depth=1), samples(4, h0=(2, 16))
-    expected = {precision: lowcast.lower(model, precision=precision, data=data) for precision in ("fp16", "int8")}
+    """In the emulator alone, since ONNX Runtime lacks kernels for the newest opsets."""
+    model, given = mlp(depth=1), {"data": samples(4, h0=(2, 16)), "target": "generic"}
+    expected = {precision: lowcast.lower(model, precision=precision, **given) for precision in ("fp16", "int8")}
     model.opset_import[0].version = opset
     for precision, want in expected.items():
-        result = lowcast.lower(model, precision=precision, data=data)
+        result = lowcast.lower(model, precision=precision, **given)
         assert (result.verdict, result.sqnr_db) == ("pass", pytest.approx(want.sqnr_db))
         assert result.model.opset_import[0].version >= opset
         onnx.checker.check_model(result.model, full_check=True)

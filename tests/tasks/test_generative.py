@@ -92,7 +92,8 @@ def transcribe(folder, files, features):
 def test_every_decoder_of_a_speech_folder_is_lowered_alike(precision, merged):
     source = folders.speech_model(merged=merged)
     result = lowcast.lower(source, "out", precision=precision, data=folders.clips(), max_kl=0.01)
-    assert result.verdict == "pass" and result.task.metric == "word error rate" and "float32" not in result.macs
+    assert result.verdict == "pass" and result.task.metric == "word error rate"
+    assert result.macs.get("float32", 0) < 0.02  # attention has no weights to put in blocks
     assert {file.name for file in Path("out").iterdir()} == {file.name for file in source.iterdir()}
     features = normal(1, 8, 100, scale=0.3)
     layouts = [["decoder_model.onnx", "decoder_with_past_model.onnx"]] + [["decoder_model_merged.onnx"]] * merged

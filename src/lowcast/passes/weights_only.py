@@ -33,7 +33,7 @@ def suit_to_kernels(editor: edit.Editor, precisions: Mapping[ir.Node, Precision]
     for node, precision in precisions.items():
         stored = {index: found for index, value in enumerate(node.inputs) if (found := _stored_by_channel(value))}
         is_plain_lstm = op(node) == "LSTM" and not node.attributes.get_int("layout") and stored.keys() == {1, 2}
-        if is_plain_lstm and precision.activations.is_coarse and precision.weights.type == "int8":
+        if is_plain_lstm and precision.activations.is_coarse and precision.weights.dtype == np.int8:
             _as_integer_lstm(editor, node, stored)
             continue
         add = editor.before(node)
