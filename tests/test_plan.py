@@ -94,3 +94,27 @@ def test_an_edited_scheme_takes_effect():
 def test_bad_formats_are_explained(changes, complaint):
     with pytest.raises(lowcast.InputError, match=complaint):
         lowcast.lower(edited(**changes), plan="out.plan.json")
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "version", "least_db"),
+    [
+        ("int8", "int16", 2, 60),
+        ("int8", "fp8", 2, 18),
+        ("int8", "int4", 2, 12),
+        ("fp8", "int8", 2, 28),
+        ("int16", "int8", 2, 28),
+        ("int8", "int16", 1, 60),
+        ("int8", "fp8", 1, 18),
+    ],
+)
+def test_weights_are_rounded_again_when_the_precision_is_edited(first, then, version, least_db):
+    model, data = mlp(width=64), samples(h0=(8, 64))
+    lowcast.lower(model, "first.onnx", precision=first, target="generic", data=data, widen=False)
+    plan = json.loads(Path("first.plan.json").read_text()) | {"precision": then, "version": version}
+    if version == 1:
+        del plan["formats"]
+        for entry in plan["weights"].values():
+            del entry["precision"]
+    Path("first.plan.json").write_text(json.dumps(plan))
+    assert judged(model, lowcast.lower(model, plan="first.plan.json", target="generic").model, data) > least_db

@@ -1,6 +1,7 @@
 """A weight that several nodes read is stored once, in the file and in ONNX Runtime's optimised graph."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -10,7 +11,8 @@ import pytest
 import lowcast
 from benchmarks import judge
 from lowcast.graph.views import view_between
-from tests.models import graph, judged, normal, op_types, rng
+from lowcast.plan import Choice
+from tests.models import graph, judged, normal, op_types, rng, samples
 
 
 def tied_table():
@@ -281,3 +283,49 @@ def test_views_are_found_by_contents():
     nearly = source.copy()
     nearly[0, 0, 0, 1] += 1
     assert view_between(source, nearly) is None
+
+
+@pytest.mark.parametrize(("precision", "widened"), [("int8", {"k1_MatMul": Choice("int16")}), ("int4", {})])
+def test_the_runtime_loads_branches_that_multiply_floats_by_an_outer_weight(precision, widened):
+    model, draw = both_branches()
+    plan = lowcast.lower(model, precision=precision, target="generic", data=[draw(), draw()], widen=False).plan
+    result = lowcast.lower(model, plan=replace(plan, nodes=widened), target="generic")
+    assert large_weights(result.model) == [precision.upper()] * 2
+    onnxruntime.InferenceSession(result.model.SerializeToString())
+    assert judged(model, result.model, [draw() for _ in range(3)]) > 14
+    assert lowcast.inspect(result.model).violations == ()
+
+
+@pytest.mark.parametrize("target", ["ort-cpu", "npu"])
+def test_a_dead_channel_grows_alike_for_every_reader(target):
+    def case():
+        text = """(int64[t] ids) => (float[t,256] y, float[t,256] z) {
+            e = Gather(w, ids)  y = Gemm<transB=1>(e, w, b)  h = Tanh(e)  z = Gemm<transB=1>(h, w, c) }"""
+        w = normal(256, 64, scale=0.2)
+        w[3] *= 1e-8
+        model = graph(text, w=w, b=np.full(256, 1, np.float32), c=np.full(256, -2, np.float32))
+        return model, lambda: {"ids": rng.integers(0, 256, 24)}
+
+    result, decibels = lowered(case, target=target)
+    assert large_weights(result.model) == ["INT8"]
+    assert decibels > 30
+
+
+def test_the_search_counts_the_size_that_a_light_reader_would_lose():
+    """Widening either `light` or `own` is enough. `light` has far fewer multiply-adds, but shares most of the bytes."""
+    text = """(float[64,128] x, float[1,128] row, float[64,32] z) => (float[64,256] y) {
+        heavy = MatMul(x, w)  faint = Mul(heavy, little)  light = MatMul(row, w)  own = MatMul(z, v)
+        y = Sum(faint, light, own) }"""
+    model = graph(text, w=normal(128, 256, scale=128**-0.5), v=normal(32, 256, scale=32**-0.5), little=0.01)
+    data = samples(16, x=(64, 128), row=(1, 128), z=(64, 32))
+    options = {"precision": "int8", "target": "tensorrt", "data": data, "calibration": "minmax"}
+    start = lowcast.lower(model, **options)
+    result = lowcast.lower(model, min_sqnr=start.sqnr_db + 1, **options)
+    assert result.verdict == "pass"
+    assert result.plan.kept == {"own_MatMul"}
+    assert large_weights(result.model) == ["INT8"]
+
+
+def test_a_lookup_that_a_float_head_keeps_in_float_is_named():
+    result, _ = lowered(tied_table, keep_nodes=["y_MatMul"])
+    assert any("shares the weights of 'e_Gather'" in note for note in result.notes)

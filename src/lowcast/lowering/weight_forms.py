@@ -53,6 +53,12 @@ def with_float_weights_noted(draft: Draft) -> Draft:
     choice = Choice(FULL, "it shares its weights with a node that reads them in float")
     unchanged = {name_of(node): choice for node in nodes if _has_only_float_weights(node)}
     draft = replace(draft, plan=replace(draft.plan, nodes={**draft.plan.nodes, **unchanged}))
+    if unchanged:
+        names = some_of(f"'{name}'" for name in unchanged)
+        draft = draft.noting(
+            f"A float node shares the weights of {names}, which are therefore read in float there too. To store them "
+            "as integers, lower every node that reads them."
+        )
     if late := [f"'{node.name}'" for node in nodes if any(map(_is_quantised_in_the_graph, walk.inputs_of(node)))]:
         return draft.noting(
             f"A float node shares the weights of {some_of(late)}. They are stored once, in float, and are quantised "

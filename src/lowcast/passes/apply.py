@@ -34,7 +34,7 @@ from lowcast.passes.rescale import rescale
 from lowcast.passes.smooth import smooth
 from lowcast.passes.split import split_operands
 from lowcast.passes.static import make_static
-from lowcast.passes.store_once import store_once
+from lowcast.passes.store_once import prevent_repacking, store_once
 from lowcast.passes.tidy import tidy
 from lowcast.passes.unfuse import can_unfuse, unfuse
 from lowcast.passes.widen import store_weights_narrow, widen_halves
@@ -76,6 +76,7 @@ def with_quantisation(prepared: ir.Model, plan: Plan) -> ir.Model:
     split_operands(model, plan.ranges)
     if plan.shares_weights:
         store_once(model)
+        prevent_repacking(model)
     unmark_readers(model.graph)
     if plan.widens:
         store_weights_narrow(model, plan.widens, plan.stores_matrices_in)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
+from lowcast.data.writers import storable
 from lowcast.formats.arrays import Array
 from lowcast.formats.format import Format
 from lowcast.formats.grids import Grid
@@ -110,8 +111,14 @@ def fits_blocks(inputs: int, weights: Format, scheme: BlockScheme) -> bool:
 def fitted_for(plan: Plan, node: str, weights: Format) -> Weights | None:
     """Return the node's weights from the plan, if they were rounded for this format. In another they are of no use."""
     entry = plan.weights.get(node)
-    rounded_for = entry and named_precisions(plan).get(entry.precision or plan.precision)
-    return entry if rounded_for and rounded_for.weights == weights else None
+    if entry is None:
+        return None
+    rounded_for = named_precisions(plan).get(entry.precision or plan.precision)
+    if rounded_for is None or rounded_for.weights != weights:
+        return None
+    # A plan of version 1 does not say what they were rounded for, and its `precision` may have been edited.
+    in_file, wanted_in_file = (storable(np.zeros(0, dtype)).dtype for dtype in (entry.values.dtype, weights.dtype))
+    return entry if in_file == wanted_in_file else None
 
 
 def stored_weights(layer: Layer, weights: Format, fitted: Weights | None) -> StoredWeights:

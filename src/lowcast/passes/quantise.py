@@ -101,6 +101,8 @@ class _Quantiser:
     def run(self) -> None:
         # Everything is decided before anything is added, since added nodes change names and readers.
         results, operands = self._choose_grids()
+        for readers in self._shared.same_scales:
+            self._make_room_for_every_bias(readers, results, operands)
         for node in filter(is_table, self._precisions):
             if (node, 0) not in operands:  # with one scale, a table is quantised as any other constant is
                 self._quantise_table(node)
@@ -138,6 +140,17 @@ class _Quantiser:
                     f"The plan has no range for '{source.name}', which '{node.name}' reads. Keep it in fp32."
                 )
         return results, operands
+
+    def _make_room_for_every_bias(
+        self, readers: list[ir.Node], results: dict[ir.Value, Grid], operands: dict[tuple[ir.Node, int], Grid]
+    ) -> None:
+        """Grow a shared weight's scales for all its readers alike, or each would need integers of its own."""
+        stored = self._shared.stored
+        for node in readers:
+            data = walk.input_at(node, 0)
+            data_grid = operands.get((node, 0)) or results.get(data) or grid_of(data.producer())
+            if (bias := self._bias_in_input_steps(node, data_grid, stored[node].grid)) is not None:
+                stored.update({reader: _with_room_for(bias, stored[reader]) for reader in readers})
 
     def _quantise_result(self, value: ir.Value, grid: Grid) -> None:
         if value.is_graph_output() and value.producer() is not None:
@@ -186,16 +199,16 @@ class _Quantiser:
 
     def _quantise_weights_and_bias(self, node: ir.Node) -> None:
         precision, layer = self._precisions[node], Layer.of(node)
-        weight_input = walk.inputs_of(node)[1]
+        data_grid, weight_input = grid_of(walk.input_at(node, 0).producer()), walk.input_at(node, 1)
         if layer is None:
             weight_grid = grid_of(weight_input.producer())
-            bias = self._bias_in_input_steps(node, weight_grid)
+            bias = self._bias_in_input_steps(node, data_grid, weight_grid)
         else:
             if self._plan.scheme.placement == "kernels" and precision.sums_in_int32:
                 self._prevent_float_gemm(layer)
             weights = weight_format(layer, precision.weights, self._plan.scheme)
             stored = self._shared.stored.get(node) or stored_weights(layer, weights, self._fitted.get(node))
-            if (bias := self._bias_in_input_steps(node, stored.grid)) is not None:
+            if (bias := self._bias_in_input_steps(node, data_grid, stored.grid)) is not None:
                 stored = _with_room_for(bias, stored)
             weight_grid = stored.grid
             key = weight_input, node.graph, weights, weight_grid.axis, weight_grid.scale.tobytes()
@@ -221,9 +234,9 @@ class _Quantiser:
             values = weights.nearest(weight / grid.spread(grid.scale, weight.shape)).astype(grid.dtype)
             node.replace_input_with(each.index, _dequantise(self._editor.before(node), values, grid))
 
-    def _bias_in_input_steps(self, node: ir.Node, weights: Grid | None) -> Array | None:
+    def _bias_in_input_steps(self, node: ir.Node, data: Grid | None, weights: Grid | None) -> Array | None:
         """The bias over the input's scale, if it is to be stored as int32 at the product of the operands' scales."""
-        bias, data = array_of(walk.operand(node, 2)), grid_of(walk.inputs_of(node)[0].producer())
+        bias = array_of(walk.operand(node, 2))
         if not (self._plan.scheme.integer_bias and self._precisions[node].sums_in_int32):
             return None
         if bias is None or bias.ndim != 1 or {"alpha", "beta"} & node.attributes.keys():

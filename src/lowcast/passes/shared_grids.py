@@ -29,6 +29,8 @@ class SharedGrids:
     """The layers that do not get the integers which calibration chose, so that their bias correction is void."""
     floats: set[ir.Value] = field(default_factory=set)
     """The copies of each weight that some node reads in float. Such a weight is stored in float alone."""
+    same_scales: list[list[ir.Node]] = field(default_factory=list)
+    """Groups of readers whose channels are the same elements of one weight, so that their scales must stay equal."""
 
 
 def shared_grids(
@@ -66,6 +68,7 @@ def _settle(
     if all(_cuts_alike(leader, reader, wanted) for reader in readers):
         entry = fitted.get(leader.node)
         stored = stored_weights(Layer(leader.node), wanted, entry)
+        grids.same_scales.append([reader.node for reader in readers])
     else:
         entry = None
         stored = _with_one_scale(Layer(leader.node), scheme.adapt_weights(INT8_WEIGHTS) if wanted.block else wanted)

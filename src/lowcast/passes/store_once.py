@@ -18,6 +18,7 @@ from lowcast.graph.views import View, view_between
 from lowcast.graph.walk import name_of
 
 _FIRST_OPSET_WITH_ALLOWZERO = 14
+_FIRST_OPSET_THAT_IS_REPACKED = 21
 
 
 def store_once(model: ir.Model) -> bool:
@@ -35,6 +36,22 @@ def store_once(model: ir.Model) -> bool:
         _merge(editor, weight)
     edit.prune(model.graph)
     return True
+
+
+def prevent_repacking(model: ir.Model) -> None:
+    """Keep ONNX Runtime from turning a DequantizeLinear of an outer graph's matrix, and its reader, into MatMulNBits.
+
+    It looks for the constants in the subgraph alone, and then refuses to load the model. It passes over a node whose
+    axis counts from the end, which means the same and still fuses into the integer kernels.
+    """
+    if opset_of(model) < _FIRST_OPSET_THAT_IS_REPACKED:
+        return
+    for node in filter(is_dequantiser, walk.nodes(model.graph)):
+        stored, grid = walk.array_of(node.inputs[0]), grid_of(node)
+        if stored is None or stored.ndim != 2 or grid is None or grid.axis is None:
+            continue
+        if any(value.graph is not node.graph for value in walk.inputs_of(node)):
+            edit.set_int(node, "axis", grid.axis % 2 - 2)
 
 
 def _merge(editor: edit.Editor, weight: SharedWeight) -> None:

@@ -46,10 +46,12 @@ def for_every_reader(graph: ir.Graph, rounded: Mapping[str, Weights]) -> dict[st
         layers = _layers_reading(shared)
         if (first := next((layer for layer in layers if layer.node.name in rounded), None)) is None:
             continue
-        matrix = first.matrix(rounded[name_of(first.node)].values)
+        entry = rounded[name_of(first.node)]
+        matrix = first.matrix(entry.values)
         reason = f"rounded once for the {len(layers)} layers that share them"
         for layer in layers:
-            weights[name_of(layer.node)] = Weights(layer.from_matrix(matrix), np.zeros(0, np.float32), reason)
+            values = layer.from_matrix(matrix)
+            weights[name_of(layer.node)] = Weights(values, np.zeros(0, np.float32), reason, precision=entry.precision)
     return weights
 
 

@@ -54,8 +54,10 @@ def fit_weights(layer: Layer, moments: Moments, smoothing: Smoothing | None, pla
             gain = f", which cuts their noise by {decibels(noise[method] / plain[_NEAREST]):.1f} dB"
     values = layer.from_matrix(rounded[method].astype(grid.dtype))
     if corrects:
-        return Weights(values, -mean_errors[method].ravel(), f"{method} and a corrected bias{gain}")
-    return Weights(values, np.zeros(0, np.float32), f"{method}{gain}")
+        return Weights(
+            values, -mean_errors[method].ravel(), f"{method} and a corrected bias{gain}", precision=plan.precision
+        )
+    return Weights(values, np.zeros(0, np.float32), f"{method}{gain}", precision=plan.precision)
 
 
 def _energy(error: Array) -> float:

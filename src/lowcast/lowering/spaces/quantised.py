@@ -1,5 +1,6 @@
 """The space of quantised precisions. The model is calibrated, and each node may then climb the ladder to float32."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,6 +16,7 @@ from lowcast.graph.layers import Layer, is_table
 from lowcast.graph.ops import BILINEAR, is_heavy, op
 from lowcast.graph.qdq import data_values, inherited_grids, is_dequantiser
 from lowcast.graph.qdq_fusion import NEVER_FUSED, Obstacle
+from lowcast.graph.sharing import shared_weights
 from lowcast.graph.tensors import weight_count
 from lowcast.graph.walk import name_of
 from lowcast.graph.weights_only import weight_inputs
@@ -213,12 +215,22 @@ def _why_nothing_is_free(model: ir.Model, request: Request) -> str:
 
 
 def _costs(nodes: list[ir.Node], draft: Draft) -> dict[str, float]:
-    """What widening each node costs: its share of the multiply-adds, and for a table mostly of the weights."""
+    """What widening each node costs: its share of the multiply-adds, and of the weights.
+
+    A layer's multiply-adds mostly stand for its weights too. Those of a table do not. Nor do those of one reader of a
+    shared weight, which may hardly ever run and still leaves the whole weight in float.
+    """
+    sharers = {
+        reader.node: len(weight.readers)
+        for weight in shared_weights(draft.model.value.graph)
+        for reader in weight.readers
+        if 2 * math.prod(reader.view.shape) > weight_count(reader.node)  # and is no mere bias
+    }
     total_macs = sum(draft.macs.values()) or 1.0
-    total_weights = sum(map(weight_count, nodes)) or 1
+    total_weights = sum(weight_count(node) / sharers.get(node, 1) for node in nodes) or 1
     costs = {}
     for node in nodes:
         arithmetic = draft.macs.get(name_of(node), 0.0) / total_macs
-        storage = weight_count(node) / total_weights * (0.5 if is_table(node) else 0.05)
+        storage = weight_count(node) / total_weights * (0.5 if is_table(node) or node in sharers else 0.05)
         costs[name_of(node)] = arithmetic + storage + 1e-4
     return costs

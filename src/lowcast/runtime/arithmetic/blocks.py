@@ -85,7 +85,7 @@ def _blocks_of(node: ir.Node, scheme: Scheme | None) -> tuple[int, int] | None:
     if weight is None or not is_dequantiser(weight) or is_dequantiser(data):
         return None
     grid, stored = grid_of(weight), walk.array_of(weight.inputs[0])
-    if grid is None or stored is None or stored.ndim != 2 or grid.axis != 0 or "int" not in grid.dtype.name:
+    if grid is None or stored is None or stored.ndim != 2 or grid.axis not in (0, -2) or "int" not in grid.dtype.name:
         return None
     is_kernel_size = grid.block >= 16 and grid.block.bit_count() == 1
     return (len(stored), grid.block) if is_kernel_size else None
