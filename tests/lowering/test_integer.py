@@ -95,6 +95,7 @@ def test_smoothing_is_exact_and_renames_what_it_changes(case, target):
     model, draw = case()
     data = [draw() for _ in range(8)]
     plan = lowcast.lower(model, precision="int8", data=data, target=target, widen=False).plan
+    plan = replace(plan, masks={})  # a smaller mask rightly changes the masked scores
     found = lowcast.compare(model, to_proto(prepare(load(model).model, plan)), data=data)
     assert plan.smoothing or case is attention
     assert min(each.sqnr_db for each in (*found.outputs, *found.tensors)) > 90

@@ -285,7 +285,7 @@ class _Pairs(argparse.Action):
 
 
 def _backend(parser: argparse.ArgumentParser, default: str | None) -> None:
-    kinds = "emulator, ort[:PROVIDER], openvino[:DEVICE], webgpu or 'cmd:PROGRAM {model} {inputs} {outputs}'"
+    kinds = "emulator, ort[:PROVIDER], openvino[:DEVICE], qnn, webgpu or 'cmd:PROGRAM {model} {inputs} {outputs}'"
     parser.add_argument(
         "--backend", metavar="B", required=not default, help=kinds + (f" (default: {default})" if default else "")
     )

@@ -17,6 +17,7 @@ import onnx.parser
 import onnx_ir as ir
 
 from lowcast.data.samples import Samples
+from lowcast.diagnosis import approximation
 from lowcast.diagnosis.arithmetic import explain_by_arithmetic
 from lowcast.diagnosis.case import Case, Miss, Seen, noise_between
 from lowcast.diagnosis.examine import Examination, examine
@@ -74,6 +75,8 @@ def check_backend(
         if optimisers and isinstance(backend, HostedOrt):
             fault = _with_optimisers(fault, each, backend)
         faults.append(fault)
+    if backend.approximates:
+        notes.append(approximation.NOTE)
     if borrowed := ", ".join(evidence.oracle.borrowed):
         notes.append(f"The oracle left {borrowed} to ONNX Runtime, so it is no judge of those.")
     return Findings(tuple(faults), (*evidence.notes, *notes), evidence.doubts())

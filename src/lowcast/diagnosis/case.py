@@ -14,6 +14,7 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
+from lowcast.diagnosis.approximation import is_approximation
 from lowcast.evaluate.agreement import Agreement
 from lowcast.formats.arrays import Array, Tensors, is_float
 from lowcast.formats.floats import FLOAT32
@@ -158,9 +159,13 @@ class Case:
             return Failure(self, error)
         for name, expected in self.expected.items():
             miss = Miss(name, expected, outputs[name])
-            if miss.wrong.any() and miss.noise >= least_noise:
+            if miss.wrong.any() and miss.noise >= least_noise and not self.is_excused(miss, backend):
                 return Failure(self, miss)
         return None
+
+    def is_excused(self, miss: Miss, backend: Backend) -> bool:
+        """Whether the miss is no more than the error that this backend makes by design."""
+        return is_approximation(backend, self.values.get(miss.tensor), miss.expected.exact, miss.got)
 
     def observer(self, backend: Backend, names: Collection[str]) -> Callable[[Tensors], Seen]:
         """A function that runs a sample on the backend, and gives the named tensors beside the outputs."""

@@ -53,6 +53,7 @@ def examine(case: Case, sample: str, backend: Backend, outputs: Tensors, known: 
 
         departures = suspects_in(case, sample, found.seen, needs_fusion=kernels_checked)
         departures = [suspect for suspect in departures if suspect.node not in guilty]
+        departures = [suspect for suspect in departures if not case.is_excused(suspect.worst, backend)]
         suspects = with_effects(departures)
         found.suspects += suspects
         found.notes += _notes_on_harmless(departures, suspects)

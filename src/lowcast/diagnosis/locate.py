@@ -17,12 +17,15 @@ from lowcast.diagnosis.suspects import Suspect
 from lowcast.formats.arrays import Tensors
 from lowcast.graph import edit, walk
 from lowcast.graph.cut import ancestors
+from lowcast.graph.qdq import is_quantiser
 from lowcast.graph.walk import name_of
 from lowcast.runtime.backends.base import Backend
 from lowcast.support.errors import LaunchError
 
 _SHORTEST_TELLING_NAME = 4  # characters; a shorter name may be in an error message by chance
 _MUCH_MORE_NOISE = 30.0
+_GROSS_NOISE = 0.05  # 13 dB; a tenth of it is still beyond what rounding to 8 bits gives
+_NEARBY_NODES = 20  # about five integer kernels, with their Q/DQ nodes
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ def locate_suspects(group: Sequence[Suspect], backend: Backend) -> Located:
     failure = _shrink_around(first, backend)
     if failure is None:
         failure = _in_context(first, backend)
-        nodes = tuple(map(name_of, first.region))
+        nodes = _kernels_around(first, backend) or tuple(map(name_of, first.region))
     else:
         nodes = failure.case.own_nodes
     if nodes == (first.node.name,):
@@ -75,7 +78,8 @@ def locate_suspects(group: Sequence[Suspect], backend: Backend) -> Located:
             seen = first.case.observe(other, first.shown)
         except LaunchError:
             return True
-        return any(miss.tensor in tensors for miss in first.case.own_misses(seen))
+        misses = [miss for miss in first.case.own_misses(seen) if miss.tensor in tensors]
+        return not all(first.case.is_excused(miss, other) for miss in misses)
 
     return Located(failure, tuple(dict.fromkeys(nodes)), first.sample, first.effect, still_fails)
 
@@ -93,7 +97,9 @@ def locate_hidden(case: Case, sample: str, backend: Backend, outputs: Tensors, f
         failure = shrink_graph(Parts(case, _noisier_than(least, backend)), case.nodes)
         if failure is not None and isinstance(failure.symptom, Miss) and failure.symptom.wrong.any():
             return Located(failure, failure.case.own_nodes, sample, noise, still_fails)
-    if found.suspects or not (misses := case.own_misses({name: [array] for name, array in outputs.items()})):
+    misses = [] if found.suspects else case.own_misses({name: [array] for name, array in outputs.items()})
+    misses = [miss for miss in misses if not case.is_excused(miss, backend)]
+    if not misses:
         return None
     failure = shrink_graph(Parts(case, failing_on(backend)), case.nodes)
     return Located.in_whole(case, sample, failure or Failure(case, misses[0]), noise)
@@ -126,6 +132,22 @@ def _wider_contexts(case: Case, region: Sequence[ir.Node]) -> Iterator[list[ir.N
     yield [node for node in (*region, *feeders, *last.successors()) if node.graph is last.graph]
     yield ancestors(last.outputs)
     yield case.nodes[: case.nodes.index(last) + 1]
+
+
+def _kernels_around(suspect: Suspect, backend: Backend) -> tuple[str, ...]:
+    """For a gross fault that needs several integer kernels together: the fewest that still give such an error.
+
+    The oracle's bounds grow wide over a few roundings to integers, so these trials go by the size of the error.
+    """
+    last, case = suspect.node, suspect.case
+    if not is_quantiser(last) or last.graph is not case.model.graph or suspect.worst.noise < _GROSS_NOISE:
+        return ()
+    readers = [node for dequantiser in last.successors() for node in dequantiser.successors()]
+    ends = [node.outputs[0] for reader in readers for node in reader.successors() if node.graph is last.graph]
+    context = [*suspect.region, *ancestors(ends)[: _NEARBY_NODES * len(ends)]]
+    parts = Parts(case, _noisier_than(min(suspect.worst.noise, 1.0) / 10, backend))
+    failure = shrink_graph(parts, context) if parts.fail(context) else None
+    return () if failure is None else failure.case.own_nodes
 
 
 def _in_context(suspect: Suspect, backend: Backend) -> Failure:

@@ -73,6 +73,8 @@ def blame_optimisers(located: Located, runtime: HostedOrt) -> Blame | None:
     literal = runtime.variant(level="ORT_DISABLE_ALL")
     if case.on(literal) is not None:
         return None
+    if runtime.approximates and case.on(runtime) is None:  # the case's bounds are too wide to show a cure
+        return None
     progress.announce("Switching optimisers off")
     optimised = _optimised_nodes(case, runtime)
     fired = _optimisers_of_last_session(case, runtime)

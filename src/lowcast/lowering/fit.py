@@ -1,6 +1,7 @@
 """Search a space on most of the samples, and verify the result on those held back, and in the runtime."""
 
 import math
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -92,12 +93,13 @@ def _verified(
 ) -> Draft:
     """Make sure that the runtime takes the plan, and score the very model that it gives, there and in the emulator."""
     widened = found.widened
-    check = _in_runtime(trials, widened, request, evaluator)
+    few = _few_for_runtime(space, split, request)
+    check = _in_runtime(trials, widened, request, evaluator, few)
     runtime = _runtime_to_satisfy(space, check, request)
     if runtime is not None:
         probes = probes_for(space.draft.model.value, request.emulator, evaluator)
         widened = widen_until_it_runs(space, trials, widened, runtime, probes)
-        check = _in_runtime(trials, widened, request, evaluator)
+        check = _in_runtime(trials, widened, request, evaluator, few)
     draft = replace(space.draft, plan=space.plan(widened), model=trials.model(widened), runtime_check=check)
     if found.groups and not draft.sensitivity:
         groups = ranked(found.groups)
@@ -106,15 +108,24 @@ def _verified(
     if evaluator is None:
         return replace(draft, held_back=False)
     score, held_back = _score_to_report(trials.final_score(widened), split, request.tolerance)
-    if check is not None and check.score is not None:
+    if check is not None and check.score is not None and few is None:
         check = replace(check, score=_score_to_report(check.score, split, request.tolerance)[0])
     return replace(draft, score=score, runtime_check=check, held_back=draft.held_back and held_back)
 
 
-def _in_runtime(trials: Trials, widened: Widened, request: Request, evaluator: Evaluator | None) -> RuntimeCheck | None:
+def _few_for_runtime(space: Space, split: Split, request: Request) -> list[int] | None:
+    """The held-back samples, if the runtime is too slow to run all."""
+    macs = sum(space.draft.macs.values()) * len(split.tuning + split.held_back)
+    is_slow = request.runtime is not None and request.runtime.is_too_slow_for(macs)
+    return split.held_back if is_slow and split.held_back else None
+
+
+def _in_runtime(
+    trials: Trials, widened: Widened, request: Request, evaluator: Evaluator | None, samples: Sequence[int] | None
+) -> RuntimeCheck | None:
     if request.runtime is None:
         return None
-    return request.runtime.check(trials.model(widened).value, request.emulator, evaluator)
+    return request.runtime.check(trials.model(widened).value, request.emulator, evaluator, samples)
 
 
 def _runtime_to_satisfy(space: Space, check: RuntimeCheck | None, request: Request) -> Runtime | None:
@@ -186,7 +197,8 @@ def _lowers_no_arithmetic(space: Space, found: Found) -> bool:
 
 
 def _narrowest(space: Space, request: Request) -> str:
-    return next((options[0] for options in space.options.values()), request.ladder)
+    """The first option of most nodes. A target's limits may give some another."""
+    return statistics.mode(options[0] for options in space.options.values()) if space.options else request.ladder
 
 
 def _why_unreachable(space: Space, request: Request, best_db: float) -> str:

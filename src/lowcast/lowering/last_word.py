@@ -24,7 +24,7 @@ from lowcast.runtime.backends.base import Backend, Runner
 from lowcast.runtime.backends.fallback import Fallback
 from lowcast.runtime.backends.frugal import frugal_session
 from lowcast.runtime.backends.ort import OnnxRuntime
-from lowcast.runtime.backends.remote import fallbacks_of
+from lowcast.runtime.backends.remote import Remote, fallbacks_of
 from lowcast.runtime.emulator import Emulator
 from lowcast.runtime.tasks import Lazy
 from lowcast.runtime.timing import measure_speedup
@@ -33,6 +33,7 @@ from lowcast.support import progress
 from lowcast.support.errors import LowcastError, RunError
 
 _MADE_UP_EXTENT = 32
+_MOST_SIMULATED_MACS = 3e10
 
 
 @dataclass(frozen=True)
@@ -92,13 +93,21 @@ class Runtime:
         """`open`, when the runner is first needed."""
         return Lazy(self.open, model)
 
-    def check(self, model: ir.Model, emulator: Emulator, evaluator: Evaluator | None) -> RuntimeCheck:
-        """Score the model on every sample. Without samples, see whether it runs on a made-up one."""
+    def is_too_slow_for(self, macs: float) -> bool:
+        """Whether it is a simulator, which would take minutes over so many multiply-adds."""
+        return isinstance(self.backend, Remote) and not self.backend.tells_time and macs > _MOST_SIMULATED_MACS
+
+    def check(
+        self, model: ir.Model, emulator: Emulator, evaluator: Evaluator | None, samples: Sequence[int] | None = None
+    ) -> RuntimeCheck:
+        """Score the model on some samples, or on all. Without any, see whether it runs on a made-up one."""
         name = self.backend.name
         progress.announce(f"Checking in {name}")
         notes = []
         if self._spares_memory(model):
             notes.append(f"To spare memory, {name} took the weights as inputs, so it tried no fusion of them.")
+        if samples is not None:
+            notes.append(f"To save time, {name}, which is simulated, ran only {len(samples)} of the samples.")
         score = None
         earlier = len(fallbacks_of(self.backend))
         try:
@@ -107,7 +116,7 @@ class Runtime:
                 for inputs in probes_for(model, emulator, None):
                     run(inputs)
             else:
-                score = evaluator.score(run, activity=f"Checking in {name}")
+                score = evaluator.score(run, samples, activity=f"Checking in {name}")
         except RunError as error:
             if self.may_refuse:
                 return RuntimeCheck(name, notes=(f"Not checked in {name}, which lacks this precision. {error}",))

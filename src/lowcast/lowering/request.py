@@ -28,7 +28,7 @@ class Recipe:
     """Some of `STEPS`."""
     folds_batch_norms: bool = True
     split_layers: frozenset[str] = frozenset()
-    """The layers whose inputs are expected to be split, so that their smoothing need only suit the weights."""
+    """The layers whose inputs will be split or have 16 bits, so that their smoothing need only suit the weights."""
 
     @property
     def method(self) -> str:

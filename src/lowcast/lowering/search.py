@@ -28,6 +28,8 @@ _NEGLIGIBLE_NOISE = 0.005  # as a share of all
 _NEGLIGIBLE_COST = 0.002  # as a share of the model; a smaller saving is not worth a trial
 _SAMPLES_AT_A_TIME = 4
 _COST_WORTH_RETURNING = 0.01
+_MARGIN_IN_INTEGERS = 1.25
+"""Where every tensor has a grid, each may clip an unseen input, and wider integers cost little. So 1 dB is added."""
 _MOST_RETURNS = 3  # trials spent on taking costly groups back
 _UNCERTAIN = 0.2  # the standard error of the noise, as a share of it, where a few samples carry it
 _WIDEST_MARGIN = 4.0
@@ -84,11 +86,14 @@ def search(space: Space, trials: Trials, goal: Goal) -> Found:
     # The margin is given up before the last resort is taken.
     ceilings = (top - 1, top) if space.last_resort else (top,)
     for ceiling in ceilings:
-        for asked in (margin, 1.0):
+        margins = (margin * _MARGIN_IN_INTEGERS, margin, 1.0) if ceiling < top else (margin, 1.0)
+        for asked in margins:
             passes = partial(_passes, trials, goal, start, asked)
             guess = _predict_count(groups, start, goal.tolerance, asked)
             if (widened := _climb(space, groups, ceiling, passes, guess)) is not None:
                 return _with_headroom(space, trials, goal, Found(widened, groups), ceiling)
+            if ceiling < top and passes(all_wide := _on_rung(space, groups, ceiling)):
+                return Found(all_wide, groups)
     if space.purpose == "optional":
         return Found(_on_rung(space, groups, top), groups)
     trials.score(_on_rung(space, groups[:-1], top), goal.samples)  # in full, so that the user learns how far it gets

@@ -35,6 +35,7 @@ from lowcast.passes.smooth import smooth
 from lowcast.passes.split import split_operands
 from lowcast.passes.static import make_static
 from lowcast.passes.store_once import prevent_repacking, store_once
+from lowcast.passes.streams import smooth_streams
 from lowcast.passes.tidy import tidy
 from lowcast.passes.unfuse import can_unfuse, unfuse
 from lowcast.passes.widen import store_weights_narrow, widen_halves
@@ -165,6 +166,9 @@ def preparing_passes(source: ir.Model, plan: Plan) -> Iterator[Step]:
         if plan.shares_weights:
             mark_readers(model.graph)
         yield "adopt_quantisers", model
+        if plan.streams:
+            smooth_streams(model, plan.streams, plan.scheme)
+            yield "smooth_streams", model
         readers = [name for first, entry in plan.smoothing.items() for name in (first, *entry.also)]
         _require(readers, {name_of(node) for node in walk.nodes(model.graph) if op(node) in BILINEAR}, "matrix op")
         smooth(model, plan.smoothing, plan.scheme)

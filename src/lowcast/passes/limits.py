@@ -14,7 +14,7 @@ from lowcast.graph.layers import Layer
 from lowcast.graph.ops import QUANTISERS, only_moves, op
 from lowcast.graph.qdq import dequantiser_behind, grid_of
 from lowcast.passes.propagate import Fact, Sizes, propagate
-from lowcast.targets.ops import Limit
+from lowcast.targets.ops import WITH_CONSTANT, Limit
 
 
 class Limits:
@@ -56,15 +56,21 @@ class Limits:
 def _follows(node: ir.Node, ops: Sequence[str]) -> bool:
     if not ops:
         return True
-    feeders = filter(None, map(_computing_node_behind, walk.inputs_of(node)))
-    return any(op(feeder) == ops[-1] and _follows(feeder, ops[:-1]) for feeder in feeders)
+    feeders = filter(None, (_origin(value).producer() for value in walk.inputs_of(node)))
+    return any(_is_step(feeder, ops[-1]) and _follows(feeder, ops[:-1]) for feeder in feeders)
 
 
-def _computing_node_behind(value: ir.Value) -> ir.Node | None:
-    node = value.producer()
-    while node is not None and (only_moves(node) or node.op_type in QUANTISERS):
-        node = walk.inputs_of(node)[0].producer()
-    return node
+def _is_step(node: ir.Node, step: str) -> bool:
+    if op(node) != step.removesuffix(WITH_CONSTANT):
+        return False
+    return not step.endswith(WITH_CONSTANT) or any(_origin(each).is_initializer() for each in walk.inputs_of(node))
+
+
+def _origin(value: ir.Value) -> ir.Value:
+    """The tensor as it was before it was moved and rounded."""
+    while (node := value.producer()) is not None and (only_moves(node) or node.op_type in QUANTISERS):
+        value = walk.inputs_of(node)[0]
+    return value
 
 
 def _has_scales_by_channel(node: ir.Node) -> bool:

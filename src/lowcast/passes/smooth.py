@@ -71,6 +71,16 @@ def folds(layers: list[Layer], scheme: Scheme, *, shifted: bool) -> bool:
     return _fold(source, len(layers), trial, scheme) is not None
 
 
+def divide_channels(editor: edit.Editor, node: ir.Node, index: int, factor: Array, scheme: Scheme) -> None:
+    """Divide one input of a node by a factor along its last axis: in the nodes before it, or else with a Mul."""
+    value = walk.inputs_of(node)[index]
+    edits = _fold(value, 1, _Change(-1, factor, np.zeros_like(factor)), scheme)
+    if edits is None:
+        node.replace_input_with(index, editor.before(node)("Mul", value, 1 / factor))
+    for make in edits or ():
+        make(editor)
+
+
 def path_to_softmax(node: ir.Node) -> list[ir.Node] | None:
     """Return the node and those after it, if all that they do is scale, bias and mask the scores for a Softmax."""
     path = [node]
@@ -114,7 +124,7 @@ def _smooth_input(editor: edit.Editor, layers: list[Layer], entry: Smoothing, sc
         layer.node.replace_input_with(0, source)
         if entry.shift.any():
             if op(layer.node) == "MatMul" and layer.bias_holder() is not None:
-                _mark_changed(editor, layer.node.outputs[0])  # only the Add after it makes up for the shift
+                mark_changed(editor, layer.node.outputs[0])  # only the Add after it makes up for the shift
             correction = (matrix * layer.by_column(entry.shift)).sum(2, np.float64)
             layer.add_bias(editor, correction.astype(np.float32).ravel())
         editor.set_operand(layer.node, 1, layer.from_matrix(matrix * layer.by_column(entry.factor)))
@@ -128,7 +138,7 @@ def _balance_scores(editor: edit.Editor, node: ir.Node, entry: Smoothing) -> Non
     node.replace_input_with(1, _smoothed(add, keys, entry.shift.swapaxes(-1, -2), entry.factor.swapaxes(-1, -2)))
     if entry.shift.any():
         for shifted in path_to_softmax(node) or ():
-            _mark_changed(editor, shifted.outputs[0])
+            mark_changed(editor, shifted.outputs[0])
 
 
 def _smooth_values(editor: edit.Editor, node: ir.Node, entry: Smoothing) -> None:
@@ -152,7 +162,8 @@ def _smoothed(add: edit.Cursor, value: ir.Value, shift: Array, factor: Array) ->
     return value
 
 
-def _mark_changed(editor: edit.Editor, value: ir.Value) -> None:
+def mark_changed(editor: edit.Editor, value: ir.Value) -> None:
+    """Rename a tensor whose values have changed, so that no comparison pairs it with the old one."""
     if not name_of(value).endswith("_smoothed"):
         value.name = editor.value_names.fresh(f"{value.name}_smoothed")
 
@@ -165,7 +176,7 @@ def _fold(value: ir.Value, readers: int, change: _Change, scheme: Scheme) -> Edi
     if sum(op(use.node) not in SHAPE_ONLY for use in value.uses()) != readers:
         return None
     edits = _fold_into(node, change, scheme)
-    return None if edits is None else [*edits, lambda editor: _mark_changed(editor, value)]
+    return None if edits is None else [*edits, lambda editor: mark_changed(editor, value)]
 
 
 def _fold_into(node: ir.Node, change: _Change, scheme: Scheme) -> Edits | None:

@@ -122,6 +122,14 @@ class Smoothing(Document):
 
 
 @dataclass(frozen=True, eq=False)
+class StreamSmoothing(Document):
+    """A residual stream is divided by a factor for each channel, and the nodes that read it make up for that."""
+
+    factor: Array
+    reason: str = ""
+
+
+@dataclass(frozen=True, eq=False)
 class Weights(Document):
     """A layer's weights as they were rounded for one precision, and the correction to its bias."""
 
@@ -180,6 +188,7 @@ class Plan(Document):
     constants: Mapping[str, Constant] = field(default_factory=dict)
     results: Mapping[str, Choice] = field(default_factory=dict)
     """The quantised nodes whose result takes the activations of another precision than their operands do."""
+    streams: Mapping[str, StreamSmoothing] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name in TABLES:
@@ -223,6 +232,7 @@ TABLES = (
     "nodes",
     "results",
     "compute",
+    "streams",
     "smoothing",
     "ranges",
     "weights",

@@ -11,6 +11,8 @@ from lowcast.support.errors import did_you_mean
 
 FUSED_SINCE = {"HardSwish": 14, "LayerNormalization": 17, "Gelu": 20, "RMSNormalization": 23, "Swish": 24}
 """The ops that a target may ask to have fused, each with the opset that introduced it."""
+WITH_CONSTANT = " constant"
+"""Ends an entry of `Limit.after` whose op must have a constant operand."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Limit(Document):
     """Of a convolution: the number of positions in its kernel."""
 
     def __post_init__(self) -> None:
-        _check_ops(self.ops + self.after)
+        _check_ops((*self.ops, *(step.removesuffix(WITH_CONSTANT) for step in self.after)))
         for name in self.precisions:
             if name not in LADDERS:
                 raise ValueError(f"it has an unknown precision '{name}'.{did_you_mean(name, LADDERS)}")

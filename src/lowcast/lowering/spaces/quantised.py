@@ -22,6 +22,8 @@ from lowcast.graph.walk import name_of
 from lowcast.graph.weights_only import weight_inputs
 from lowcast.lowering.calibration.calibrate import calibrate
 from lowcast.lowering.calibration.refine import needlessly_smoothed, with_refined_ranges
+from lowcast.lowering.calibration.streams import with_smoothed_streams
+from lowcast.lowering.calibration.wide import calibrated_for_widths
 from lowcast.lowering.draft import Draft
 from lowcast.lowering.opsets import rungs_within_opset
 from lowcast.lowering.pins import PINNED
@@ -58,6 +60,8 @@ def quantised_space(draft: Draft, request: Request, evaluator: Evaluator | None,
 
 def _refined_space(draft: Draft, request: Request, evaluator: Evaluator | None, samples: Sequence[int]) -> Space:
     scheme, emulator = request.target.quantisation, request.emulator.literal
+    if evaluator is not None:
+        draft = with_smoothed_streams(draft, request, evaluator, samples)
     quantisable = quantisable_nodes(draft.model.value.graph, request.precision, scheme)
     draft = draft.noting(*_check_pins(quantisable, request))
     limited = limited_rungs(draft.model.value, quantisable, request)
@@ -70,9 +74,11 @@ def _refined_space(draft: Draft, request: Request, evaluator: Evaluator | None, 
         unseen = Choice(FULL, "there is no data to calibrate it on")
     else:
         unseen = Choice(FULL, "no sample reaches it, or its input changes shape within a loop")
-        draft = _calibrated(draft, request, evaluator, samples)
-        if not scheme.has_floats:
-            draft = with_masks_in_range(draft)
+        calibrated = partial(_calibrated, evaluator=evaluator, samples=samples)
+        if scheme.has_floats:
+            draft = calibrated(draft, request)
+        else:
+            draft = with_masks_in_range(calibrated_for_widths(draft, request, calibrated))
     model = draft.model.value
     draft = _choosing(draft, dict.fromkeys(_uncalibrated(model, draft.plan), unseen))
     quantised = quantised_nodes(model, draft.plan)

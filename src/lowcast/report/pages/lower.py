@@ -115,6 +115,7 @@ def _tally(plan: Plan) -> list[tuple[int, str, str]]:
         (half_part(plan).kept, "node", "kept in float32"),
         *((names, "node", f"with {_spell(known[each])}") for each, names in others.items()),
         (plan.smoothing, "operand", "smoothed"),
+        (plan.streams, "residual stream", "smoothed"),
         (half_part(plan).rescales, "matrix op", "rescaled"),
         (plan.masks, "mask", "given a safe value"),
         (plan.folds, "BatchNormalization", "folded"),

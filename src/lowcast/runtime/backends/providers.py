@@ -25,6 +25,7 @@ class ProviderPackage:
     options: Mapping[str, str] = field(default_factory=dict)
     environment: Mapping[str, str] = field(default_factory=dict)
     """Variables that the worker sets, unless the user has."""
+    approximates: bool = False
 
 
 PACKAGES = {
@@ -40,6 +41,7 @@ PACKAGES = {
         needs="It needs a Snapdragon's HTP, or x86-64 Linux, where it simulates one.",
         # The provider's default chip refuses 16-bit weights; 57 is a Snapdragon 8 Gen 3.
         options={"backend_type": "htp", "soc_model": "57", "offload_graph_io_quantization": "0"},
+        approximates=True,
     ),
 }
 """By the name of the backend, which is also that of the extra that installs it."""
@@ -53,6 +55,7 @@ class PackagedOrt(HostedOrt):
         if importlib.util.find_spec(self._package.module) is None:
             raise RunError(f"The {name} backend is not installed. Install it with: pip install 'lowcast[{name}]'")
         super().__init__(timeout, self._package.provider)
+        self.approximates = self._package.approximates
         self._settings["package"] = asdict(self._package)
         try:
             self.open(_smallest_model())({"x": np.ones(1, np.float32)})

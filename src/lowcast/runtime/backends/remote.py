@@ -35,6 +35,8 @@ class Remote(ABC):
     """Whether a launch may take minutes."""
     tells_time = False
     """Whether `last_seconds` is set, and is the time of real hardware and not of a simulator."""
+    approximates = False
+    """Whether its healthy kernels are a little off by design, as an NPU's are."""
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
