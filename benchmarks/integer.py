@@ -94,7 +94,7 @@ def npu(zoo: Path, models: Sequence[str], scratch: Path) -> Rows:
     import lowcast
 
     output = scratch / "lowered.onnx"
-    for name in (each for each in models if each in ("vits_encoder", "resnet50")):
+    for name in (each for each in models if each in ("minilm", "t5_encoder", "vits_encoder", "resnet50")):
         timed(lowering, zoo / name, output, precision="int8", target="npu")
         verdict, found = judge.judge(zoo / name, output), lowcast.inspect(output, target="npu")
         yield [name, verdict["cosine"], share(verdict), found.snapshot.ops.get("float", 0), len(found.violations)]

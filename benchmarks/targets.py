@@ -1,7 +1,7 @@
-"""How well the targets `webgpu` and `rknn` predict their vendors' own runtimes, at fixed shapes on unseen inputs.
+"""How well the targets `webgpu`, `qnn` and `rknn` predict their own runtimes, at fixed shapes on unseen inputs.
 
-The first table needs the `webgpu` extra and a Vulkan driver. The second needs RKNN_PYTHON to name a Python that has
-rknn-toolkit2. Each has no rows without that.
+The first table needs the `webgpu` extra and a Vulkan driver, and the second the `qnn` extra. The third needs
+RKNN_PYTHON to name a Python that has rknn-toolkit2. Each has no rows without that.
 """
 
 import os
@@ -20,6 +20,7 @@ from lowcast.runtime.choose import choose_runtime
 
 _TOKENS = 32
 _WIDTH, _HEADS, _LAYERS, _ROWS = 64, 4, 2, 16
+_QNN_MIN_SQNR = {"resnet50": 33, "minilm": 21, "t5_encoder": 19, "dinov2": 19}
 _LAYER = """
     L_n = LayerNormalization(L_in, L_gain1, L_shift1)
     L_q0 = MatMul(L_n, L_wq)  L_q1 = Reshape(L_q0, split)  L_q = Transpose<perm=[0,2,1,3]>(L_q1)
@@ -102,6 +103,21 @@ def webgpu(zoo: Path, models: Sequence[str], scratch: Path) -> Iterator[list[obj
         yield [name, lowered.verdict, share, *figures, len(real.runtime.fallback)]
 
 
+def qnn(zoo: Path, models: Sequence[str], scratch: Path) -> Iterator[list[object]]:
+    try:
+        choose_runtime("qnn")
+    except lowcast.RunError:
+        return
+    for name in (each for each in models if each in _QNN_MIN_SQNR):
+        case, asked = at_fixed_shapes(zoo / name, unseen=4), _QNN_MIN_SQNR[name]
+        lowered = lowcast.lower(case.model, precision="int8", data=case.calibration, target="qnn", min_sqnr=asked)
+        predicted = lowcast.compare(case.model, lowered.model, data=case.unseen, target="qnn")
+        real = lowcast.compare(case.model, lowered.model, data=case.unseen, backend="qnn")
+        in_float = sum(map(len, lowered.snapshot.in_float.values()))
+        figures = [f"{lowered.macs.get('int8', 0.0):.0%}", in_float, f"{predicted.sqnr_db:.1f}", f"{real.sqnr_db:.1f}"]
+        yield [name, asked, lowered.verdict, *figures, len(real.runtime.fallback)]
+
+
 def rknn_backend() -> str:
     program = shlex.join([os.environ["RKNN_PYTHON"], str(Path(__file__).with_name("run_rknn.py"))])
     return f"cmd:{program} {{model}} {{inputs}} {{outputs}}"
@@ -123,8 +139,12 @@ def rknn(zoo: Path, models: Sequence[str], scratch: Path) -> Iterator[list[objec
 
 TABLES = {
     "webgpu": (webgpu, ("Model", "Verdict", "float16", "Predicted dB", "WebGPU dB", "Nodes on the CPU")),
+    "qnn": (
+        qnn,
+        ("Model", "Asked dB", "Verdict", "int8", "Float nodes", "Predicted dB", "Simulator dB", "Nodes on the CPU"),
+    ),
     "rknn": (rknn, ("Model", "Precision", "Verdict", "Predicted dB", "Simulator dB")),
 }
 
 if __name__ == "__main__":
-    main(__doc__, TABLES, ("minilm", "t5_encoder", "resnet50"))
+    main(__doc__, TABLES, ("minilm", "t5_encoder", "resnet50", "dinov2"))
