@@ -80,3 +80,16 @@ def test_the_profile_names_each_kernel_once_for_each_run():
     session = kernel_times._ProfiledSession(load(mlp(3)).model)
     session.run({"h0": normal(2, 16)})
     assert {kernel.op_type: len(runs) for kernel, runs in session.durations().items()} == {"MatMul": 3, "Tanh": 3}
+
+
+def test_dynamic_layers_that_miss_the_tolerance_are_taken_if_static_ones_are_noisier(monkeypatch):
+    """The samples differ in size, so one calibrated range suits few of them."""
+    monkeypatch.setattr(speed, "_FEWEST_MACS", 0)
+    monkeypatch.setattr(speed, "added_time", lambda *_: -0.5)
+    data = [{"h0": normal(16, 32, scale=scale)} for scale in (8, 1, 1, 1, 1, 1, 1, 1)]
+    options = {"precision": "int8", "data": data, "target": "ort-cpu"}
+    model = mlp(4, 32)
+    all_dynamic = lowcast.lower(model, **options, min_sqnr=5)
+    assert len(in_precision(all_dynamic, "int8-dynamic")) == 4
+    result = lowcast.lower(model, **options, min_sqnr=all_dynamic.sqnr_db + 1)
+    assert result.verdict == "pass" and len(result.plan.nodes) == 4 and in_precision(result, "int8-dynamic")

@@ -9,6 +9,7 @@ from lowcast.formats.floats import FLOAT16, FloatFormat, peak, spell
 from lowcast.graph import walk
 from lowcast.graph.schemas import is_float32
 from lowcast.graph.walk import name_of
+from lowcast.lowering.check_masks import masks_change_outputs
 from lowcast.lowering.check_preparation import check_preparation
 from lowcast.lowering.dimensions import renaming_note, true_dimensions
 from lowcast.lowering.draft import Draft
@@ -26,11 +27,7 @@ from lowcast.passes.static import make_static
 from lowcast.passes.tidy import tidy
 from lowcast.passes.widen import half_type_of_matrices, half_types_in, widen_halves
 from lowcast.plan import Choice, Mask, Plan
-from lowcast.runtime.emulator import Emulator
 from lowcast.runtime.tasks import Lazy
-
-_UNCHANGED_DB = 80.0
-_SAME_DB = 0.5
 
 
 def first_draft(source: ir.Model, request: Request, evaluator: Evaluator | None) -> Draft:
@@ -46,7 +43,7 @@ def first_draft(source: ir.Model, request: Request, evaluator: Evaluator | None)
         )
     prepared = prepare(source, plan)
     emulator = request.emulator.literal
-    if evaluator is not None and plan.masks and _masks_change_outputs(prepared, source, plan, emulator, evaluator):
+    if evaluator is not None and plan.masks and masks_change_outputs(prepared, source, plan, emulator, evaluator):
         plan = replace(plan, masks={})
         prepared = prepare(source, plan)
         notes.append("Masks keep their values, since smaller ones change the output, as where a whole row is masked.")
@@ -92,14 +89,3 @@ def _softer_masks(flow: walk.Flow, float_format: FloatFormat) -> dict[str, Mask]
         if is_float32(value) and (array := walk.array_of(value)) is not None:
             masks[name_of(value)] = Mask(magnitude, f"a Softmax mask of magnitude {spell(peak(array))}")
     return masks
-
-
-def _masks_change_outputs(
-    prepared: ir.Model, source: ir.Model, plan: Plan, emulator: Emulator, evaluator: Evaluator
-) -> bool:
-    after = evaluator.score(emulator.later(prepared), activity="Checking the masks").sqnr_db
-    if after >= _UNCHANGED_DB:
-        return False
-    # Even with its masks the model may fall short, of a 16-bit source or of another framework's results.
-    with_masks = prepare(source, replace(plan, masks={}))
-    return after < evaluator.score(emulator.later(with_masks)).sqnr_db - _SAME_DB

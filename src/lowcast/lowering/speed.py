@@ -91,16 +91,17 @@ def quicker_forms(draft: Draft, request: Request, evaluator: Evaluator | None) -
 def with_dynamic_layers(
     space: Space, forms: QuickerForms, request: Request, evaluator: Evaluator, samples: Sequence[int]
 ) -> Space | None:
-    """Return the space with the layers starting as dynamic, or None if that misses the tolerance or adds much noise."""
+    """Return the space with the layers starting as dynamic, or None if that adds more noise than there is room for."""
     choices = {node: choice for node, choice in forms.dynamic.items() if node in space.options}
     if not choices or request.runtime is None:
         return None
     progress.announce("Trying dynamic ranges")
     trials = Trials(space, request.runtime, evaluator)
     score = trials.score(choices, samples)
-    if not request.tolerance.met_by(score):
+    if score.broken:
         return None
-    # If nodes will have to be widened, the less noise there is to start with, the fewer.
+    # If nodes will have to be widened, the less noise there is to start with, the fewer. Whether either form misses
+    # the tolerance does not decide, since a few changed answers may be the luck of rounding.
     most_noise = _MOST_DYNAMIC_NOISE if request.tolerance.met_by(score, _ROOM) else 1.0
     if score.relative_noise > most_noise * trials.score({}, samples).relative_noise:
         return None
