@@ -2,7 +2,8 @@
 
 import itertools
 import multiprocessing
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,15 +39,23 @@ def share(verdict: dict[str, Any], kind: str = "int8") -> str:
     return f"{verdict['macs'].get(kind, 0):.1%}"
 
 
+def cpu_seconds(command: Callable[..., object], *words: object) -> float:
+    before = os.times()
+    command(*words)
+    after = os.times()
+    return after.children_user + after.children_system - before.children_user - before.children_system
+
+
 def all_int8(zoo: Path, models: Sequence[str], scratch: Path) -> Rows:
     output = scratch / "lowered.onnx"
     for name in models:
-        seconds = lower_command(zoo / name, output, "--precision", "int8", "--no-widen", "--target", "generic")
+        options = "--precision", "int8", "--no-widen", "--target", "generic"
+        seconds = cpu_seconds(lower_command, zoo / name, output, *options)
         verdict = judge.judge(zoo / name, output)
         row = [name, verdict["sqnr_db"], share(verdict), f"{verdict['size']:.2f}", f"{seconds:.1f} s"]
         modes = []
         for tool in ("nncf", "nncf-transformer"):
-            seconds = peer_command(tool, zoo / name, output)
+            seconds = cpu_seconds(peer_command, tool, zoo / name, output)
             modes.append((judge.judge(zoo / name, output), seconds))
         best, seconds = max(modes, key=lambda mode: mode[0]["sqnr_db"])
         yield [*row, best["sqnr_db"], share(best), f"{seconds:.1f} s"]
@@ -128,7 +137,7 @@ def memory(zoo: Path, models: Sequence[str], scratch: Path) -> Rows:
 
 
 TABLES = {
-    "int8": (all_int8, ("Model", "dB", "int8", "Size", "Time", "NNCF dB", "NNCF int8", "NNCF time")),
+    "int8": (all_int8, ("Model", "dB", "int8", "Size", "CPU time", "NNCF dB", "NNCF int8", "NNCF CPU time")),
     "search": (searched, ("Model", "Cosine", "int8", "Time")),
     "methods": (
         methods,
