@@ -103,8 +103,8 @@ def layout_of(root: Path) -> Layout:
     graphs = _graphs_in(root)
     if not graphs:
         raise InputError(
-            f"{root} has no .onnx file. Export the model to ONNX first, as with `optimum-cli export onnx`, and give "
-            "that folder."
+            f"{root} has no .onnx file, and holds no Paddle program. Export the model to ONNX first, as with "
+            "`optimum-cli export onnx`, and give that folder."
         )
     by_name = {file.name: file for file in graphs}
     has_decoder = any(name in by_name for name in (_MERGED_FILE, _FIRST_STEP_FILE, _LATER_STEPS_FILE))

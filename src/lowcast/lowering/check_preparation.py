@@ -27,6 +27,7 @@ from lowcast.plan import Plan
 from lowcast.runtime.backends.base import Runner
 from lowcast.runtime.backends.ort import open_file
 from lowcast.runtime.emulator import Emulator
+from lowcast.runtime.tasks import Lazy
 from lowcast.support import progress
 from lowcast.support.errors import InputError, LowcastError, RunError
 
@@ -39,7 +40,24 @@ def check_preparation(
 ) -> list[str]:
     """Raise if reading the model or raising its opset changes a result. Return a note on any other pass that does."""
     progress.announce("Checking the preparation")
-    own = _own_results(source, file, emulator, evaluator)
+    if evaluator is None:
+        return _check(source, file, plan, prepared, emulator, None)
+    executor = evaluator.executor
+    visible_file = file if executor.cluster is None else None  # a worker may be on another machine
+    shared = Lazy.of(source), visible_file, plan, Lazy.of(prepared), emulator
+    return next(executor.map(_check, [calls_covering_branches(evaluator)], *shared))
+
+
+def _check(
+    source: ir.Model,
+    file: Path | None,
+    plan: Plan,
+    prepared: ir.Model,
+    emulator: Emulator,
+    probes: Sequence[Tensors] | None,
+) -> list[str]:
+    """Without probes, inputs are made up."""
+    own = _own_results(source, file, emulator, probes)
     if own is None:
         if opset_of(prepared) == opset_of(source):
             return []
@@ -97,7 +115,7 @@ def _without_nan(array: Array) -> Array:
 
 
 def _own_results(
-    source: ir.Model, file: Path | None, emulator: Emulator, evaluator: Evaluator | None
+    source: ir.Model, file: Path | None, emulator: Emulator, given: Sequence[Tensors] | None
 ) -> _Results | None:
     """Run the user's file, or else the model as it was loaded. Return None if neither runs."""
     openers = [partial(emulator.open, source)]
@@ -107,7 +125,7 @@ def _own_results(
     for open_runner in openers:
         with suppress(LowcastError):
             run = open_runner()
-            probes = _made_up_probes(source, run) if evaluator is None else calls_covering_branches(evaluator)
+            probes = _made_up_probes(source, run) if given is None else given
             if probes:
                 return _Results(run, probes, emulator)
     return None
