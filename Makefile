@@ -3,9 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BENCH ?= .bench
 BIN := $(VENV)/bin
-BENCHMARKS := bench-scale bench-plugins bench-half bench-integer bench-tasks bench-exported bench-compute bench-targets bench-faults
+BENCHMARKS := bench-scale bench-plugins bench-half bench-integer bench-tasks bench-weights bench-exported bench-compute bench-targets bench-faults
 ALONE := bench-exported bench-targets bench-scale bench-plugins
-OF_FOLDERS := bench-tasks
+OF_FOLDERS := bench-tasks bench-weights
 
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1

@@ -16,7 +16,11 @@ def narrow_block_scales(model: ir.Model) -> None:
     editor = edit.Editor(model)
     for node in filter(is_dequantiser, walk.nodes(model.graph)):
         grid, cast = grid_of(node), walk.sole_reader(node.outputs[0])
-        if grid is None or not grid.block or cast is None or op(cast) != "Cast":
+        if grid is None or cast is None or op(cast) != "Cast":
+            continue
+        # Emulating a convolution's 16-bit sums takes the shape of its weights.
+        node.outputs[0].shape = cast.outputs[0].shape = walk.inputs_of(node)[0].shape
+        if not grid.block:
             continue
         dtype = cast.outputs[0].dtype
         if dtype not in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16) or "output_dtype" in node.attributes:
