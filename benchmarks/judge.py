@@ -28,7 +28,7 @@ from onnx import TensorProto, helper
 
 Feed = dict[str, np.ndarray]
 HALF = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
-HEAVY = {"Conv", "ConvTranspose", "MatMul", "MatMulInteger", "MatMulNBits", "Gemm"}
+HEAVY = {"Conv", "ConvTranspose", "MatMul", "MatMulInteger", "MatMulIntegerToFloat", "MatMulNBits", "Gemm"}
 MOVES = {"Reshape", "Transpose", "Pad", "Slice", "Split", "Squeeze", "Unsqueeze", "Flatten", "MaxPool", "Gather"}
 MOVES |= {"Identity"}
 NOT_COMPUTE = {"Cast", "CastLike", "Constant", "ConstantOfShape", "Identity", "If", "Loop", "Scan", "Shape", "Size"}
@@ -140,6 +140,7 @@ def mac_shares(model: onnx.ModelProto, feed: Feed) -> dict[str, float]:
             "ConvTranspose": np.prod(a) * np.prod(b[1:]),
             "MatMul": np.prod(out) * a[-1],
             "MatMulInteger": np.prod(out) * a[-1],
+            "MatMulIntegerToFloat": np.prod(out) * a[-1],
             "MatMulNBits": np.prod(out) * a[-1],
             "Gemm": np.prod(a) * out[-1],
         }[node.op_type]

@@ -3,10 +3,12 @@
 Integer kernels are not always the quicker ones: attention over a few tokens spends more on quantising its operands than
 it saves. So the matrix ops are sorted into kinds, and the model is timed with each kind in its other form. Static int8
 stays only where it is clearly quicker. A near tie always goes to the other form, so that noise does not flip a plan.
+A model with a task is also timed with the biases of its static layers inside their kernels.
 
 Timing comes before calibration, with made-up ranges, so that what stays in float is never smoothed or calibrated.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,6 +17,7 @@ from functools import partial
 import onnx_ir as ir
 
 from lowcast.evaluate.evaluator import Evaluator
+from lowcast.formats.arrays import Tensors
 from lowcast.formats.precisions import FULL
 from lowcast.graph import walk
 from lowcast.graph.layers import Layer
@@ -27,9 +30,10 @@ from lowcast.lowering.space import Space, plan_with_precisions
 from lowcast.lowering.trials import Trials
 from lowcast.passes.apply import with_quantisation
 from lowcast.passes.dynamic import can_be_dynamic
+from lowcast.passes.fuse_biases import FUSED_LAYER
 from lowcast.passes.placement import came_quantised
 from lowcast.passes.quantise import quantised_nodes
-from lowcast.plan import Choice, Range, named_precisions
+from lowcast.plan import Choice, Plan, Range, named_precisions
 from lowcast.runtime.backends.ort import OnnxRuntime
 from lowcast.runtime.kernel_times import added_time
 from lowcast.runtime.timing import calls_to_time
@@ -52,11 +56,15 @@ _DENSE = "dense layers"
 
 @dataclass(frozen=True)
 class QuickerForms:
-    """The nodes for which static int8 was not clearly the quickest."""
+    """The nodes for which static int8 was not clearly the quickest, and the quickest form of the others."""
 
     floats: Mapping[str, Choice] = field(default_factory=dict)
     dynamic: Mapping[str, Choice] = field(default_factory=dict)
     """These wait for `with_dynamic_layers`, since a dynamic range can be less exact than a calibrated one."""
+    fuses_biases: bool = False
+
+    def added_to(self, plan: Plan) -> Plan:
+        return replace(plan_with_precisions(plan, self.floats), fuses_biases=self.fuses_biases)
 
 
 def quicker_forms(draft: Draft, request: Request, evaluator: Evaluator | None) -> QuickerForms:
@@ -67,25 +75,30 @@ def quicker_forms(draft: Draft, request: Request, evaluator: Evaluator | None) -
     model, calls = draft.model.value, calls_to_time(evaluator.workload)
     plan = replace(draft.plan, ranges={name_of(value): _ANY_RANGE for value in walk.values(model.graph)})
     baseline = with_quantisation(model, plan)
+    kinds = _kinds(draft, request)
+    # The fused op is the runtime's own. A model with a task is made to be run there, while others may go on to tools
+    # that read only Q/DQ nodes.
+    if evaluator.task is not None and _DENSE in kinds and request.rest is None:
+        with_biases = replace(plan, fuses_biases=True)
+        candidate = with_quantisation(model, with_biases)
+        if _has_fused_biases(candidate) and _added_time(candidate, baseline, calls) < 0:
+            plan, baseline = with_biases, candidate
     floats: dict[str, Choice] = {}
     dynamic: dict[str, Choice] = {}
-    for kind, nodes in _kinds(draft, request).items():
+    for kind, nodes in kinds.items():
         other = _other_form(kind, nodes, draft, request)
         if other is None:
             continue
         choices = dict.fromkeys(map(name_of, nodes), Choice(other, f"static {kind} save no time here"))
         candidate = with_quantisation(model, plan_with_precisions(plan, floats | choices))
-        try:
-            if added_time(candidate, baseline, calls) > _CLEARLY_SLOWER:
-                continue
-        except RunError:  # made-up ranges may give indices or shapes that make no sense
+        if _added_time(candidate, baseline, calls) > _CLEARLY_SLOWER:
             continue
         if other == FULL:
             floats |= choices
             baseline = candidate
         else:
             dynamic |= choices
-    return QuickerForms(floats, dynamic)
+    return QuickerForms(floats, dynamic, plan.fuses_biases)
 
 
 def with_dynamic_layers(
@@ -111,6 +124,17 @@ def with_dynamic_layers(
     plan = plan_with_precisions(space.draft.plan, choices)
     draft = replace(space.draft, plan=plan)
     return replace(space, draft=draft, options=options, plan=partial(plan_with_precisions, plan))
+
+
+def _added_time(candidate: ir.Model, baseline: ir.Model, calls: Sequence[Tensors]) -> float:
+    try:
+        return added_time(candidate, baseline, calls)
+    except RunError:  # made-up ranges may give indices or shapes that make no sense
+        return math.inf
+
+
+def _has_fused_biases(model: ir.Model) -> bool:
+    return any(node.op_type == FUSED_LAYER for node in walk.nodes(model.graph))
 
 
 def _can_be_timed(draft: Draft, request: Request) -> bool:

@@ -22,9 +22,10 @@ from lowcast.graph.walk import array_of, name_of
 from lowcast.graph.weights_only import weight_inputs
 from lowcast.passes.dynamic import quantise_inputs_at_run_time
 from lowcast.passes.ease_fusion import ease_fusion
+from lowcast.passes.fuse_biases import fuse_biases
 from lowcast.passes.grids import ActivationGrids, StoredWeights, fitted_for, stored_table, stored_weights, weight_format
 from lowcast.passes.pack import pack
-from lowcast.passes.placement import Placement, is_quantised_already, place, quantisable_nodes
+from lowcast.passes.placement import Placement, came_quantised, is_quantised_already, place, quantisable_nodes
 from lowcast.passes.shared_grids import SharedGrids, shared_grids
 from lowcast.passes.weights_only import suit_to_kernels
 from lowcast.plan import Plan, Weights, default_precision, named_precisions, names_in_use
@@ -85,9 +86,12 @@ def quantise(model: ir.Model, plan: Plan) -> None:
     for node, entry in fitted.items():
         if (layer := Layer.of(node)) is not None and entry.correction.any():
             layer.add_bias(editor, entry.correction)
+    newly_quantised = {node for node in precisions if not came_quantised(node)}
     _Quantiser(editor, plan, fitted, shared).run()
     if plan.scheme.placement == "kernels":
         suit_to_kernels(editor, weights_only)
+    if plan.fuses_biases:
+        fuse_biases(editor, [node for node in walk.nodes(model.graph) if node in newly_quantised])
     edit.prune(model.graph)
 
 

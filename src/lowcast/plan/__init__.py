@@ -189,6 +189,8 @@ class Plan(Document):
     results: Mapping[str, Choice] = field(default_factory=dict)
     """The quantised nodes whose result takes the activations of another precision than their operands do."""
     streams: Mapping[str, StreamSmoothing] = field(default_factory=dict)
+    fuses_biases: bool = False
+    """Whether a static int8 MatMul and the bias after it are written as ONNX Runtime's MatMulIntegerToFloat."""
 
     def __post_init__(self) -> None:
         for name in TABLES:

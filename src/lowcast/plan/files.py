@@ -35,6 +35,7 @@ _ONLY_IF_USED = (
     "unfused",
     "weights_only",
     "shares_weights",
+    "fuses_biases",
     "explicit_defaults",
     "fusions",
     "shapes",

@@ -46,7 +46,8 @@ class _ProfiledSession:
             about = event.get("args", {})
             # The time of an If or a Loop is that of the nodes inside it, which have events of their own.
             if event["name"].endswith("_kernel_time") and about["op_name"] not in CONTROL_FLOW:
-                shapes = repr((about.get("input_type_shape"), about.get("output_type_shape")))
+                # Later inputs are scales and biases, which cost next to nothing, so they do not set kernels apart.
+                shapes = repr((about.get("input_type_shape", [])[:2], about.get("output_type_shape")))
                 found[_Kernel(about["op_name"], shapes)].append(event["dur"])
         return found
 

@@ -69,7 +69,7 @@ def _refined_space(draft: Draft, request: Request, evaluator: Evaluator | None, 
     draft = _choosing(draft, choices_within(limited, draft.plan))
     draft = replace(draft, macs=macs_per_call(draft.model.value, emulator, evaluator))
     quicker = quicker_forms(draft, request, evaluator)
-    draft = _choosing(draft, dict(quicker.floats))
+    draft = replace(draft, plan=quicker.added_to(draft.plan))
     if evaluator is None:
         unseen = Choice(FULL, "there is no data to calibrate it on")
     else:
