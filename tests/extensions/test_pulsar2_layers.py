@@ -159,8 +159,15 @@ def test_a_fully_connected_layer_rounds_no_coarser_than_its_reader_takes(reader,
     assert [stored_as(model, name) for name in ("f_MatMul", "fb_Add")] == ["uint8", product]
 
 
-def test_smoothing_that_finds_nothing_to_fold_into_says_so():
-    model = graph("(float[1,8] x) => (float[1,8] y) { y = MatMul(x, w) }", w=normal(8, 8))
+def test_an_8_bit_op_reads_8_bits_from_a_16_bit_one_and_writes_what_its_reader_takes():
+    model = graph("(float[1,8] x) => (float[1,8] y) { t = Tanh(x)  r = Add(t, x)  y = Sigmoid(r) }")
+    built = build(model, (1, 8), {"op_types": ["Tanh", "Sigmoid"], "data_type": "U16"}).model
+    assert [stored_as(built, "r_Add", index) for index in (0, 1)] == ["uint8", "uint8"]
+    assert [stored_as(built, name) for name in ("t_Tanh", "y_Sigmoid")] == ["uint16", "uint16"]
+
+
+def test_smoothing_that_gains_nothing_says_so():
+    model = graph("(float[1,8] x) => (float[1,8] y) { y = Tanh(x) }")
     assert not any("smooth" in note for note in build(model, (1, 8)).notes)
     assert any("changed nothing" in note for note in build(model, (1, 8), enable_smooth_quant=True).notes)
 

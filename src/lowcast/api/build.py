@@ -43,6 +43,8 @@ from lowcast.lowering.draft import Draft
 from lowcast.lowering.lower import lower_model
 from lowcast.lowering.pins import PINNED
 from lowcast.lowering.request import Request as LoweringRequest
+from lowcast.lowering.spaces.quantised import ADDED_BY_SMOOTHING
+from lowcast.plan import Plan
 from lowcast.plan.files import arrays_path
 from lowcast.runtime.emulator import Emulator
 from lowcast.runtime.workload import SingleCall, first_call
@@ -54,10 +56,7 @@ _ADVISED = Tolerance(min_cosine=0.98)  # by Pulsar2's manual
 _PROCESSOR_LOSS_DB = 6
 _ANALYSED = 2  # samples
 _MADE_UP_EXTENT = 32
-_NOTHING_SMOOTHED = (
-    "enable_smooth_quant changed nothing: lowcast smooths an input only where that lessens its noise, and where the "
-    "factors fold into the layer before it."
-)
+_NOTHING_SMOOTHED = "enable_smooth_quant changed nothing: lowcast smooths an input only where that lessens its noise."
 _NOT_AXMODEL = (
     "This is a QDQ ONNX model. lowcast does not produce AXERA's closed .axmodel, and has not run on its chips."
 )
@@ -123,8 +122,8 @@ def build(
     analysed = _analyse(prepared, draft, request, emulator)
     measurements = lowering.tolerance.measure(score)
     notes = [*prepared.notes, *types.pins.notes, *_unasked_types(draft, lowering), *recipe_notes]
-    if request.config.quant.enable_smooth_quant and prepared.evaluator and not draft.plan.smoothing:
-        notes.append(_NOTHING_SMOOTHED)
+    if request.config.quant.enable_smooth_quant and prepared.evaluator:
+        notes += _on_smoothing(draft.plan)
     notes += [*output_notes, *analysed.notes, *hardware_notes(request.config)]
     notes += reasons_unverified(measurements) + _advice(score, draft, lowering)
     lowered = check_and_describe(draft, replace(source, model=prepared.model), lowering, prepared.evaluator)
@@ -268,11 +267,27 @@ def _unasked_types(draft: Draft, lowering: LoweringRequest) -> list[str]:
     wider = {
         f"'{name}' ({choice.reason})"
         for name, choice in draft.plan.nodes.items()
-        if choice.reason != PINNED and choice.precision != LADDER and name not in draft.plan.kept
+        if choice.reason not in (PINNED, ADDED_BY_SMOOTHING)
+        if choice.precision != LADDER and name not in draft.plan.kept
     }
     if not wider:
         return []
     return [f"No entry of layer_configs asks for it, but U16 went to {some_of(sorted(wider))}. An entry can set U8."]
+
+
+def _on_smoothing(plan: Plan) -> list[str]:
+    """Say what smoothing added to the layers that the config speaks of, or that it did nothing."""
+    if not plan.smoothing and not plan.streams:
+        return [_NOTHING_SMOOTHED]
+    notes = []
+    if added := [f"'{name}'" for name, choice in plan.nodes.items() if choice.reason == ADDED_BY_SMOOTHING]:
+        notes.append(f"Where its factors fold into no layer, enable_smooth_quant added a Mul in U16: {some_of(added)}.")
+    if sums := [f"'{name}'" for name, entry in plan.smoothing.items() if entry.kind == "sum"]:
+        notes.append(
+            f"The operands of {some_of(sums)} were smoothed too. Pulsar2's manual does not say that it smooths an "
+            "Add, so it may need U16 there to do as well."
+        )
+    return notes
 
 
 def _advice(score: Score | None, draft: Draft, lowering: LoweringRequest) -> list[str]:

@@ -29,6 +29,8 @@ class Recipe:
     folds_batch_norms: bool = True
     split_layers: frozenset[str] = frozenset()
     """The layers whose inputs will be split or have 16 bits, so that their smoothing need only suit the weights."""
+    smooths_with_wide_ops: bool = False
+    """Whether smoothing may add Muls in 16-bit integers, on a target that has no floats for them."""
 
     @property
     def method(self) -> str:

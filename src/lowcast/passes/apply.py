@@ -169,8 +169,7 @@ def preparing_passes(source: ir.Model, plan: Plan) -> Iterator[Step]:
         if plan.streams:
             smooth_streams(model, plan.streams, plan.scheme)
             yield "smooth_streams", model
-        readers = [name for first, entry in plan.smoothing.items() for name in (first, *entry.also)]
-        _require(readers, {name_of(node) for node in walk.nodes(model.graph) if op(node) in BILINEAR}, "matrix op")
+        _require_smoothed_nodes(model, plan)
         smooth(model, plan.smoothing, plan.scheme)
         yield "smooth", model
     elif plan.shares_weights and store_once(model):
@@ -243,6 +242,16 @@ def _record_compute_types(model: ir.Model, plan: Plan) -> None:
     sums = {name_of(n): known[plan.precision_of(name_of(n))].sums for n in walk.nodes(model.graph) if op(n) in BILINEAR}
     set_compute_types(model, {name: each for name, each in sums.items() if each != DEFAULT_SUMS})
     set_compute_types(model, {name: entry.type for name, entry in plan.compute.items()})
+
+
+def _require_smoothed_nodes(model: ir.Model, plan: Plan) -> None:
+    matrix_ops = {name_of(node) for node in walk.nodes(model.graph) if op(node) in BILINEAR}
+    adds = {name_of(node) for node in walk.nodes(model.graph) if op(node) == "Add"}
+    for name, entry in plan.smoothing.items():
+        if entry.kind == "sum":
+            _require([name, *entry.also], adds, "Add")
+        else:
+            _require([name, *entry.also], matrix_ops, "matrix op")
 
 
 def _require_quantised_where_asked(plan: Plan, quantised: Collection[str], existing: Collection[str]) -> None:

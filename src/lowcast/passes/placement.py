@@ -4,7 +4,7 @@ Every target quantises the operands of matrix ops. One with integer kernels also
 grid, and one without floats wants every tensor on one.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -160,9 +160,7 @@ def _place_everywhere(
             if wanted.is_quantised and (first not in widest or wanted.bits > widest[first].bits):
                 widest[first] = wanted
         if op(node) not in BILINEAR and not is_table(node):
-            constants = [index for index in data_inputs(node) if walk.array_of(node.inputs[index]) is not None]
-            converted = data_inputs(node) if scheme.same_width else constants
-            placement.operands |= {(node, index): activations for index in converted}
+            placement.operands |= {(node, index): activations for index in _converted_inputs(node, scheme, results)}
         elif is_table(node) and scheme.table_scales == "tensor":
             placement.operands[node, 0] = activations
     for node in movers:
@@ -182,6 +180,16 @@ def _place_everywhere(
     for node in movers:
         if node.outputs[0] in placement.results:
             placement.operands |= {(node, index): placement.results[node.outputs[0]] for index in data_inputs(node)}
+
+
+def _converted_inputs(node: ir.Node, scheme: Scheme, results: Collection[ir.Value]) -> list[int]:
+    """The inputs that a light op reads in its own format. It takes the others as they come."""
+    indices = list(data_inputs(node))
+    if scheme.same_width:
+        return indices
+    if scheme.converts_inputs:
+        return [index for index in indices if node.inputs[index] not in results]
+    return [index for index in indices if walk.array_of(node.inputs[index]) is not None]
 
 
 def _round_for_each_reader(placement: Placement, value: ir.Value, formats: Mapping[ir.Node, Format]) -> None:

@@ -1,8 +1,8 @@
 """SmoothQuant: move a shift and a factor for each channel out of an activation, so that one scale suits all of them.
 
 An activation x becomes (x - shift) / factor, and the op that reads it makes up for that: a layer in its weights and
-bias, attention in its other operand or its result. Where it can, the change is folded into the constants of the nodes
-that produce x. Otherwise it costs a Sub and a Mul at run time.
+bias, attention in its other operand or its result, and a residual Add in its result. Where it can, the change is folded
+into the constants of the nodes that produce x. Otherwise it costs a Sub and a Mul at run time.
 
 Every rewrite here is exact. A tensor whose values change gets a new name, so that no comparison pairs it with the old.
 """
@@ -20,6 +20,7 @@ from lowcast.graph.ops import SHAPE_ONLY, op
 from lowcast.graph.qdq import pads_with_zeros
 from lowcast.graph.walk import array_of, name_of
 from lowcast.plan import Smoothing
+from lowcast.support.errors import InputError
 from lowcast.targets.scheme import Scheme
 
 Edits = list[Callable[[edit.Editor], object]]
@@ -59,6 +60,8 @@ def smooth(model: ir.Model, entries: Mapping[str, Smoothing], scheme: Scheme) ->
             _smooth_input(editor, [Layer(node) for node in readers], entry, scheme)
         elif entry.kind == "scores":
             _balance_scores(editor, readers[0], entry)
+        elif entry.kind == "sum":
+            _smooth_sum(editor, readers[0], entry, scheme)
         else:
             _smooth_values(editor, readers[0], entry)
     edit.prune(model.graph)
@@ -71,12 +74,36 @@ def folds(layers: list[Layer], scheme: Scheme, *, shifted: bool) -> bool:
     return _fold(source, len(layers), trial, scheme) is not None
 
 
-def divide_channels(editor: edit.Editor, node: ir.Node, index: int, factor: Array, scheme: Scheme) -> None:
-    """Divide one input of a node by a factor along its last axis: in the nodes before it, or else with a Mul."""
+def residual_axis(node: ir.Node) -> int | None:
+    """Return the axis of the channels, if the node is an Add of two activations of which one is a layer's result."""
+    if op(node) != "Add" or any(value.const_value is not None for value in walk.inputs_of(node)):
+        return None
+    return next((layer.result_axis for layer in map(_layer_behind, walk.inputs_of(node)) if layer), None)
+
+
+def _layer_behind(value: ir.Value) -> Layer | None:
+    """Return the layer that writes the value, by itself or through the Add of its bias."""
+    writer = value.producer()
+    if writer is None:
+        return None
+    if op(writer) != "Add":
+        return Layer.of(writer)
+    for earlier in filter(None, (each.producer() for each in walk.inputs_of(writer))):
+        layer = Layer.of(earlier)
+        if layer is not None and (holder := layer.bias_holder()) is not None and holder[0] is writer:
+            return layer
+    return None
+
+
+def divide_channels(
+    editor: edit.Editor, node: ir.Node, index: int, factor: Array, scheme: Scheme, axis: int = -1
+) -> None:
+    """Divide one input of a node by a factor along an axis: in the nodes before it, or else with a Mul."""
     value = walk.inputs_of(node)[index]
-    edits = _fold(value, 1, _Change(-1, factor, np.zeros_like(factor)), scheme)
+    change = _Change(axis, factor, np.zeros_like(factor))
+    edits = _fold(value, 1, change, scheme)
     if edits is None:
-        node.replace_input_with(index, editor.before(node)("Mul", value, 1 / factor))
+        node.replace_input_with(index, editor.before(node)("Mul", value, change.broadcast(1 / factor)))
     for make in edits or ():
         make(editor)
 
@@ -151,6 +178,17 @@ def _smooth_values(editor: edit.Editor, node: ir.Node, entry: Smoothing) -> None
         return add("Add", scaled, entry.shift) if entry.shift.any() else scaled
 
     editor.follow_with(node.outputs[0], "smoothed", restore)
+
+
+def _smooth_sum(editor: edit.Editor, node: ir.Node, entry: Smoothing, scheme: Scheme) -> None:
+    """Divide both operands of a residual Add, and multiply its result."""
+    axis = residual_axis(node)
+    if axis is None:
+        raise InputError(f"The plan smooths '{node.name}' as a residual Add, which it is not. Remove the entry.")
+    for index in (0, 1):
+        divide_channels(editor, node, index, entry.factor, scheme, axis)
+    factor = _Change(axis, entry.factor, entry.shift).broadcast(entry.factor)
+    editor.follow_with(node.outputs[0], "smoothed", lambda add: add("Mul", node.outputs[0], factor))
 
 
 def _smoothed(add: edit.Cursor, value: ir.Value, shift: Array, factor: Array) -> ir.Value:

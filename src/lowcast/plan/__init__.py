@@ -110,10 +110,10 @@ class Range(Document):
 
 @dataclass(frozen=True, eq=False)
 class Smoothing(Document):
-    """An operand of a matrix op becomes (x - shift) / factor, channel by channel, and the op makes up for it."""
+    """An operand becomes (x - shift) / factor, channel by channel, and the op makes up for it."""
 
-    kind: Annotated[Literal["input", "scores", "values"], AnyCase]
-    """The input of a layer with weights, the keys of attention scores, or attention's values."""
+    kind: Annotated[Literal["input", "scores", "values", "sum"], AnyCase]
+    """The input of a layer with weights, the keys of attention scores, attention's values, or a residual Add's two."""
     factor: Array
     shift: Array
     also: tuple[str, ...] = ()

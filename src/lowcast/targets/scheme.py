@@ -46,6 +46,7 @@ class Scheme(Document):
     same_width: bool = False
     operand_pairs: tuple[tuple[_IntegerType, _IntegerType], ...] = ()
     fixed_grids: tuple[FixedGrid, ...] = ()
+    converts_inputs: bool = False
 
     def __post_init__(self) -> None:
         if self.has_floats and (self.same_width or self.fixed_grids or self.table_scales == "tensor"):

@@ -19,9 +19,8 @@ LADDER = "int8"
 def emulator_of(config: Config) -> Emulator:
     """All of the vendor's chips quantise alike."""
     npu = load_target("npu")
-    target = replace(
-        npu, quantisation=replace(npu.quantisation, integer_bias=config.quant.conv_bias_data_type == "S32")
-    )
+    integer_bias = config.quant.conv_bias_data_type == "S32"
+    target = replace(npu, quantisation=replace(npu.quantisation, integer_bias=integer_bias, converts_inputs=True))
     return Emulator(target, ComputeTypeResolver(target))
 
 
@@ -65,7 +64,8 @@ def recipe_of(config: Config, *, has_data: bool, has_tolerance: bool) -> tuple[R
     }
     skipped = [step for step, on in wanted.items() if not on]
     method = "mse" if refines else quant.calibration_method.lower()
-    return Recipe(method, frozenset(skipped), folds_batch_norms=not config.onnx_opt.disable_onnx_optimization), notes
+    folds = not config.onnx_opt.disable_onnx_optimization
+    return Recipe(method, frozenset(skipped), folds_batch_norms=folds, smooths_with_wide_ops=True), notes
 
 
 def layer_types_of(model: ir.Model, config: Config, target: Target) -> LayerTypes:

@@ -50,7 +50,8 @@ def calibrate(draft: Draft, recipe: Recipe, emulator: Emulator, evaluator: Evalu
     precision = default_precision(plan)
     method = recipe.method if precision.clips_activations else "minmax"
     smooths = precision.gains_from_smoothing and recipe.uses("smoothing")
-    settings = Settings(plan.scheme, precision, method, smooths, recipe.split_layers)
+    adds_wide_ops = smooths and recipe.smooths_with_wide_ops and not plan.scheme.has_floats
+    settings = Settings(plan.scheme, precision, method, smooths, recipe.split_layers, adds_wide_ops)
     observed = _samples_to_observe(draft.model.value, emulator, evaluator.workload, samples)
     if len(observed) < len(samples):
         draft = draft.noting(f"To save time, calibration read {len(observed)} of the samples, evenly spread.")

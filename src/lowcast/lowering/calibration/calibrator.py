@@ -26,11 +26,13 @@ class Settings:
     """How a range is chosen: mse, minmax, percentile or kl."""
     smooths: bool
     split_layers: frozenset[str] = frozenset()
+    adds_wide_ops: bool = False
+    """Whether smoothing may add Muls in 16-bit integers."""
 
     @property
     def op_cost(self) -> float:
-        """The factor by which an added float op must cut a layer's noise to be worth its time."""
-        return 1.3 if self.scheme.placement == "kernels" else 1.05
+        """The factor by which an added op must cut a layer's noise to be worth its time."""
+        return 1.05 if self.scheme.placement == "operands" else 1.3
 
     def fitter(
         self,

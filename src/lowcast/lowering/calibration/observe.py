@@ -3,7 +3,7 @@
 Statistics depend on the order of the samples, so a cluster shares out the calibrators and not the samples.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import zip_longest
@@ -12,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from lowcast.evaluate.evaluator import Evaluator
+from lowcast.formats.precisions import Precision
 from lowcast.graph import walk
 from lowcast.graph.layers import Layer, is_table
 from lowcast.graph.ops import BILINEAR, op
@@ -21,6 +22,7 @@ from lowcast.graph.walk import name_of
 from lowcast.lowering.calibration.attention import AttentionCalibrator
 from lowcast.lowering.calibration.calibrator import Calibrator, Finding, Settings, TensorCalibrator
 from lowcast.lowering.calibration.layers import LayerInput
+from lowcast.lowering.calibration.sums import sum_calibrators
 from lowcast.lowering.calibration.tied import TiedInputsCalibrator, input_calibrators
 from lowcast.passes.masks import MASK_THRESHOLD, find_masks
 from lowcast.passes.placement import Placement
@@ -94,9 +96,10 @@ class CalibrationRun:
         placement = placement_of(model, self.plan)
         if self.seen is not None:
             return _for_other_tensors(model, placement, self.seen)
-        nodes = list(quantised_nodes(model, self.plan))
+        nodes = quantised_nodes(model, self.plan)
         operands = _for_layer_inputs(model, nodes, placement, self.settings) + _for_attention(nodes, self.settings)
-        return operands + _for_other_tensors(model, placement, {name for each in operands for name in each.tensors})
+        others = _for_other_tensors(model, placement, {name for each in operands for name in each.tensors})
+        return operands + others + _for_sums(model, nodes, self.settings)
 
 
 def _show(observation: Observation, calibrator: Calibrator) -> None:
@@ -110,7 +113,7 @@ def _show(observation: Observation, calibrator: Calibrator) -> None:
 
 
 def _for_layer_inputs(
-    model: ir.Model, nodes: list[ir.Node], placement: Placement, settings: Settings
+    model: ir.Model, nodes: Mapping[ir.Node, Precision], placement: Placement, settings: Settings
 ) -> list[Calibrator]:
     readers: dict[tuple[ir.Value, int], list[Layer]] = {}
     for layer in filter(None, map(Layer.of, nodes)):
@@ -119,15 +122,25 @@ def _for_layer_inputs(
             readers.setdefault((source, layer.channel_axis), []).append(layer)
     inherited = inherited_grids(model.graph)
     key_layers = _key_and_value_layers(model)
+    worth_wide_ops = set(_worth_wide_ops(nodes, settings))
     inputs = []
     for (source, _), layers in readers.items():
         # An op between two integer kernels would send the tensor through floats.
         may_add_ops = settings.scheme.has_floats and source not in placement.results
         added_ops = _ops_added_by_smoothing(layers, settings) if source not in inherited else {}
         allowed = {shifted: count for shifted, count in added_ops.items() if may_add_ops or not count}
+        if added_ops and any(layer.node in worth_wide_ops for layer in layers):
+            allowed[False] = added_ops[False]
         feeds_attention = any(layer.node in key_layers for layer in layers)
         inputs.append(LayerInput(layers, allowed, feeds_attention))
     return input_calibrators(model.graph, inputs)
+
+
+def _worth_wide_ops(nodes: Mapping[ir.Node, Precision], settings: Settings) -> list[ir.Node]:
+    """The nodes for which smoothing may add a Mul in 16 bits. One that reads 16 bits itself has no need of it."""
+    if not settings.adds_wide_ops:
+        return []
+    return [node for node, precision in nodes.items() if precision.activations.is_coarse]
 
 
 def _key_and_value_layers(model: ir.Model) -> set[ir.Node]:
@@ -151,7 +164,7 @@ def _ops_added_by_smoothing(layers: list[Layer], settings: Settings) -> dict[boo
     return added
 
 
-def _for_attention(nodes: list[ir.Node], settings: Settings) -> list[Calibrator]:
+def _for_attention(nodes: Collection[ir.Node], settings: Settings) -> list[Calibrator]:
     if not settings.smooths or not settings.scheme.has_floats:
         return []
     calibrators: list[Calibrator] = []
@@ -166,6 +179,14 @@ def _for_attention(nodes: list[ir.Node], settings: Settings) -> list[Calibrator]
     return calibrators
 
 
+def _for_sums(model: ir.Model, nodes: Mapping[ir.Node, Precision], settings: Settings) -> list[Calibrator]:
+    """Leave alone what has the model's own grid, and what carries a mask, which is cut to size later."""
+    if not settings.adds_wide_ops:
+        return []
+    settled = {*inherited_grids(model.graph), *_masked_tensors(model)}
+    return sum_calibrators(_worth_wide_ops(nodes, settings), settled)
+
+
 def _for_other_tensors(model: ir.Model, placement: Placement, covered: Collection[str]) -> list[Calibrator]:
     quantised = [*placement.results, *(walk.input_at(node, index) for node, index in placement.operands)]
     inherited = inherited_grids(model.graph)
@@ -177,12 +198,16 @@ def _for_other_tensors(model: ir.Model, placement: Placement, covered: Collectio
     ]
     if not wanted:
         return []
-    mask_paths = find_masks(walk.Flow(model.graph), MASK_THRESHOLD, infinite=True).values()
-    masked = {value for path in mask_paths for node in path for value in node.outputs}
+    masked = _masked_tensors(model)
     return [
         TensorCalibrator(name_of(value), masked=value in masked, only_an_operand=value not in placement.results)
         for value in wanted
     ]
+
+
+def _masked_tensors(model: ir.Model) -> set[ir.Value]:
+    paths = find_masks(walk.Flow(model.graph), MASK_THRESHOLD, infinite=True).values()
+    return {value for path in paths for node in path for value in node.outputs}
 
 
 def _follows_its_group(value: ir.Value, placement: Placement, inherited: Collection[ir.Value]) -> bool:

@@ -44,6 +44,9 @@ from lowcast.runtime.profile import Profile
 from lowcast.support.errors import InputError, some_of
 from lowcast.targets.scheme import Scheme
 
+ADDED_BY_SMOOTHING = "added by smoothing"
+"""The reason that a plan gives."""
+
 
 def quantised_space(draft: Draft, request: Request, evaluator: Evaluator | None, samples: Sequence[int]) -> Space:
     """Calibrate and refine. Where refinement makes strong smoothing needless, do both again and keep the better."""
@@ -146,7 +149,12 @@ def _calibrated(draft: Draft, request: Request, evaluator: Evaluator, samples: S
     matrices = matrices_in_blocks(model.graph, quantised_nodes(model, plan), plan.scheme.blocks)
     others = _choosing(draft, {name_of(node): Choice(FULL) for matrix in matrices for node in matrix.readers})
     draft = calibrate(others, request.recipe, request.emulator.literal, evaluator, samples)
-    return replace(draft, plan=replace(draft.plan, nodes=plan.nodes))
+    draft = replace(draft, plan=replace(draft.plan, nodes=plan.nodes))
+    if plan.scheme.has_floats:
+        return draft
+    before = {node.name for node in walk.nodes(model.graph)}
+    added = [name_of(node) for node in walk.nodes(draft.model.value.graph) if node.name not in before]
+    return _choosing(draft, dict.fromkeys(added, Choice(rungs_within_opset(request)[-2], ADDED_BY_SMOOTHING)))
 
 
 def _choosing(draft: Draft, choices: dict[str, Choice]) -> Draft:
