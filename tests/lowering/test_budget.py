@@ -4,10 +4,13 @@ import re
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import lowcast
 from lowcast.graph.load import load
+from lowcast.graph.save import save, stored_bytes
+from lowcast.lowering.budget import in_bytes
 from lowcast.lowering.weights.raking import divergences
 from tests.models import graph, judged, mlp, normal, samples
 from tests.tasks import folders
@@ -61,6 +64,36 @@ def test_a_folder_fits_into_the_smallest_size_that_was_named(genai):
     result = lowcast.lower(source, "out", max_megabytes=least, **options)
     assert sum(file.stat().st_size for file in Path("out").glob("model.onnx*")) <= least * 1e6
     assert result.task.kl > lowcast.lower(source, "roomy", max_megabytes=least * 1.5, **options).task.kl
+
+
+@pytest.mark.parametrize("external", [False, True])
+@pytest.mark.parametrize("precision", ["fp16", "int4"])
+def test_the_budget_counts_an_encoder_and_both_steps_of_a_decoder(precision, external):
+    source = Path(folders.speech_model(merged=False))
+    if external:
+        for file in list(source.glob("*.onnx")):
+            onnx.save(onnx.load(file), file, save_as_external_data=True, location=f"{file.name}_data")
+
+    def megabytes(folder):
+        return sum(file.stat().st_size for file in Path(folder).glob("*.onnx*")) / 1e6
+
+    options = {"precision": precision, "target": "ort-cpu"}
+    lowcast.lower(source, "usual", **options)
+    least = smallest_megabytes(source, "refused", **options)
+    assert least <= megabytes("usual") * 1.02
+    for budget in (least, least * 1.3):
+        lowcast.lower(source, "out", max_megabytes=budget, **options)
+        assert megabytes("out") <= budget
+    assert lowcast.lower(source, plan="out.plan.json", max_megabytes=megabytes("out") * 0.9).verdict == "fail"
+
+
+def test_the_size_with_external_data_is_known_to_the_byte():
+    model = load(mlp(3, 36)).model
+    assert stored_bytes(model, "weights.bin") == save(model, Path("out.onnx"), "weights.bin")
+
+
+def test_a_budget_in_megabytes_loses_no_byte():
+    assert all(in_bytes(float(f"0.00{size}")) == size for size in range(1000, 10000))
 
 
 def test_a_tight_budget_takes_longer_blocks():

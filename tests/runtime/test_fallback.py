@@ -58,3 +58,8 @@ def test_a_partial_fallback_is_named_by_node():
     ]
     fallback = Fallback.of("ort:cuda", assigned)
     assert not fallback.is_total and fallback.notes == ["ort:cuda left 1 of the nodes to the CPU: 'best' (TopK)."]
+
+
+def test_the_refused_op_is_named_before_the_pairs_around_it():
+    pairs = {f"pair{index}": "DequantizeLinear" for index in range(8)}
+    assert "CPU: 'choice' (If), " in Fallback("qnn", pairs | {"choice": "If"}).notes[0]

@@ -115,6 +115,22 @@ def test_a_shape_that_depends_on_the_data_is_not_folded():
     assert not lowered(graph(text, zero=0.0), samples(4, x=(6,)), precision="fp16").plan.constants
 
 
+@pytest.mark.parametrize("target", ["qnn", "rknn"])
+@pytest.mark.parametrize(("source", "expected"), [("x", {"y_If", "at_NonZero"}), ("known", set())])
+def test_a_branch_or_a_size_that_the_data_decides_breaks_a_static_target(target, source, expected):
+    text = f"""(float[6] x) => (float[6] z) {{
+        at = NonZero({source})  n = Size(at)  many = Greater(n, two)
+        y = If(many)<then_branch = a () => (float[6] p) {{ p = Relu(x) }},
+                     else_branch = b () => (float[6] q) {{ q = Tanh(x) }}>
+        z = Add(y, known) }}"""
+    model = graph(text, known=normal(6), two=np.int64(2))
+    assert {node for node, problem in problems(model, target) if "needs" in problem} == expected
+    result = lowered(model, samples(4, x=(6,)), target, "fp16")
+    assert any("of the target's rules" in note for note in result.notes) == bool(expected)
+    assert result.verdict == ("fail" if expected and target == "rknn" else "pass")
+    assert not problems(model, "webgpu")
+
+
 @pytest.mark.parametrize(
     "mask",
     [

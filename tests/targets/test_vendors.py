@@ -10,6 +10,7 @@ import pytest
 import lowcast
 from lowcast.targets import load_target
 from tests.models import graph, mlp, normal, result_types, samples
+from tests.tasks import folders
 
 PAIR = "(float[2,4] x) => (float[2,4] y) { q = QuantizeLinear(x, scale, zero)  y = DequantizeLinear(q, scale, zero) }"
 WEIGHTS = "(float[2,4] x) => (float[2,4] y) { w = DequantizeLinear(stored, scale)  y = MatMul(x, w) }"
@@ -42,6 +43,12 @@ def test_tensorrt_has_no_integer_ops(node, result, shape):
     model = graph(text, scale=0.1, zero=np.int8(0), w=np.ones(shape, np.int8))
     assert problems(model, "tensorrt") == [f"the target has no kernel for {node.partition('(')[0]} at opset 17"]
     assert problems(model, "generic") == []
+
+
+@pytest.mark.parametrize("target", ["tensorrt", "rknn"])
+def test_onnxruntimes_packed_weights_are_not_for_other_compilers(target):
+    packed = lowcast.lower(mlp(1, 64), precision="int4", target="ort-cpu").model
+    assert any("no kernel for MatMulNBits" in problem for problem in problems(packed, target))
 
 
 @pytest.mark.parametrize(
@@ -233,6 +240,7 @@ def test_float32_gives_no_shelter_on_a_target_without_it():
     ("text", "complaint"),
     [
         ('[missing_kernels]\nfloat16 = ["Clip from 7"]', "perhaps with opsets"),
+        ('[missing_kernels]\nfloat16 = ["Clip 11-7"]', "covers no opset"),
         ('[reads]\nweights = ["int5"]', "no type that Q/DQ nodes store"),
         ('[caveats.precisions]\nfp9 = "No."', "unknown precision 'fp9'"),
         ('[op_inputs.Relu.float32]\ncompute_types = ["tf32"]', "must name one of Conv"),
@@ -243,6 +251,15 @@ def test_a_bad_rule_is_explained(text, complaint):
     Path("t.toml").write_text(f"version = 1\n{text}\n")
     with pytest.raises(lowcast.InputError, match=complaint):
         load_target("t.toml")
+
+
+def test_a_rule_that_only_the_encoder_breaks_is_noted():
+    folder = Path(folders.speech_model())
+    encoder = onnx.load(folder / "encoder_model.onnx")
+    encoder.graph.node[-1].op_type = "Atan"
+    onnx.save(encoder, folder / "encoder_model.onnx")
+    notes = lowcast.lower(folder, precision="fp16", target="ort-cuda").notes
+    assert any(note.startswith("In the encoder") and "no kernel for Atan" in note for note in notes)
 
 
 def test_a_misspelt_op_among_the_missing_kernels_gets_a_note():

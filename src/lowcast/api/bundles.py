@@ -12,7 +12,7 @@ import onnx_ir as ir
 from lowcast.data.archives import files_in
 from lowcast.data.folders import ENCODER, MAIN, Configs, Layout, is_model_folder, layout_of
 from lowcast.graph.load import Loaded, ModelSource, load
-from lowcast.graph.save import save
+from lowcast.graph.save import save, stored_bytes
 from lowcast.passes.decoders import merge_decoders, step_of
 from lowcast.support.errors import InputError, some_of
 from lowcast.support.files import atomic, check_writable, note_input, same_file
@@ -63,6 +63,23 @@ class Bundle:
     @property
     def notes(self) -> list[str]:
         return [note for graph in self.graphs.values() for note in graph.notes]
+
+    def bytes_to_load(self, role: str, model: ir.Model) -> int:
+        """Return the size of the files that would stand for this lowered graph.
+
+        A loader takes a merged decoder or else its separate steps, so those count only if there is no merged one.
+        """
+        if self.layout is None:
+            return stored_bytes(model)
+        if self.graphs[role].files:
+            return stored_bytes(model, _data_name(self.graphs[role]))
+        return sum(stored_bytes(self.step(model, file), _data_name(like)) for file, like in self.steps.items())
+
+    def step(self, decoder: ir.Model, file: Path) -> ir.Model:
+        """Cut from a lowered decoder the graph that takes the place of this one among `steps`."""
+        assert self.layout is not None
+        like = self.steps[file]
+        return step_of(decoder, like.model, like.label, cached=file == self.layout.later_steps)
 
 
 def open_bundle(source: ModelSource, role: str = "the model") -> Bundle:
@@ -134,7 +151,7 @@ class OutputFolder:
         assert layout is not None
         size = sum(self._save(models[role], graph) for role, graph in self.source.graphs.items() if graph.files)
         for file, like in self.source.steps.items():
-            written = self._save(step_of(models[MAIN], like.model, like.label, cached=file == layout.later_steps), like)
+            written = self._save(self.source.step(models[MAIN], file), like)
             if layout.main is None:
                 size += written
         for file in self.copied:
@@ -144,9 +161,7 @@ class OutputFolder:
         return size
 
     def _save(self, model: ir.Model, like: Loaded) -> int:
-        """A loader may count on a graph's external data and its name, so the result has that if the source did."""
-        graph, *data = _own_files(like)
-        return save(model, self._place(graph), data_name=data[0].name if data else None)
+        return save(model, self._place(like.files[0]), _data_name(like))
 
     def _place(self, file: Path) -> Path:
         return self.path / file.relative_to(self.root)
@@ -157,6 +172,11 @@ def _is_of_later_module(file: Path, root: Path) -> bool:
     return (root / "modules.json").is_file() and re.fullmatch(
         r"[1-9]\d*_\w+", file.relative_to(root).parts[0]
     ) is not None
+
+
+def _data_name(source: Loaded) -> str | None:
+    """A loader may count on a graph's external data and its name, so the result has that if the source did."""
+    return source.files[1].name if len(source.files) > 1 else None
 
 
 def _own_files(graph: Loaded) -> list[Path]:

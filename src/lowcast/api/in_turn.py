@@ -6,21 +6,18 @@ is then lowered behind the lowered encoder. So the last graph's measurements are
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 from lowcast.api.bundles import Bundle
-from lowcast.api.lowered import LowerResult, check_and_describe
+from lowcast.api.lowered import LowerResult, check_and_describe, notes_on_file
 from lowcast.data.folders import MAIN
 from lowcast.evaluate.agreement import decibels
 from lowcast.evaluate.evaluation import Evaluation
 from lowcast.evaluate.evaluator import Evaluator
 from lowcast.evaluate.tolerance import Tolerance
-from lowcast.graph import walk
-from lowcast.graph.load import Loaded
-from lowcast.graph.save import stored_bytes
-from lowcast.lowering.budget import MEGABYTE, OverBudgetError
+from lowcast.lowering.budget import MEGABYTE, OverBudgetError, in_bytes
 from lowcast.lowering.draft import Draft
 from lowcast.lowering.lower import lower_model, replay
 from lowcast.lowering.pins import Pins
@@ -28,8 +25,7 @@ from lowcast.lowering.request import Request
 from lowcast.plan import Plan
 from lowcast.runtime.script_timing import measure_speedup_of_script
 from lowcast.runtime.tasks import Lazy
-
-_BYTES_OF_EXTERNAL_ENTRIES = 400  # for a weight that becomes three tensors, each with its location and its padding
+from lowcast.targets import Target
 
 
 @dataclass(frozen=True)
@@ -50,18 +46,20 @@ def lower_in_turn(
     drafts: dict[str, Draft] = {}
     for role, graph in source.graphs.items():
         file = graph.files[0] if graph.files else None
-        own = _share_of(replace(request, pins=pins[role], source_file=file), source, results)
+        own = replace(request, pins=pins[role], source_file=file, size_of=partial(source.bytes_to_load, role))
+        own = _share_of(own, source, results)
         evaluator = _evaluator(evaluation, role, source, results, own)
         if plans:
             draft = replay(graph.model, plans[role], own, evaluator)
         else:
-            with _in_terms_of_the_whole(request, graph, source):
-                draft = lower_model(graph.model, own, evaluator)
+            draft = _lower_graph(role, source, own, request, evaluator)
         if role == MAIN and results and evaluation is not None:
             draft = _checked_as_a_whole(draft, own, evaluation, results)
         drafts[role] = draft
-        results[role] = check_and_describe(draft, graph, own, evaluator)
-    whole = _as_one(results, drafts, source)
+        # Only the last graph must keep to its share of the budget, which is all that the others have left.
+        judged_by = own if role == MAIN else replace(own, max_megabytes=None)
+        results[role] = check_and_describe(draft, graph, judged_by, evaluator)
+    whole = _as_one(results, drafts, source, request.target)
     return Lowered(_with_speedup(whole, results, source, request, evaluation), results)
 
 
@@ -72,26 +70,25 @@ def _share_of(request: Request, source: Bundle, done: Mapping[str, LowerResult])
         request = replace(request, tolerance=_narrowed(request.tolerance, (len(done) + 1) / len(source.graphs)))
     if request.max_megabytes is None:
         return request
-    left = request.max_megabytes - sum(stored_bytes(each._model) for each in done.values()) / MEGABYTE
-    share = left * graph.size / sum(each.size for each in (graph, *later))
-    if source.layout is not None and len(graph.files) > 1:
-        share -= _external_overhead(graph)
-    return replace(request, max_megabytes=share)
+    left = request.max_megabytes - sum(source.bytes_to_load(role, done[role]._model) for role in done) / MEGABYTE
+    return replace(request, max_megabytes=left * graph.size / sum(each.size for each in (graph, *later)))
 
 
-@contextmanager
-def _in_terms_of_the_whole(request: Request, graph: Loaded, source: Bundle) -> Iterator[None]:
-    """If a graph's share of the budget is too small, name the whole budget that would give it enough."""
+def _lower_graph(role: str, source: Bundle, own: Request, whole: Request, evaluator: Evaluator | None) -> Draft:
+    """A graph whose share of the budget is too small takes what it needs from the later ones.
+
+    The last has none to take from, so its error names a budget for the whole model that would leave it enough.
+    """
+    graph = source.graphs[role]
     try:
-        yield
+        return lower_model(graph.model, own, evaluator)
     except OverBudgetError as error:
-        limit = (request.max_megabytes or 0) * MEGABYTE
-        whole_shortfall = error.shortfall * sum(each.size for each in source.graphs.values()) / graph.size
-        raise OverBudgetError(limit, math.ceil(limit + whole_shortfall)) from error
-
-
-def _external_overhead(graph: Loaded) -> float:
-    return _BYTES_OF_EXTERNAL_ENTRIES * len(walk.constants(graph.model.graph)) / MEGABYTE
+        if role == MAIN:
+            limit = in_bytes(whole.max_megabytes or 0)
+            by_shares = error.smallest * sum(each.size for each in source.graphs.values()) / graph.size
+            raise OverBudgetError(limit, math.ceil(max(limit + error.shortfall, by_shares))) from error
+        own = replace(own, max_megabytes=error.smallest / MEGABYTE)
+    return lower_model(graph.model, own, evaluator)
 
 
 def _narrowed(tolerance: Tolerance, share: float) -> Tolerance:
@@ -135,7 +132,9 @@ def _checked_as_a_whole(
     return replace(draft, runtime_check=check)
 
 
-def _as_one(results: Mapping[str, LowerResult], drafts: Mapping[str, Draft], source: Bundle) -> LowerResult:
+def _as_one(
+    results: Mapping[str, LowerResult], drafts: Mapping[str, Draft], source: Bundle, target: Target
+) -> LowerResult:
     """The main graph's result, with the size, the multiply-adds and the notes of all."""
     main = results[MAIN]
     if len(results) == 1:
@@ -145,7 +144,12 @@ def _as_one(results: Mapping[str, LowerResult], drafts: Mapping[str, Draft], sou
         total = sum(drafts[role].macs.values()) or source.graphs[role].size
         macs.update({name: share * total for name, share in result.macs.items()})
     sizes = {role: graph.size for role, graph in source.graphs.items()}
-    others = [f"In the {role}: {note}" for role, draft in drafts.items() if role != MAIN for note in draft.notes]
+    others = [
+        f"In the {role}: {note}"
+        for role, draft in drafts.items()
+        if role != MAIN
+        for note in (*draft.notes, *notes_on_file(source.graphs[role].model, draft.model.value, target))
+    ]
     return replace(
         main,
         macs={name: count / macs.total() for name, count in macs.most_common()},

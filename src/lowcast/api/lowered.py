@@ -15,6 +15,7 @@ from lowcast.evaluate.evaluator import Evaluator
 from lowcast.evaluate.figures import Figures, RuntimeFigures, output_figures
 from lowcast.evaluate.kernels import missing_kernel_notes
 from lowcast.evaluate.kinds.criteria import notes_on_ties
+from lowcast.evaluate.op_rules import dynamic_nodes
 from lowcast.evaluate.reach import macs_per_call
 from lowcast.evaluate.rules import broken_rules
 from lowcast.evaluate.snapshot import Snapshot, mac_shares, snapshot_of
@@ -26,7 +27,7 @@ from lowcast.graph import walk
 from lowcast.graph.load import Loaded
 from lowcast.graph.save import checker_complaint, stored_bytes
 from lowcast.graph.skeleton import to_proto
-from lowcast.lowering.budget import MEGABYTE
+from lowcast.lowering.budget import MEGABYTE, in_bytes
 from lowcast.lowering.draft import CurvePoint, Draft, Sensitivity
 from lowcast.lowering.request import Request
 from lowcast.plan import Plan
@@ -86,15 +87,13 @@ def check_and_describe(draft: Draft, source: Loaded, request: Request, evaluator
     measurements = tolerance.measure(score)
     if draft.runtime_check is not None:
         measurements += draft.runtime_check.measure(tolerance)
+    measurements += _compilers_refusals(model, request.target)
     notes = [
         *runtime_notes(draft, request),
         *task_notes(evaluator.task if evaluator else None, score, tolerance),
         *draft.notes,
         *request.pins.overruled_in(draft.plan),
-        *_checker_notes(source.model, model),
-        *_overflow_notes(source.model, model),
-        *_broken_rule_notes(model, request.target),
-        *missing_kernel_notes(model, request.target),
+        *notes_on_file(source.model, model, request.target),
         *notes_on_ties(score, tolerance.noise),
         *reasons_unverified(measurements),
         *arithmetic_notes(emulator, model),
@@ -132,6 +131,16 @@ def check_and_describe(draft: Draft, source: Loaded, request: Request, evaluator
     )
 
 
+def notes_on_file(source: ir.Model, model: ir.Model, target: Target) -> list[str]:
+    """Say what is wrong with a lowered graph, as far as that shows without running it."""
+    return [
+        *_checker_notes(source, model),
+        *_overflow_notes(source, model),
+        *_broken_rule_notes(model, target),
+        *missing_kernel_notes(model, target),
+    ]
+
+
 def _checker_notes(source: ir.Model, model: ir.Model) -> list[str]:
     """A result that the checker refuses is an error, unless it refuses the source too."""
     complaint = checker_complaint(model)
@@ -153,11 +162,21 @@ def _broken_rule_notes(model: ir.Model, target: Target) -> list[str]:
     ]
 
 
+def _compilers_refusals(model: ir.Model, target: Target) -> list[Measurement]:
+    """A runtime leaves such a node to the CPU, but a compiler of fixed graphs has nowhere to leave it."""
+    if target.backend:
+        return []
+    return [
+        Measurement("refused nodes", 1, finding=f"{target.name} cannot build '{node.name}': {problem}.")
+        for node, problem in dynamic_nodes(model, target)
+    ]
+
+
 def _measure_size(model: ir.Model, request: Request) -> Measurement | None:
     """A search keeps to the budget, but a replayed plan or what a runtime needs widened may not."""
     if request.max_megabytes is None:
         return None
-    return Measurement("megabytes", stored_bytes(model) / MEGABYTE, request.max_megabytes)
+    return Measurement("megabytes", request.size_of(model) / MEGABYTE, in_bytes(request.max_megabytes) / MEGABYTE)
 
 
 def _overflow_notes(source: ir.Model, model: ir.Model) -> Iterator[str]:

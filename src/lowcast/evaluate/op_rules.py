@@ -10,12 +10,15 @@ from lowcast.formats.grids import Grid
 from lowcast.formats.precisions import offering_type
 from lowcast.graph import walk
 from lowcast.graph.layers import Layer
-from lowcast.graph.ops import BILINEAR, QUANTISERS, op
+from lowcast.graph.ops import BILINEAR, CONTROL_FLOW, QUANTISERS, op
 from lowcast.graph.qdq import data_values, dequantiser_behind, grid_of, is_quantiser
 from lowcast.passes.limits import Limits
 from lowcast.passes.placement import clamp_after
+from lowcast.passes.propagate import propagate
 from lowcast.targets import Target
 from lowcast.targets.scheme import Scheme
+
+_SIZED_BY_DATA = frozenset({"Compress", "NonMaxSuppression", "NonZero", "Unique"})
 
 
 def open_shapes(model: ir.Model, target: Target) -> Iterator[tuple[ir.Node, str]]:
@@ -24,6 +27,24 @@ def open_shapes(model: ir.Model, target: Target) -> Iterator[tuple[ir.Node, str]
         is_open = value.shape is None or not value.shape.is_static()
         if target.static_shapes and is_open and value.uses():
             yield value.consumers()[0], f"the input '{value.name}' has open sizes, and the target needs fixed ones"
+
+
+def dynamic_nodes(model: ir.Model, target: Target) -> Iterator[tuple[ir.Node, str]]:
+    """Yield each loop, and each node whose branch or size only a run decides, if the target needs fixed shapes."""
+    suspects = [node for node in walk.nodes(model.graph) if op(node) in _SIZED_BY_DATA | CONTROL_FLOW]
+    if not target.static_shapes or not suspects:
+        return
+    facts = propagate(model)
+    for node in suspects:
+        if node.outputs[0] not in facts:  # it lies in a branch that is never taken
+            continue
+        if op(node) == "If":
+            if facts[walk.inputs_of(node)[0]].contents is None:
+                yield node, "its branch is chosen at run time, and the target needs a fixed graph"
+        elif op(node) in CONTROL_FLOW:
+            yield node, "it is a loop, and the target needs a fixed graph"
+        elif (shape := facts[node.outputs[0]].shape) is None or None in shape:
+            yield node, "the size of its result depends on the data, and the target needs fixed shapes"
 
 
 def op_problems(node: ir.Node, scheme: Scheme, limits: Limits) -> Iterator[str]:

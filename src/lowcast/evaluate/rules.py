@@ -13,7 +13,7 @@ import onnx_ir as ir
 from lowcast.evaluate.block_rules import block_problems
 from lowcast.evaluate.kernels import kernel_problems
 from lowcast.evaluate.norm_rules import casts_into_norms
-from lowcast.evaluate.op_rules import op_problems, open_shapes
+from lowcast.evaluate.op_rules import dynamic_nodes, op_problems, open_shapes
 from lowcast.evaluate.snapshot import float_nodes, float_results, state_of
 from lowcast.formats.arrays import Array, is_float
 from lowcast.formats.grids import Grid
@@ -46,6 +46,7 @@ def broken_rules(model: ir.Model, target: Target) -> Iterator[tuple[ir.Node, str
     if nodes and not target.takes_opset(opset_of(model)):
         yield nodes[0], f"the model is at opset {opset_of(model)}, and the target takes none over {target.max_opset}"
     yield from open_shapes(model, target)
+    yield from dynamic_nodes(model, target)
     yield from casts_into_norms(model, target)
     limits = Limits(model, target.limits)
     for node in nodes:

@@ -1,7 +1,8 @@
 """Check a model and write it, with its weights beside it when protobuf cannot hold them."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import onnx
@@ -27,8 +28,11 @@ def checker_complaint(model: ir.Model) -> str | None:
     return None
 
 
-def stored_bytes(model: ir.Model) -> int:
+def stored_bytes(model: ir.Model, data_name: str | None = None) -> int:
     """Return how many bytes `save` writes for the model, or a few more."""
+    if data_name is not None:
+        graph, contents = _with_external_weights(model, data_name)
+        return int(to_proto(graph).ByteSize()) + max((at + each.nbytes for at, each in contents.items()), default=0)
     proto, weights = skeleton(model)
     padding = _ALIGNMENT * len(walk.constants(model.graph)) if wide_bytes(model) > INLINE_LIMIT else 0
     return int(proto.ByteSize()) + sum(tensor.nbytes for tensor in weights.values()) + padding
@@ -45,35 +49,50 @@ def save(model: ir.Model, path: Path, data_name: str | None = None) -> int:
     Weights go to a file of their own if they would not fit into the model's in float32, so that a model has the same
     files in every precision. With `data_name`, they always go to the file of that name.
     """
-    is_large = wide_bytes(model) > INLINE_LIMIT
-    external = is_large or data_name is not None
+    external = wide_bytes(model) > INLINE_LIMIT or data_name is not None
     data_file = data_path(path) if data_name is None else path.with_name(data_name)
     with atomic(path, dependent=external) as file:
         if external:
+            model, contents = _with_external_weights(model, data_file.name)
             with atomic(data_file) as data:
-                model = _with_weights_in(data, data_file.name, model, _ALIGNMENT if is_large else _CACHE_LINE)
+                _write_weights(data, contents)
         file.write(to_proto(model).SerializeToString(deterministic=True))
     written = [path, data_file] if external else [path]
     return sum(as_written(each).stat().st_size for each in written)
 
 
-def _with_weights_in(file: BinaryIO, location: str, model: ir.Model, alignment: int) -> ir.Model:
-    """Write the model's weights to the file, and return a copy that refers to them there by the name `location`."""
+class _Parted(NamedTuple):
+    model: ir.Model
+    contents: dict[int, ir.TensorProtocol]
+    """What its data file must hold, by offset."""
+
+
+def _with_external_weights(model: ir.Model, location: str) -> _Parted:
+    """Return a copy of the model that refers to its weights in a file of that name. Nothing is written."""
+    alignment = _ALIGNMENT if wide_bytes(model) > INLINE_LIMIT else _CACHE_LINE
     model = model.clone()
+    contents = {}
+    offset = 0
     for value in walk.constants(model.graph):
         tensor = value.const_value
         if tensor is None or not _can_be_external(tensor):
             continue
-        file.write(bytes(-file.tell() % alignment))
         shape = ir.Shape(tensor.shape.numpy())
         value.const_value = ir.ExternalTensor(
-            location, file.tell(), tensor.nbytes, tensor.dtype, shape=shape, name=walk.name_of(value)
+            location, offset, tensor.nbytes, tensor.dtype, shape=shape, name=walk.name_of(value)
         )
+        contents[offset] = tensor
+        offset += tensor.nbytes + -tensor.nbytes % alignment
+    return _Parted(model, contents)
+
+
+def _write_weights(file: BinaryIO, contents: Mapping[int, ir.TensorProtocol]) -> None:
+    for offset, tensor in contents.items():
+        file.write(bytes(offset - file.tell()))
         if tensor.dtype.bitwidth < 8:  # only these need a copy, to pack them
             file.write(tensor.tobytes())
         else:
             file.write(np.ascontiguousarray(tensor.numpy()).view(np.uint8).data)
-    return model
 
 
 def _can_be_external(tensor: ir.TensorProtocol) -> bool:

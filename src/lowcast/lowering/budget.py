@@ -18,7 +18,6 @@ from lowcast.evaluate.evaluator import Evaluator
 from lowcast.formats.arrays import Array
 from lowcast.formats.format import Format
 from lowcast.graph import walk
-from lowcast.graph.save import stored_bytes
 from lowcast.graph.tensors import weight_count
 from lowcast.graph.walk import name_of
 from lowcast.lowering.request import Request
@@ -44,6 +43,7 @@ class OverBudgetError(InputError):
 
     def __init__(self, limit: float, smallest: int) -> None:
         super().__init__(limit, smallest)
+        self.smallest = smallest
         self.shortfall = smallest - limit
 
     def __str__(self) -> str:
@@ -82,8 +82,8 @@ def best_within_budget(space: Space, request: Request, evaluator: Evaluator | No
     """Return the best choices within the request's budget, and the space that they belong to."""
     assert request.max_megabytes is not None
     adds_halves = request.rest is not None
-    size_of = partial(_size_of, space, request if adds_halves else None)
-    budget = Budget(request.max_megabytes * MEGABYTE, size_of, float_bits=16 if adds_halves else 32)
+    size_of = partial(_size_of, space, request)
+    budget = Budget(in_bytes(request.max_megabytes), size_of, float_bits=16 if adds_halves else 32)
     progress.announce("Weighing the smallest plan")
     smallest = budget.smallest()
     start: Widened = {}
@@ -114,14 +114,19 @@ def _within_tolerance(space: Space, trials: Trials, goal: Goal, budget: Budget) 
     return (free if budget.size_of(free) <= budget.limit else {}), groups
 
 
-def _size_of(space: Space, halving: Request | None, widened: Widened) -> int:
-    """`halving` is given if a later step will take what is left in float to 16 bits."""
+def _size_of(space: Space, request: Request, widened: Widened) -> int:
+    """If a later step will take what is left in float to 16 bits, that is done first."""
     plan = space.plan(widened)
     model = space.apply(space.draft.model.value, plan)
-    if halving is not None:
-        halves = half_space(replace(space.draft, plan=plan, model=Lazy.of(model)), halving, None, ())
+    if request.rest is not None:
+        halves = half_space(replace(space.draft, plan=plan, model=Lazy.of(model)), request, None, ())
         model = halves.apply(model, halves.plan({}))
-    return stored_bytes(model)
+    return request.size_of(model)
+
+
+def in_bytes(megabytes: float) -> int:
+    """Rounded, since a float such as 0.003991 stands for a little less than it says."""
+    return round(megabytes * MEGABYTE)
 
 
 def _in_megabytes(size: int) -> str:
@@ -161,7 +166,7 @@ def _free_steps(options: Mapping[str, Sequence[_Option]]) -> Widened:
 class _Decision(NamedTuple):
     name: str
     candidates: list[_Option]
-    slots: Mapping[_Option, int]
+    slots: dict[_Option, int]
     best: Array
     """The index of the best candidate, for each number of slots that this node and those before it may fill."""
 

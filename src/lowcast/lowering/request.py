@@ -1,12 +1,15 @@
 """What a front end asks of a lowering."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import onnx_ir as ir
+
 from lowcast.evaluate.tolerance import Tolerance
 from lowcast.formats.precisions import LADDERS, Precision, half_ladders
+from lowcast.graph.save import stored_bytes
 from lowcast.lowering.last_word import Runtime
 from lowcast.lowering.pins import Pins
 from lowcast.runtime.emulator import Emulator
@@ -57,6 +60,8 @@ class Request:
     """Whether to search. If not, the first plan is only measured."""
     max_megabytes: float | None = None
     """With a budget, the search looks for the best plan within it, and not for the cheapest that passes."""
+    size_of: Callable[[ir.Model], int] = stored_bytes
+    """The bytes that a lowered model would take in its files, which the budget bounds."""
     runtime: Runtime | None = None
     """The real backend in which the result must pass too."""
     why_no_runtime: str = ""

@@ -76,5 +76,8 @@ def _parsed(entries: tuple[str, ...]) -> list[_Gap]:
         match = _ENTRY.fullmatch(entry.strip())
         if match is None:
             raise ValueError(f"'{entry}' must be an op, perhaps with opsets, as in 'Det', 'Clip 7-11' or 'Elu 22-'.")
-        gaps.append(_Gap(match["op"], int(match["first"] or 0), float(match["last"] or math.inf)))
+        gap = _Gap(match["op"], int(match["first"] or 0), float(match["last"] or math.inf))
+        if gap.first_opset > gap.last_opset:
+            raise ValueError(f"'{entry}' covers no opset. Give the earlier one first.")
+        gaps.append(gap)
     return gaps

@@ -6,6 +6,7 @@ A default session does that without a word, so a result may say nothing about th
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from lowcast.graph.ops import QUANTISERS
 from lowcast.runtime.backends.ort import CPU
 from lowcast.support.errors import some_of
 
@@ -39,7 +40,9 @@ class Fallback:
         """A sentence that names the nodes, if there are any."""
         if not self.nodes:
             return []
-        listed = some_of(f"'{name}' ({op_type})" for name, op_type in self.nodes.items())
+        # Q/DQ nodes mostly follow the op that was refused, so they come last.
+        names = sorted(self.nodes, key=lambda name: self.nodes[name] in QUANTISERS)
+        listed = some_of(f"'{name}' ({self.nodes[name]})" for name in names)
         if self.is_total:
             return [f"{self.backend} took no node, so it was not checked. The CPU ran {listed}."]
         return [f"{self.backend} left {len(self.nodes)} of the nodes to the CPU: {listed}."]
