@@ -43,10 +43,8 @@ class SumCalibrator:
         if self._broadcasts or not self._operands[0].folds:
             return Finding()
         spans = np.max([np.maximum(each.high, 0) - np.minimum(each.low, 0) for each in self._operands], 0)
-        # No factor helps a huge channel itself, so its error counts only against its own size.
-        energy = np.sum([np.square(each.bulk).mean(0) for each in self._operands], 0)
-        importance = 1 / np.maximum(energy / (np.median(energy) or 1), 1)
-        fitters = [settings.fitter(each, importance) for each in self._operands]
+        # A huge channel counts like any other, since it is huge in few rows and may matter in the rest.
+        fitters = [settings.fitter(each) for each in self._operands]
 
         def noise(factor: Array) -> float:
             return sum(fitter.fit(lambda _: factor).noise for fitter in fitters)
