@@ -220,3 +220,14 @@ def test_arrays_carry_their_labels_and_a_lone_logit_is_a_yes_or_no():
     assert (task.source, task.candidate, task.agreement) == (0.75, 0.5, 0.75)
     with pytest.raises(lowcast.InputError, match="Give --task"):
         lowcast.compare(model, shifted, data=data, min_agreement=0.9)
+
+
+@pytest.mark.parametrize(
+    ("changed", "passes"), [({0, 1}, True), ({0, 1, 2}, False), ({3}, False)], ids=["luck", "too many", "held back"]
+)
+def test_changed_answers_are_bounded_on_all_samples_and_on_those_held_back(changed, passes):
+    """The classes tie in float16 on the chosen samples. Two of 100 are within the bound, though two of 75 are not."""
+    model = graph("(float[1,2] x) => (float[1,2] y) { y = MatMul(x, w) }", w=np.eye(2, dtype=np.float32))
+    data = [{"x": np.float32([[1, 1.0001 if index in changed else 3]])} for index in range(100)]
+    options = {"task": "classification", "min_agreement": 0.98, "widen": False, "target": "generic"}
+    assert (lowcast.lower(model, precision="fp16", data=data, **options).verdict == "pass") == passes

@@ -6,6 +6,7 @@ from lowcast.evaluate.outcomes import Estimate
 from lowcast.evaluate.score import Score
 from lowcast.evaluate.verdict import Measurement
 
+_TUNING_SHARE = 0.75  # of the samples
 _ROUNDING = 1e-12  # 1 - 0.9 is a little less than 0.1
 
 
@@ -22,7 +23,10 @@ class MinAgreement:
         if changed is None:
             return Measurement.missing("The source gives no answer on these samples, so none could be kept.")
         likely = Estimate.of(each.likely_changed for each in score.outcomes.values()) or changed
-        return Measurement("share of answers changed", changed.value, 1 - self.share + _ROUNDING, _feared(likely))
+        # One near tie more or less is luck, and only widening nearly everything removes it. So a search may accept a
+        # count that the held-back samples would bring within the bound, if none of their answers changes.
+        feared = max(_feared(likely), changed.value * _TUNING_SHARE)
+        return Measurement("share of answers changed", changed.value, 1 - self.share + _ROUNDING, feared)
 
 
 @dataclass(frozen=True)

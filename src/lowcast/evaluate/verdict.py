@@ -36,7 +36,7 @@ class Measurement:
         if self.error is None:
             return False
         if margin > 1 and self.feared is not None:
-            return not (self.error <= self.allowed and self.feared <= self.allowed)
+            return not self.feared <= self.allowed
         return not self.error * margin <= self.allowed
 
 

@@ -168,13 +168,16 @@ def _searched_in_runtime(
 def _score_to_report(score: Score, split: Split, tolerance: Tolerance) -> tuple[Score, bool]:
     """Return the part of the score that the verdict rests on, and whether that part was held back.
 
-    Both parts must meet the tolerance, so the tuning samples are reported when they alone fail.
+    Both parts must meet the tolerance, so the tuning samples are reported when they alone fail. Changed answers are
+    too few to count in each part, so their bound must hold on the held-back samples and on all together.
     """
     if not split.held_back:
         return score, False
     tuning, held_back = score.only(split.tuning), score.only(split.held_back)
-    if tolerance.met_by(held_back) and not tolerance.met_by(tuning):
+    if tolerance.met_by(held_back) and not replace(tolerance, min_agreement=None).met_by(tuning):
         return tuning, False
+    if tolerance.met_by(held_back) and tolerance.min_agreement is not None and not tolerance.met_by(score):
+        return score, False
     return held_back, True
 
 

@@ -55,7 +55,9 @@ class Goal:
     """Some of the samples, which must meet the tolerance by themselves too."""
 
     def met_by(self, score: Score, margin: float) -> bool:
-        return all(self.tolerance.met_by(part, margin) for part in self._parts(score))
+        # With no samples left to hold back, what was measured must be within the tolerance as it stands.
+        margins = {margin, 1.0} if self.also_alone else {margin}
+        return all(self.tolerance.met_by(part, each) for part in self._parts(score) for each in margins)
 
     def sqnr_db(self, score: Score) -> float:
         return decibels(max(map(worst_noise, self._parts(score))))
