@@ -88,7 +88,8 @@ def search(space: Space, trials: Trials, goal: Goal) -> Found:
     # The margin is given up before the last resort is taken.
     ceilings = (top - 1, top) if space.last_resort else (top,)
     for ceiling in ceilings:
-        margins = (margin * _MARGIN_IN_INTEGERS, margin, 1.0) if ceiling < top else (margin, 1.0)
+        all_on_grids = ceiling < top and not space.draft.plan.scheme.has_floats
+        margins = (margin * _MARGIN_IN_INTEGERS, margin, 1.0) if all_on_grids else (margin, 1.0)
         for asked in margins:
             passes = partial(_passes, trials, goal, start, asked)
             guess = _predict_count(groups, start, goal.tolerance, asked)
