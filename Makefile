@@ -54,8 +54,14 @@ $(filter-out $(ALONE) $(OF_FOLDERS),$(BENCHMARKS)): $(BENCH)/zoo/.built $(BENCH)
 	$(BENCH)/peers/bin/python -m benchmarks.$(@:bench-%=%) $(BENCH)/zoo --write
 
 $(OF_FOLDERS): $(VENV)/.dev
-	benchmarks/build-tasks $(BENCH)/tasks
+	benchmarks/build-tasks $(BENCH)/tasks $(FOLDERS)
 	$(BIN)/python -m benchmarks.$(@:bench-%=%) $(BENCH)/tasks --write
+
+bench-weights: FOLDERS := smollm2_genai smollm2 distilgpt2 gpt2_large
+bench-weights: $(BENCH)/tasks/.llama
+
+$(BENCH)/tasks/.llama:
+	micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge 'llama.cpp=*=cpu*'
 
 picture: $(BENCH)/zoo/.built $(VENV)/.dev
 	$(BIN)/python -m benchmarks.picture $(BENCH)/zoo

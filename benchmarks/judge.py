@@ -85,12 +85,14 @@ def strict(source: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
-def session(model: onnx.ModelProto, optimise: bool) -> ort.InferenceSession:
+def session(model: onnx.ModelProto | Path, optimise: bool) -> ort.InferenceSession:
+    """A model over 2 GB can only be given by its path."""
     options = ort.SessionOptions()
     options.log_severity_level = 4
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    source = model if isinstance(model, Path) else model.SerializeToString()
+    return ort.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
 
 def run(model: onnx.ModelProto, feeds: list[Feed], optimise: bool = False) -> list[list[np.ndarray]]:

@@ -30,9 +30,9 @@ Feed = dict[str, np.ndarray]
 
 class Model:
     def __init__(self, path: Path, strict: bool = False) -> None:
-        model = onnx.load(path)
+        model = onnx.load(path, load_external_data=strict)
         self.bytes = judge.size(path)
-        self.session = judge.session(judge.strict(model) if strict else model, optimise=not strict)
+        self.session = judge.session(judge.strict(model) if strict else path, optimise=not strict)
         self.inputs = {i.name: i.type.tensor_type for i in model.graph.input}
         self.outputs = [o.name for o in model.graph.output]
 

@@ -33,11 +33,15 @@ HALF_CASES = {
 }
 
 
-def judged(task: str, source: Path, candidate: Path, flag: str) -> dict[str, float]:
-    """The judge runs in the exporter's environment, which has the model's own tokenizer and preprocessor."""
-    python, script = source.parent / ".optimum/bin/python", Path(__file__).with_name("judge_tasks.py")
-    done = subprocess.run([python, script, task, source, candidate, flag], capture_output=True, text=True, check=True)
+def printed_by(script: str, tasks: Path, *words: object) -> dict[str, Any]:
+    """Run a script in the exporter's environment, which has the models' own loaders, and read the JSON it prints."""
+    command = [tasks / ".optimum/bin/python", Path(__file__).with_name(script), *words]
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
     return dict(json.loads(done.stdout.splitlines()[-1]))
+
+
+def judged(task: str, source: Path, candidate: Path, *flags: str) -> dict[str, float]:
+    return printed_by("judge_tasks.py", source.parent, task, source, candidate, *flags)
 
 
 def lowering(source: Path, output: Path, **options: Any) -> Callable[[], str]:

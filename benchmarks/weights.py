@@ -1,31 +1,78 @@
-"""Language models in int4: size, divergence and speed within a budget, and what each method adds.
+"""Language models in int4: size, divergence and speed within a budget, beside other tools, and what each method adds.
 
-The folder is the one that `benchmarks.tasks` takes.
+The folder is the one that `benchmarks.tasks` takes, with llama.cpp installed in `.llama`.
 """
 
-from collections.abc import Iterator, Sequence
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks import llama_cpp
 from benchmarks.common import main, timed
-from benchmarks.tasks import judged, lowering
+from benchmarks.tasks import judged, lowering, printed_by
 
-_MEGABYTES = {"smollm2_genai": 92, "smollm2": 94, "distilgpt2": 68}
+
+@dataclass(frozen=True)
+class Case:
+    megabytes: int
+    repository: str
+    llama_formats: tuple[str, ...] = ()
+    builder_settings: tuple[str, ...] = ()
+
+
+_SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CASES = {
+    "smollm2_genai": Case(92, _SMOLLM2, ("Q4_0", "IQ4_NL", "Q4_K_M"), ("default", "k_quant_mixed")),
+    "smollm2": Case(94, _SMOLLM2),
+    "distilgpt2": Case(60, "distilbert/distilgpt2", ("IQ4_NL", "Q4_K_M")),
+    "gpt2_large": Case(465, "openai-community/gpt2-large", ("IQ4_NL",)),
+}
 _METHODS = {"scale-search": "Searched scales", "feedback": "GPTQ", "refitting": "Refitting"}
 _TEXT = "data/wikitext2/calib.txt"
 _INT4 = {"precision": "int4", "target": "ort-cpu"}
 
+_SCORES = {
+    "MB": ("megabytes", ".1f"),
+    "KL": ("kl", ".3f"),
+    "KL, cached": ("cached_kl", ".3f"),
+    "Same top token": ("same_top", ".1%"),
+    "Perplexity ratio": ("ppl_ratio", ".3f"),
+}
+_SCORES_AND_SPEED = _SCORES | {"Speed-up": ("speedup", ".2f"), "Tokens a second": ("tokens_a_second", ".0f")}
 
-def cells(figures: dict[str, float]) -> list[str]:
-    divergences = [f"{figures[name]:.3f}" for name in ("kl", "cached_kl")]
-    shares = [f"{figures['same_top']:.0%}", f"{figures['ppl_ratio'] - 1:+.0%}"]
-    return [f"{figures['megabytes']:.1f}", *divergences, *shares]
+
+def cells(figures: Mapping[str, float], columns: Mapping[str, tuple[str, str]]) -> list[str]:
+    return [format(figures[key], form) if key in figures else "-" for key, form in columns.values()]
+
+
+def judged_and_timed(source: Path, candidate: Path) -> list[str]:
+    figures = judged("language", source, candidate, "--speed") | printed_by("generate.py", source.parent, candidate)
+    return cells(figures, _SCORES_AND_SPEED)
 
 
 def within_budgets(zoo: Path, models: Sequence[str], scratch: Path) -> Iterator[list[object]]:
     for name in models:
-        run = timed(lowering, zoo / name, scratch / name, data=zoo / _TEXT, max_megabytes=_MEGABYTES[name], **_INT4)
-        figures = judged("language", zoo / name, scratch / name, "--speed")
-        yield [name, *cells(figures), f"{figures['speedup']:.1f}", f"{run.seconds:.0f} s", f"{run.peak_mb:.0f} MB"]
+        run = timed(
+            lowering, zoo / name, scratch / name, data=zoo / _TEXT, max_megabytes=CASES[name].megabytes, **_INT4
+        )
+        costs = f"{run.seconds:.0f} s", f"{run.peak_mb:.0f} MB"
+        yield [name, run.result, *judged_and_timed(zoo / name, scratch / name), *costs]
+
+
+def peers(zoo: Path, models: Sequence[str], scratch: Path) -> Iterator[list[object]]:
+    for name in models:
+        case = CASES[name]
+        for setting in case.builder_settings:
+            builder = [zoo / ".genai/bin/python", "-m", "onnxruntime_genai.models.builder", "-m", case.repository]
+            options = ["-p", "int4", "-e", "cpu", "--extra_options", "hf_token=false", f"algo_config={setting}"]
+            folders = ["-o", scratch / setting, "-c", scratch / "downloads"]
+            subprocess.run([*builder, *folders, *options], capture_output=True, check=True)
+            yield [name, f"genai's builder, {setting}", *judged_and_timed(zoo / name, scratch / setting)]
+        if case.llama_formats:
+            results = llama_cpp.judged_formats(zoo / name, case.repository, case.llama_formats, scratch)
+            for llama_format, figures in zip(case.llama_formats, results, strict=True):
+                yield [name, f"llama.cpp, {llama_format}", *cells(figures, _SCORES_AND_SPEED)]
 
 
 def methods(zoo: Path, models: Sequence[str], scratch: Path) -> Iterator[list[object]]:
@@ -35,14 +82,14 @@ def methods(zoo: Path, models: Sequence[str], scratch: Path) -> Iterator[list[ob
         skip, output = list(_METHODS)[count:], scratch / f"{count}-methods"
         data = None if "feedback" in skip else zoo / _TEXT
         timed(lowering, source, output, data=data, skip=skip, widen=False, **_INT4)
-        yield [title, *cells(judged("language", source, output, "--speed"))]
+        yield [title, *cells(judged("language", source, output), _SCORES)]
 
 
-_FIGURES = ("MB", "KL", "KL, cached", "Same top token", "Perplexity")
 TABLES = {
-    "int4": (within_budgets, ("Model", *_FIGURES, "Speed-up", "Time to lower", "Memory")),
-    "int4 methods": (methods, ("Method", *_FIGURES)),
+    "int4": (within_budgets, ("Model", "Verdict", *_SCORES_AND_SPEED, "Time to lower", "Memory")),
+    "int4 peers": (peers, ("Model", "Tool", *_SCORES_AND_SPEED)),
+    "int4 methods": (methods, ("Method", *_SCORES)),
 }
 
 if __name__ == "__main__":
-    main(__doc__, TABLES, tuple(_MEGABYTES))
+    main(__doc__, TABLES, tuple(CASES))
