@@ -14,7 +14,7 @@ from pathlib import Path
 
 os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
-from transformers import AutoTokenizer
+from tokenizers import Tokenizer
 
 TOKENS = 64
 PROMPT = "The history of"
@@ -49,9 +49,9 @@ def in_optimum(folder: Path) -> Generate:
 
 def generated(folder: Path) -> dict[str, object]:
     generate = in_genai(folder) if (folder / "genai_config.json").exists() else in_optimum(folder)
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    prompt = tokenizer.encode(PROMPT)
-    text = tokenizer.decode(generate(prompt))
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    prompt = tokenizer.encode(PROMPT).ids
+    text = tokenizer.decode(list(map(int, generate(prompt))))
     return {"text": text, "tokens_a_second": TOKENS / min(timeit.repeat(lambda: generate(prompt), number=1, repeat=3))}
 
 
