@@ -9,6 +9,7 @@ import pytest
 from tokenizers import Tokenizer
 
 import lowcast
+from lowcast.diagnosis.damage import Damage
 from lowcast.evaluate.tasks.language import derailment
 from tests.models import graph, normal
 from tests.tasks import folders
@@ -66,6 +67,14 @@ def test_a_genai_folder_keeps_its_files(text, precision):
     assert {file.name for file in Path("out").iterdir()} == {file.name for file in source.iterdir()}
     (want, _), (got, _) = log_probabilities(source, text), log_probabilities(Path("out"), text)
     assert (np.exp(want) * (want - got)).sum(-1).mean() < 1.5 * result.tolerance.max_kl
+
+
+def test_a_report_measures_a_decoders_layers_on_a_step_of_one_token(text, monkeypatch):
+    surveyed, measure = [], Damage.measure
+    monkeypatch.setattr(Damage, "measure", lambda self, samples: surveyed.extend(samples) or measure(self, samples))
+    lowcast.write_report(lowcast.lower(folders.language_model(), precision="fp16", data=text), "report.html")
+    assert [sample["input_ids"].shape for sample in surveyed] == [(1, 1), (1, 1)]
+    assert "Error along the depth" in Path("report.html").read_text()
 
 
 def transcribe(folder, files, features):

@@ -27,7 +27,7 @@ from lowcast.graph.walk import name_of
 from lowcast.passes.apply import prepare
 from lowcast.plan import Plan
 from lowcast.runtime.emulator import Emulator
-from lowcast.runtime.workload import first_call
+from lowcast.runtime.workload import last_call
 from lowcast.support.errors import RunError
 
 _LOWERING_SAMPLES = 2
@@ -129,7 +129,8 @@ def survey_later(
     """A function that surveys a lowering when it is first called, so that only a report pays for that."""
     samples = []
     if evaluator and score:
-        samples = [first_call(evaluator.workload, index) for index in score.worst_samples()[:_LOWERING_SAMPLES]]
+        # A decoder's first call reads a whole text, whose inner tensors take gigabytes. Its last reads one token.
+        samples = [last_call(evaluator.workload, index) for index in score.worst_samples()[:_LOWERING_SAMPLES]]
     broken = tolerance if score and not tolerance.met_by(score) else None
 
     @cache

@@ -50,3 +50,7 @@ class SingleCall:
 
 def first_call(workload: Workload, index: int = 0) -> Tensors:
     return next(iter(workload.calls(index)))
+
+
+def last_call(workload: Workload, index: int) -> Tensors:
+    return list(workload.calls(index))[-1]
