@@ -154,6 +154,7 @@ def _as_one(
         main,
         macs={name: count / macs.total() for name, count in macs.most_common()},
         size=sum(results[role].size * size for role, size in sizes.items()) / sum(sizes.values()),
+        megabytes=sum(result.megabytes for result in results.values()),
         held_back=all(result.held_back for result in results.values()),
         notes=(*main.notes, *others),
         _subject=source.label,

@@ -53,6 +53,8 @@ class LowerResult:
     """The share of multiply-adds by operand type."""
     size: float
     """The result's bytes over the source's."""
+    megabytes: float
+    """The size of its graphs and their weights, in the millions of bytes that `max_megabytes` bounds."""
     runtime: RuntimeFigures | None
     """None if the target names no runtime, or that is not installed."""
     task: TaskFigures | None
@@ -98,7 +100,8 @@ def check_and_describe(draft: Draft, source: Loaded, request: Request, evaluator
         *reasons_unverified(measurements),
         *arithmetic_notes(emulator, model),
     ]
-    if (size := _measure_size(model, request)) is not None and size.fails():
+    megabytes = request.size_of(model) / MEGABYTE
+    if (size := _measure_size(megabytes, request)) is not None and size.fails():
         measurements.append(size)
         notes.append(f"The result takes {size.error:.4g} MB, which is more than the {size.allowed:g} MB allowed.")
     macs = draft.macs or macs_per_call(model, emulator.literal, evaluator)
@@ -114,6 +117,7 @@ def check_and_describe(draft: Draft, source: Loaded, request: Request, evaluator
         held_back=draft.held_back,
         macs=mac_shares(model, macs, request.target.quantisation),
         size=stored_bytes(model) / stored_bytes(source.model),
+        megabytes=megabytes,
         runtime=runtime_figures(draft, source.model, request, evaluator),
         task=task_figures(evaluator.task, score, evaluator.workload.labels) if evaluator else None,
         plan=draft.plan,
@@ -172,11 +176,11 @@ def _compilers_refusals(model: ir.Model, target: Target) -> list[Measurement]:
     ]
 
 
-def _measure_size(model: ir.Model, request: Request) -> Measurement | None:
+def _measure_size(megabytes: float, request: Request) -> Measurement | None:
     """A search keeps to the budget, but a replayed plan or what a runtime needs widened may not."""
     if request.max_megabytes is None:
         return None
-    return Measurement("megabytes", request.size_of(model) / MEGABYTE, in_bytes(request.max_megabytes) / MEGABYTE)
+    return Measurement("megabytes", megabytes, in_bytes(request.max_megabytes) / MEGABYTE)
 
 
 def _overflow_notes(source: ir.Model, model: ir.Model) -> Iterator[str]:

@@ -109,7 +109,10 @@ def _lower(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("quantisation")
     group.add_argument("--rest", metavar="P", help="fp16 or bf16, for what is not quantised (default: float32)")
     group.add_argument("--calibration", metavar="M", help="mse (the default), minmax, percentile or kl")
-    steps = "leave out smoothing, feedback, bias-correction, refinement, splitting, scale-search or refitting"
+    steps = (
+        "leave out smoothing, feedback, bias-correction, refinement, splitting, scale-search, refitting "
+        "or vocabulary-cut"
+    )
     group.add_argument("--skip", metavar="STEP", nargs="+", action="extend", help=steps)
     pins = parser.add_argument_group("pins", "Names may be globs. A pin on a node wins over one on its op type.")
     for verb, effect in (("keep", "leave in float32"), ("force", "lower whatever the risk")):

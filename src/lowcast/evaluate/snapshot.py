@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from lowcast.graph import walk
+from lowcast.graph.cut import ancestors
 from lowcast.graph.infer import type_name
 from lowcast.graph.integer_ops import integer_operands
 from lowcast.graph.ops import BILINEAR, CONTROL_FLOW, QUANTISERS, SHAPE_ONLY, is_heavy, only_moves, op
@@ -46,7 +47,9 @@ def snapshot_of(model: ir.Model) -> Snapshot | None:
     packed = [node for node in nodes if _has_packed_weights(node)]
     if not stored and not packed:
         return None
-    states = {node: state_of(node) for node in float_nodes(model) if not scales_integer_sums(node)}
+    at_load = set(ancestors(map(_packed_scales, packed)))
+    computing = [node for node in float_nodes(model) if node not in at_load and not scales_integer_sums(node)]
+    states = {node: state_of(node) for node in computing}
     states |= dict.fromkeys(integer_ops, "quantised")
 
     tensors = Counter(map(_describe_stored, dict.fromkeys(stored)))
@@ -142,6 +145,13 @@ def _has_packed_weights(node: ir.Node) -> bool:
 
 def _packed_type(node: ir.Node) -> str:
     return f"int{node.attributes.get_int('bits', 4)}"
+
+
+def _packed_scales(node: ir.Node) -> ir.Value:
+    """Return the scales of the node's packed weights. A runtime folds whatever computes them as it loads the model."""
+    fused = fused_op(node)
+    assert fused is not None and fused.scales is not None
+    return walk.inputs_of(node)[fused.scales]
 
 
 def _packed_bytes(node: ir.Node) -> ir.Value:

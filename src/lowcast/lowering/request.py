@@ -18,7 +18,16 @@ from lowcast.targets import Target
 from lowcast.targets.scheme import Scheme
 
 CALIBRATION_METHODS = ("mse", "minmax", "percentile", "kl")
-STEPS = ("smoothing", "feedback", "bias-correction", "refinement", "splitting", "scale-search", "refitting")
+STEPS = (
+    "smoothing",
+    "feedback",
+    "bias-correction",
+    "refinement",
+    "splitting",
+    "scale-search",
+    "refitting",
+    "vocabulary-cut",
+)
 
 
 @dataclass(frozen=True)
@@ -30,7 +39,7 @@ class Recipe:
     skipped: frozenset[str] = frozenset()
     """Some of `STEPS`."""
     folds_batch_norms: bool = True
-    split_layers: frozenset[str] = frozenset()
+    finer_inputs: frozenset[str] = frozenset()
     """The layers whose inputs will be split or have 16 bits, so that their smoothing need only suit the weights."""
     smooths_with_wide_ops: bool = False
     """Whether smoothing may add Muls in 16-bit integers, on a target that has no floats for them."""

@@ -1,4 +1,4 @@
-"""Decide how the model's weights are brought into view: which nodes are folded, taken apart or stored as integers."""
+"""Decide how the model's weights are brought into view: which nodes are folded, cut, unfused or stored as integers."""
 
 from dataclasses import replace
 
@@ -14,6 +14,7 @@ from lowcast.graph.walk import name_of
 from lowcast.graph.weights_only import weight_inputs
 from lowcast.lowering.draft import Draft
 from lowcast.lowering.request import Request
+from lowcast.lowering.rules.vocabulary import choose_cuts
 from lowcast.passes.batchnorm import splitting_folds
 from lowcast.passes.fold_views import fold_views, foldable_views
 from lowcast.passes.unfuse import can_unfuse
@@ -40,7 +41,12 @@ def with_weight_forms(plan: Plan, model: ir.Model, request: Request) -> Plan:
     nodes = walk.nodes(model.graph)
     unfused = [node for node in nodes if can_unfuse(node) and node.name not in kept and node.op_type not in float32_ops]
     weights_only = [node for node in nodes if weight_inputs(node) and node not in unfused]
-    return replace(plan, unfused=tuple(map(name_of, unfused)), weights_only=tuple(map(name_of, weights_only)))
+    return replace(
+        plan,
+        cuts=choose_cuts(model, request),
+        unfused=tuple(map(name_of, unfused)),
+        weights_only=tuple(map(name_of, weights_only)),
+    )
 
 
 def with_float_weights_noted(draft: Draft) -> Draft:

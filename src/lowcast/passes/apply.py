@@ -38,6 +38,7 @@ from lowcast.passes.store_once import prevent_repacking, store_once
 from lowcast.passes.streams import smooth_streams
 from lowcast.passes.tidy import tidy
 from lowcast.passes.unfuse import can_unfuse, unfuse
+from lowcast.passes.vocabulary import cut_vocabularies, cuttable_nodes
 from lowcast.passes.widen import store_weights_narrow, widen_halves
 from lowcast.plan import Plan, default_precision, half_part, named_precisions, names_in_use
 from lowcast.support.errors import InputError, did_you_mean
@@ -145,6 +146,10 @@ def preparing_passes(source: ir.Model, plan: Plan) -> Iterator[Step]:
         _require(plan.views, foldable_views(model, casts=True), "view of a weight")
         fold_views(model, set(plan.views))
         yield "fold_views", model
+    if plan.cuts:
+        _require(plan.cuts, set(map(name_of, cuttable_nodes(model))), "lookup or head")
+        cut_vocabularies(model, plan.cuts)
+        yield "cut_vocabularies", model
     if plan.unfused:
         _require(plan.unfused, {name_of(node) for node in walk.nodes(model.graph) if can_unfuse(node)}, "fused op")
         unfuse(model, set(plan.unfused))

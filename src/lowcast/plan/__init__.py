@@ -36,6 +36,14 @@ class Dimensions(Document):
 
 
 @dataclass(frozen=True)
+class Cut(Document):
+    """A lookup or a head becomes one node for each range of tokens. `at` holds the first token of each later range."""
+
+    at: tuple[WholeNumber, ...]
+    reason: str = ""
+
+
+@dataclass(frozen=True)
 class Shape(Document):
     """The fixed shape of one input or output."""
 
@@ -191,6 +199,7 @@ class Plan(Document):
     streams: Mapping[str, StreamSmoothing] = field(default_factory=dict)
     fuses_biases: bool = False
     """Whether a static int8 MatMul and the bias after it are written as ONNX Runtime's MatMulIntegerToFloat."""
+    cuts: Mapping[str, Cut] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name in TABLES:
@@ -229,6 +238,7 @@ TABLES = (
     "shapes",
     "constants",
     "fusions",
+    "cuts",
     "masks",
     "rescales",
     "nodes",

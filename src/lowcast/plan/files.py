@@ -42,6 +42,7 @@ _ONLY_IF_USED = (
     "constants",
     "results",
     "streams",
+    "cuts",
 )
 _SCHEME_KEYS_OF_V1 = ("placement", "activations", "symmetric", "weight_bits", "integer_bias", "gather_integers")
 _ONLY_FOR_QUANTISED = ("scheme", "smoothing", "ranges", "weights", "rest")

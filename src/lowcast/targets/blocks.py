@@ -19,6 +19,7 @@ class BlockScheme(Document):
     short_blocks: bool = True
     convolutions: bool = True
     byte_scales: bool = False
+    cut_vocabularies: bool = False
     accuracy_level: Literal[0, 1, 2, 3, 4] = 0
 
     def __post_init__(self) -> None:

@@ -51,7 +51,7 @@ def calibrate(draft: Draft, recipe: Recipe, emulator: Emulator, evaluator: Evalu
     method = recipe.method if precision.clips_activations else "minmax"
     smooths = precision.gains_from_smoothing and recipe.uses("smoothing")
     adds_wide_ops = smooths and recipe.smooths_with_wide_ops and not plan.scheme.has_floats
-    settings = Settings(plan.scheme, precision, method, smooths, recipe.split_layers, adds_wide_ops)
+    settings = Settings(plan.scheme, precision, method, smooths, recipe.finer_inputs, adds_wide_ops)
     observed = _samples_to_observe(draft.model.value, emulator, evaluator.workload, samples)
     if len(observed) < len(samples):
         draft = draft.noting(f"To save time, calibration read {len(observed)} of the samples, evenly spread.")

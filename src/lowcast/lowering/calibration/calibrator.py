@@ -25,7 +25,7 @@ class Settings:
     method: str
     """How a range is chosen: mse, minmax, percentile or kl."""
     smooths: bool
-    split_layers: frozenset[str] = frozenset()
+    finer_inputs: frozenset[str] = frozenset()
     adds_wide_ops: bool = False
     """Whether smoothing may add Muls in 16-bit integers."""
 

@@ -78,7 +78,7 @@ class LayerInputCalibrator:
             return Finding()
         weights = _WeightSizes(self._layers)
         variance = discounted_variance(self._channels, weights.importance)
-        input_share = _NOISE_LEFT_BY_SPLITTING if self._layers[0].node.name in settings.split_layers else 1.0
+        input_share = _NOISE_LEFT_BY_SPLITTING if self._layers[0].node.name in settings.finer_inputs else 1.0
 
         def noise(fit: Fit) -> float:
             return fit.noise * input_share + weights.noise(fit.factor, variance, settings.precision.weights.bounds[1])

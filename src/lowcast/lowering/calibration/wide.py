@@ -41,7 +41,7 @@ def calibrated_for_widths(draft: Draft, request: Request, calibrated: Callable[[
 def _knowing_wide_layers(draft: Draft, request: Request, wide: str) -> Request:
     known = named_precisions(draft.plan)
     layers = frozenset(name for name, choice in draft.plan.nodes.items() if known[choice.precision] == known[wide])
-    return replace(request, recipe=replace(request.recipe, split_layers=layers))
+    return replace(request, recipe=replace(request.recipe, finer_inputs=layers))
 
 
 def _strains_weights(entry: Smoothing) -> bool:

@@ -54,7 +54,7 @@ def quantised_space(draft: Draft, request: Request, evaluator: Evaluator | None,
     layers = needlessly_smoothed(space)
     if not layers or not space.first_score.samples:
         return space
-    request = replace(request, recipe=replace(request.recipe, split_layers=layers))
+    request = replace(request, recipe=replace(request.recipe, finer_inputs=layers))
     again = _refined_space(draft, request, evaluator, samples)
     if again.first_score.samples and again.first_score.relative_noise < space.first_score.relative_noise:
         return again

@@ -42,9 +42,10 @@ def lower_page(result: LowerResult) -> Page:
 def lowering(result: LowerResult) -> Views:
     """All but the verdict and the files written, for any page that holds a lowering."""
     macs = f"Multiply-adds: {shares(result.macs)}. " if result.macs else ""
+    megabytes = f"{result.megabytes:,.1f} MB, " if result.megabytes >= 1 else ""
     brief: list[Block] = [
         *result.failures,
-        f"{macs}Size: {result.size:.2f} of the source.",
+        f"{macs}Size: {megabytes}{result.size:.2f} of the source.",
         runtime_line(result.runtime),
         *task_tables(result.task),
         output_table(result.outputs, brief=8 if len(result.outputs) > 1 or result.verdict == "fail" else 0),
@@ -93,10 +94,11 @@ def _search_tables(result: LowerResult) -> Iterator[Table]:
         (group.nodes[0], str(len(group.nodes)), db(group.sqnr_db), "yes" if group.widened else "no")
         for group in sorted(result.sensitivity, key=lambda group: group.sqnr_db)
     ]
-    yield Table("Most sensitive", ("From node", "Nodes", "Lowered alone", "Widened"), groups, brief=3 * bool(curve))
-    yield Table(
-        "Accuracy against cost, estimated from the worst samples", ("Multiply-adds lowered", "Nodes", "SQNR"), curve
-    )
+    yield Table("Most sensitive", ("From node", "Nodes", "Lowered alone", "Widened"), groups, brief=3)
+    title = "Accuracy against cost, estimated from the worst samples"
+    table = Table(title, ("Multiply-adds lowered", "Nodes", "SQNR"), curve)
+    # Decibels say little to someone who has asked for a bound on the task alone.
+    yield replace(table, brief=0) if result.tolerance.noise is None else table
 
 
 def _compute_types(plan: Plan) -> Iterator[Table]:
@@ -114,6 +116,7 @@ def _tally(plan: Plan) -> list[tuple[int, str, str]]:
         (plan.kept if plan.rest else (), "node", "not quantised"),
         (half_part(plan).kept, "node", "kept in float32"),
         *((names, "node", f"with {_spell(known[each])}") for each, names in others.items()),
+        (plan.cuts, "node", "cut into ranges of tokens"),
         (plan.smoothing, "operand", "smoothed"),
         (plan.streams, "residual stream", "smoothed"),
         (half_part(plan).rescales, "matrix op", "rescaled"),
@@ -140,10 +143,11 @@ def _summary(plan: Plan) -> str:
 def _main_exceptions(plan: Plan) -> Table:
     by_reason = defaultdict(list)
     for name, choice in plan.nodes.items():
-        by_reason[choice.precision, choice.reason].append(name)
+        by_reason[choice].append(name)
     rows = [(name, "rescaled", entry.reason) for name, entry in half_part(plan).rescales.items()][:2]
-    for (precision, reason), names in sorted(by_reason.items(), key=lambda item: -len(item[1]))[:4]:
-        rows.append((and_more(names), precision, reason))
+    # Under a budget, most nodes have a reason for staying in the plan's own precision. They are no exceptions.
+    ranked = sorted(by_reason, key=lambda choice: (choice.precision == plan.precision, -len(by_reason[choice])))
+    rows += [(and_more(by_reason[choice]), choice.precision, choice.reason) for choice in ranked[:4]]
     return Table("Main exceptions", ("Node", "Precision", "Why"), rows)
 
 
