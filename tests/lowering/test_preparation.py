@@ -87,3 +87,8 @@ def test_what_cannot_fit_the_greatest_opset_is_refused(tmp_path):
         lowcast.lower(conv(17), precision="int16", data=data, target=target)
     with pytest.raises(lowcast.InputError, match=r"the model is at opset 20\. Export it at 19 or earlier"):
         lowcast.lower(conv(20), precision="int8", data=data, target=target)
+
+
+def test_a_target_with_a_negative_opset_is_refused(tmp_path):
+    with pytest.raises(lowcast.InputError, match="'max_opset' must be an opset's number"):
+        lowcast.lower(shrinking(), precision="fp16", target=target_up_to(tmp_path, -3))

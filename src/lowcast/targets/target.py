@@ -46,6 +46,10 @@ class Target(Document):
     reads: Reads = field(default_factory=Reads)
     caveats: Caveats = field(default_factory=Caveats)
 
+    def __post_init__(self) -> None:
+        if self.max_opset < 0:
+            raise ValueError("'max_opset' must be an opset's number, or 0 for any.")
+
     @property
     def known_compute_types(self) -> dict[str, ComputeType]:
         """The built-in compute types, and those that this target defines."""
