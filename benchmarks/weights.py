@@ -83,6 +83,11 @@ def methods(zoo: Path, models: Sequence[str], scratch: Path) -> Iterator[list[ob
         data = None if "feedback" in skip else zoo / _TEXT
         timed(lowering, source, output, data=data, skip=skip, widen=False, **_INT4)
         yield [title, *cells(judged("language", source, output), _SCORES)]
+    budget = CASES[models[0]].megabytes
+    for title, skip in {f"Widths chosen for {budget} MB": ["vocabulary-cut"], "A cut vocabulary": []}.items():
+        output = scratch / title
+        timed(lowering, source, output, data=zoo / _TEXT, skip=skip, max_megabytes=budget, **_INT4)
+        yield [title, *cells(judged("language", source, output), _SCORES)]
 
 
 TABLES = {
