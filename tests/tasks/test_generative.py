@@ -47,7 +47,7 @@ def test_a_language_model_is_measured_as_llama_cpp_does(text):
     assert any(each.source != each.candidate and each.label for each in task.changed)
 
 
-def test_a_fault_that_only_the_cache_shows_fails(text):
+def test_a_fault_that_only_the_cache_shows_is_not_drowned_by_the_other_tokens(text):
     source = folders.language_model()
     broken = folders.with_changed_weight(source, "broken", "", None)
     model = onnx.load(broken / "model.onnx")
@@ -56,7 +56,18 @@ def test_a_fault_that_only_the_cache_shows_fails(text):
     model.graph.node.insert(0, onnx.helper.make_node("Neg", [CACHE], ["negated"]))
     onnx.save(model, broken / "model.onnx")
     assert np.array_equal(log_probabilities(source, text)[0], log_probabilities(broken, text)[0])
-    assert lowcast.compare(source, broken, data=text, max_kl=0.001).verdict == "fail"
+    pooled = lowcast.compare(source, broken, data=text).task.kl
+    result = lowcast.compare(source, broken, data=text, max_kl=1.5 * pooled)
+    assert result.verdict == "fail" and "through the cache" in result.failures[0]
+
+
+@pytest.mark.parametrize("name", ["wiki.test.raw", "corpus", "notes/first.md"])
+def test_text_is_read_under_the_names_that_corpora_have(text, name):
+    source = folders.language_model()
+    other = folders.with_changed_weight(source, "other", "wo", lambda w: w * 1.1)
+    folders.write(".", {name: Path(text).read_text()})
+    found, wanted = (lowcast.compare(source, other, data=data).task.kl for data in (Path(name).parts[0], text))
+    assert found == wanted
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8", "int4"])
@@ -143,6 +154,8 @@ def test_what_is_missing_is_named(text):
 
     assert "100 tokens, which is too short" in refusal(language, "short.txt")
     assert "needs text" in refusal(language, clips)
+    Path("wide.txt").write_text(Path(text).read_text(), "utf-16-le")
+    assert "UTF-16" in refusal(language, "wide.txt")
     (language / "model.onnx.data").unlink()
     assert "model.onnx.data" in refusal(language, text)
     with pytest.raises(lowcast.InputError, match="cannot run without its encoder"):

@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -75,6 +75,13 @@ class Bundle:
             return stored_bytes(model, _data_name(self.graphs[role]))
         return sum(stored_bytes(self.step(model, file), _data_name(like)) for file, like in self.steps.items())
 
+    def without_merged_decoder(self) -> "Bundle | None":
+        """The model as a loader of the separate steps has it. Later steps without a first one are no model."""
+        if self.layout is None or self.layout.first_step is None:
+            return None
+        decoder = _merged(*self.steps.values()) if self.layout.later_steps else self.steps[self.layout.first_step]
+        return replace(self, graphs={**self.graphs, MAIN: decoder})
+
     def step(self, decoder: ir.Model, file: Path) -> ir.Model:
         """Cut from a lowered decoder the graph that takes the place of this one among `steps`."""
         assert self.layout is not None
@@ -93,11 +100,14 @@ def open_bundle(source: ModelSource, role: str = "the model") -> Bundle:
     if layout.main is not None:
         graphs[MAIN] = load(layout.main)
     else:
-        first, later = steps.values()
-        label = f"{first.label} with {later.label}"
-        merged = merge_decoders(first.model, later.model, label)
-        graphs[MAIN] = Loaded(merged, label, (), first.size + later.size, (*first.notes, *later.notes))
+        graphs[MAIN] = _merged(*steps.values())
     return Bundle(graphs, Configs(layout.root), layout, steps)
+
+
+def _merged(first: Loaded, later: Loaded) -> Loaded:
+    label = f"{first.label} with {later.label}"
+    merged = merge_decoders(first.model, later.model, label)
+    return Loaded(merged, label, (), first.size + later.size, (*first.notes, *later.notes))
 
 
 @dataclass(frozen=True)

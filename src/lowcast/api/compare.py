@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from lowcast.api.bundles import Bundle, open_bundle
 from lowcast.api.command import command
+from lowcast.api.compare_folders import configs_for, driving, measure_configs, measure_steps, with_companions
 from lowcast.api.shared import (
     arithmetic_notes,
     check_emulated,
@@ -26,7 +27,7 @@ from lowcast.data.samples import DataSource, Samples, made_up_sample
 from lowcast.diagnosis.checkpoints import CheckpointFigures, compare_checkpoints
 from lowcast.diagnosis.damage import Origin, TensorFigures
 from lowcast.diagnosis.survey import Survey, survey
-from lowcast.evaluate.dataset import Dataset, script_for
+from lowcast.evaluate.dataset import DataOptions, Dataset
 from lowcast.evaluate.evaluation import Evaluation
 from lowcast.evaluate.evaluator import Evaluator, Metric
 from lowcast.evaluate.figures import Figures, RuntimeFigures, output_figures
@@ -54,10 +55,10 @@ from lowcast.runtime.backends.remote import DEFAULT_TIMEOUT, fallbacks_of
 from lowcast.runtime.choose import choose_backend
 from lowcast.runtime.emulator import Emulator
 from lowcast.runtime.script_timing import measure_speedup_of_script
-from lowcast.runtime.tasks import Lazy, open_executor
+from lowcast.runtime.tasks import open_executor
 from lowcast.runtime.timing import measure_speedup
 from lowcast.runtime.workload import first_call
-from lowcast.support.errors import InputError, RunError, some_of
+from lowcast.support.errors import InputError, RunError
 from lowcast.support.files import PathLike
 from lowcast.targets import Target
 from lowcast.targets.resolver import ComputeTypeResolver, Setting
@@ -146,6 +147,10 @@ def compare(
     trusted, tested = references.main, candidates.main
     dataset = dataset_of(references, data, task, labels, state, asked) or _made_up_dataset(references)
     notes = _check_bundles(references, candidates, dataset)
+    configs = configs_for(candidates, references)
+    of_folder = []
+    if data is not None:
+        of_folder = measure_configs(references, configs, dataset, DataOptions(data, task, labels, state or {}))
     notes += set_compute_types(tested.model, node_compute_types or {})
     if dataset.is_generative:
         tolerance = asked or usual_divergence(candidates.models.values())
@@ -168,14 +173,14 @@ def compare(
             raise InputError(f"{trusted.label} does not run on made-up inputs. Give samples with --data.") from error
         if data is not None:
             evaluation = replace(evaluation, main=following_branches(evaluation.main, trusted.model, emulator))
-        if evaluation.script is not None:
-            script = script_for(evaluation.script, tested, references.configs, state or {})
-            evaluation = replace(evaluation, script=script)
-        evaluator = _with_companions(evaluation, candidates, runtime)
+        evaluation = driving(evaluation, candidates, configs, state or {})
+        evaluator = with_companions(evaluation, candidates, runtime)
         model = with_fixed_draws(tested.model)
         run_candidate = emulator.later(model) if is_emulated else runtime.open(model)
         score = evaluator.score(run_candidate, activity=f"Running {tested.label}")
-    measurements = tolerance.measure(score)
+        if tolerance.met_by(score):
+            of_folder += measure_steps(evaluation, candidates, configs, state or {}, runtime, tolerance)
+    measurements = [*tolerance.measure(score), *of_folder]
     if data is None:
         measurements.append(Measurement.missing(_MADE_UP))
     fallback = Fallback.of_graphs(fallbacks_of(runtime))
@@ -195,8 +200,8 @@ def compare(
         notes.append("Random ops were given the same fixed draws on both sides.")
     if is_emulated:
         notes += _notes_on_compute_types(tested.model, emulator, even_if_exact=bool(compute_type))
-    graph_is_at_fault = verdict == "fail"
-    emulated = evaluator if is_emulated else _with_companions(evaluation, candidates, emulator)
+    graph_is_at_fault = not tolerance.met_by(score)
+    emulated = evaluator if is_emulated else with_companions(evaluation, candidates, emulator)
     if graph_is_at_fault and not is_emulated and tolerance.met_by(emulated.score(emulator.open(tested.model))):
         graph_is_at_fault = False
         notes.append(
@@ -250,16 +255,7 @@ def _check_bundles(reference: Bundle, candidate: Bundle, dataset: Dataset) -> li
     for role, graph in reference.graphs.items():
         if role != MAIN or not dataset.is_generative:
             notes += check_signatures(graph, candidate.graphs[role])
-    if candidate.steps and candidate.main.files:
-        unused = some_of(file.name for file in candidate.steps)
-        notes.append(f"Only the merged decoder was run, and not {unused}. To judge those, take it out of the folder.")
     return notes
-
-
-def _with_companions(evaluation: Evaluation, candidate: Bundle, backend: Backend) -> Evaluator:
-    """An evaluator for the candidate's main graph, with its other graphs on this backend."""
-    others = {role: with_fixed_draws(graph.model) for role, graph in candidate.graphs.items() if role != MAIN}
-    return evaluation.of_graph(MAIN, {role: Lazy(backend.open, model) for role, model in others.items()})
 
 
 def _speedup(backend: Backend, reference: Bundle, candidate: Bundle, evaluation: Evaluation) -> float | None:

@@ -92,7 +92,7 @@ def _after(result: object, given: _Given) -> _Words:
 def _after_lower(result: LowerResult, given: _Given) -> _Words:
     if result.verdict == "unverified":
         lower = ["lower", given["model"], "-o", result.output, "--precision", result.precision]
-        return [*lower, *given.again("paddle_python"), *given.data]
+        return [*lower, *given.again("rest", "max_megabytes", "paddle_python"), *given.data]
     source = result.export_file or given["model"]
     return ["compare", source, result.output, *given.data, *given.tolerance, "--report", "compare.html"]
 

@@ -65,6 +65,17 @@ def is_raw(source: object) -> bool:
     return any(file.suffix.lower() in suffixes for file in files_in(path)) and not _has_arrays(path)
 
 
+def is_corpus(source: object) -> bool:
+    """Whether a language model would take the data for text. To others, `wiki.test.raw` or `notes` may be an array."""
+    if not isinstance(source, str | os.PathLike) or not os.path.exists(source):  # noqa: PTH110
+        return False
+    path = Path(source)
+    if path.is_file():
+        return path.suffix.lower() in ("", *TEXT_SUFFIXES)
+    files = files_in(path)
+    return any(file.suffix.lower() in TEXT_SUFFIXES for file in files) and not any(map(holds_arrays, files))
+
+
 def read_examples(path: Path) -> list[Example]:
     if not path.exists():
         raise InputError(f"{path} does not exist. Give a text file, a table, or a folder of images or audio.")
@@ -76,7 +87,7 @@ def read_examples(path: Path) -> list[Example]:
 
 def read_corpus(path: Path) -> str:
     """Read all the data as one running text."""
-    if path.is_file() and path.suffix.lower() in TEXT_SUFFIXES:
+    if path.is_file() and is_corpus(path):
         return read_text(path, "text")
     examples = read_examples(path)
     if not examples[0].texts:

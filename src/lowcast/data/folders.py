@@ -1,5 +1,6 @@
 """A model's folder, as Optimum, onnxruntime-genai and transformers.js lay it out: graphs beside their configs."""
 
+import filecmp
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,7 +14,10 @@ MAIN = "model"
 ENCODER = "encoder"
 """The roles of a folder's graphs. The main one gives the answers, so in an encoder-decoder it is the decoder."""
 
-_CONFIGS = ("config.json", "genai_config.json", "preprocessor_config.json", "tokenizer.json")
+POOLING = "1_Pooling/config.json"
+_GENAI = "genai_config.json"
+_CONFIGS = ("config.json", _GENAI, "preprocessor_config.json", "tokenizer.json")
+_FURTHER_CONFIGS = ("generation_config.json", "tokenizer_config.json", "vocab.json", POOLING)
 _ENCODER_FILE = "encoder_model.onnx"
 _MERGED_FILE = "decoder_model_merged.onnx"
 _FIRST_STEP_FILE = "decoder_model.onnx"
@@ -25,6 +29,8 @@ class Configs:
     """The JSON files that describe a model. One that is absent reads as empty."""
 
     folder: Path | None = None
+    stand_in: Path | None = None
+    """Another export of the same model, whose files take the place of absent ones."""
 
     @classmethod
     def beside(cls, model: Path) -> "Configs":
@@ -35,36 +41,52 @@ class Configs:
         return cls(folder)
 
     def read(self, name: str) -> Mapping[str, Any]:
-        if self.folder is None or not (self.folder / name).exists():
+        if (path := self._path_of(name)) is None:
             return {}
-        document = read_json(self.folder / name, "config")
+        document = read_json(path, "config")
         if not isinstance(document, dict):
-            raise InputError(f"{self.folder / name} does not hold a table of settings. Export the model again.")
+            raise InputError(f"{path} does not hold a table of settings. Export the model again.")
         return document
 
     def required(self, name: str, purpose: str) -> Path:
         """Return the path of a file without which the work cannot go on."""
-        if self.folder is None or not (self.folder / name).exists():
+        if (path := self._path_of(name)) is None:
             where = "A model in memory has" if self.folder is None else f"{self.folder} has"
             raise InputError(f"{where} no {name}, which is needed to {purpose}. Put it beside the model's file.")
-        return self.folder / name
+        return path
+
+    def files_unlike(self, other: "Configs") -> list[str]:
+        """The names of the files that only one of the two has, or whose bytes differ."""
+        pairs = {name: (self._path_of(name), other._path_of(name)) for name in (*_CONFIGS, *_FURTHER_CONFIGS)}
+        return [name for name, (one, two) in pairs.items() if one != two and not _are_alike(one, two)]
+
+    def _path_of(self, name: str) -> Path | None:
+        # genai's config overrules the others, so it must not come from another folder.
+        folders = (self.folder,) if name == _GENAI else (self.folder, self.stand_in)
+        return next((folder / name for folder in folders if folder is not None and (folder / name).exists()), None)
 
     @property
     def settings(self) -> Mapping[str, Any]:
         """The model's and its generation's settings in one table, under the names that transformers gives them."""
-        genai = self.read("genai_config.json").get("model", {})
+        genai = self.read(_GENAI).get("model", {})
         renamed = {
             "head_dim": genai.get("decoder", {}).get("head_size"),
             "max_position_embeddings": genai.get("context_length"),
             "eos_token_id": genai.get("eos_token_id"),
         }
-        every = (renamed, self.read("config.json"), self.read("generation_config.json"))
+        every = (self.read("config.json"), self.read("generation_config.json"), renamed)
         return {key: value for table in every for key, value in table.items() if value is not None}
 
     @property
     def class_names(self) -> tuple[str, ...]:
         names = self.read("config.json").get("id2label") or {}
         return tuple(str(names.get(str(index), index)) for index in range(len(names)))
+
+    @property
+    def pooling_modes(self) -> set[str]:
+        """How sentence-transformers makes one embedding of a text's tokens."""
+        chosen = [key for key, is_on in self.read(POOLING).items() if is_on and key.startswith("pooling_mode_")]
+        return {key.removeprefix("pooling_mode_") for key in chosen}
 
 
 @dataclass(frozen=True)
@@ -96,7 +118,7 @@ def is_model_folder(source: object) -> bool:
 
 def layout_of(root: Path) -> Layout:
     configs = Configs(root)
-    if genai := configs.read("genai_config.json"):
+    if genai := configs.read(_GENAI):
         name = genai.get("model", {}).get("decoder", {}).get("filename", "model.onnx")
         return Layout(root, _existing(root, str(name), "its genai_config.json names"))
 
@@ -140,6 +162,10 @@ def _existing(folder: Path, name: str, why: str) -> Path:
 
 def _graphs_in(root: Path) -> list[Path]:
     return sorted(root.glob("*.onnx")) or sorted(root.glob("onnx/*.onnx"))
+
+
+def _are_alike(one: Path | None, two: Path | None) -> bool:
+    return one is not None and two is not None and filecmp.cmp(one, two, shallow=False)
 
 
 def _has_configs(folder: Path) -> bool:

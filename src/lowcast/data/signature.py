@@ -101,7 +101,7 @@ def _check_names(sample: Tensors, inputs: list[Input], label: str) -> None:
     suggestion = did_you_mean(missing.name, sample.keys() - names).replace("Did you mean", "Is it")
     raise InputError(
         f"{label} has no input '{missing.name}' ({missing}); it holds {', '.join(sample) or 'nothing'}."
-        + (suggestion or " Save it under that name.")
+        + (suggestion or f" Save it under that name. If an output feeds it, give --state {missing.name}=OUTPUT.")
     )
 
 

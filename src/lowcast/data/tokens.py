@@ -64,6 +64,10 @@ class Tokenizer:
         mask: list[int] = encoding.special_tokens_mask
         return list(encoding.ids[: mask.index(0)]) if 0 in mask else []
 
+    @property
+    def vocabulary(self) -> dict[int, str]:
+        return {index: token for token, index in _parsed(self.definition, None).get_vocab().items()}
+
     def text_of(self, ids: Iterable[int]) -> str:
         return str(_parsed(self.definition, None).decode(list(map(int, ids))))
 

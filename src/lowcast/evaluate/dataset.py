@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lowcast.data.archives import is_archive, unpacked
-from lowcast.data.examples import Example, is_raw, is_text_or_audio, read_corpus, read_examples
+from lowcast.data.examples import Example, is_corpus, is_raw, is_text_or_audio, read_corpus, read_examples
 from lowcast.data.folders import ENCODER, MAIN, Configs
 from lowcast.data.images import Images
 from lowcast.data.preprocessors import preprocess
@@ -85,7 +85,7 @@ def read_dataset(graphs: Mapping[str, Loaded], configs: Configs, options: DataOp
             return read_dataset(graphs, configs, replace(options, data=inside), is_folder=is_folder)
     is_preprocessed = is_raw(data) if is_folder or task else is_text_or_audio(data)
     if task is None and (is_folder or is_preprocessed):
-        task = _task_in(configs, graphs, takes_raw_data=is_preprocessed)
+        task = _task_in(configs, graphs, takes_text=is_preprocessed or is_corpus(data))
     if ENCODER in graphs and task not in GENERATIVE_TASKS:
         raise InputError("An encoder-decoder model is judged as --task speech or --task language. Give one of them.")
     if task == "speech" and ENCODER not in graphs:
@@ -115,9 +115,10 @@ def read_dataset(graphs: Mapping[str, Loaded], configs: Configs, options: DataOp
 
 
 def script_for(script: Script, main: Loaded, configs: Configs, state: Mapping[str, str]) -> Script:
-    """Fit a script to another export of the same model, whose decoder may take other inputs."""
+    """Fit a script to another export of the same model, whose decoder may take other inputs and end elsewhere."""
     if isinstance(script, Continuation | Translation):
-        return replace(script, decoder=Decoder.of(main.model, main.label, configs.settings, state))
+        decoder = Decoder.of(main.model, main.label, configs.settings, state)
+        return replace(script, decoder=decoder, greedy=_greedy(configs.settings))
     return script
 
 
@@ -128,7 +129,7 @@ def _known_task(word: str | None) -> str | None:
     return task
 
 
-def _task_in(configs: Configs, graphs: Mapping[str, Loaded], *, takes_raw_data: bool) -> str | None:
+def _task_in(configs: Configs, graphs: Mapping[str, Loaded], *, takes_text: bool) -> str | None:
     """What the configs say that the model is for. A decoder that is given arrays is judged call by call."""
     if ENCODER in graphs:
         reads_text = any(each.name == "input_ids" for each in inputs_of(graphs[ENCODER].model))
@@ -142,7 +143,7 @@ def _task_in(configs: Configs, graphs: Mapping[str, Loaded], *, takes_raw_data: 
         task = "embedding"  # the config describes a head that this export leaves out
     elif configs.settings.get("problem_type") == "regression":
         task = None  # its answer is a number, whose sign alone would show next to nothing
-    return None if task == "language" and not takes_raw_data else task
+    return None if task == "language" and not takes_text else task
 
 
 def _with_given_labels(dataset: Dataset, labels: Sequence[Any] | None) -> Dataset:
@@ -155,9 +156,10 @@ def _with_given_labels(dataset: Dataset, labels: Sequence[Any] | None) -> Datase
 
 
 def _chunks_of_text(decoder: Loaded, configs: Configs, options: DataOptions) -> Dataset:
-    if not isinstance(options.data, str | os.PathLike) or (Path(options.data).exists() and not is_raw(options.data)):
+    data = options.data
+    if not isinstance(data, str | os.PathLike) or (Path(data).exists() and not is_raw(data) and not is_corpus(data)):
         raise InputError("--task language needs text. Give --data a text file, or leave out --task to use arrays.")
-    path = Path(options.data)
+    path = Path(data)
     tokenizer = Tokenizer.of(configs)
     signature = Decoder.of(decoder.model, decoder.label, configs.settings, options.state)
     if signature.needs_encoder:
@@ -184,12 +186,8 @@ def _chunks_of_text(decoder: Loaded, configs: Configs, options: DataOptions) -> 
 def _translation(decoder: Loaded, configs: Configs, samples: Samples, state: Mapping[str, str]) -> Translation:
     settings = configs.settings
     signature = Decoder.of(decoder.model, decoder.label, settings, state)
-    greedy = _greedy(settings)
-    if "no_timestamps_token_id" in settings:  # Whisper's timestamps follow that token
-        timestamps = range(settings["no_timestamps_token_id"], settings.get("vocab_size", 0))
-        greedy = replace(greedy, suppressed=(*greedy.suppressed, *timestamps))
     longest = min(_LONGEST_GENERATION, settings.get("max_target_positions", _LONGEST_GENERATION))
-    return Translation(signature, greedy, samples, _prompt(configs), longest)
+    return Translation(signature, _greedy(settings), samples, _prompt(configs), longest)
 
 
 def _prompt(configs: Configs) -> tuple[tuple[int, ...], ...]:
@@ -211,7 +209,10 @@ def _prompt(configs: Configs) -> tuple[tuple[int, ...], ...]:
 
 def _greedy(settings: Mapping[str, Any]) -> Greedy:
     ends = np.ravel(settings.get("eos_token_id", ())).tolist()
-    return Greedy(tuple(ends), tuple(settings.get("suppress_tokens", ())))
+    suppressed = list(settings.get("suppress_tokens", ()))
+    if "no_timestamps_token_id" in settings:  # Whisper's timestamps follow that token
+        suppressed += range(settings["no_timestamps_token_id"], settings.get("vocab_size", 0))
+    return Greedy(tuple(ends), tuple(suppressed))
 
 
 def _recurrence(graph: Loaded, samples: Samples, state: Mapping[str, str]) -> Recurrence:

@@ -32,6 +32,8 @@ class Outcome:
     """A smooth estimate of the same, which also counts an answer that nearly changed. Few samples give it well."""
     divergence: Ratio = Ratio()
     """KL divergence in nats, over the number of predicted distributions."""
+    cached_divergence: Ratio = Ratio()
+    """The part of it from a decoder's steps through its cache, if those are only a few of the distributions."""
     source_loss: Ratio = Ratio()
     candidate_loss: Ratio = Ratio()
     """Against the label, if there is one. Lower is better."""
@@ -44,7 +46,7 @@ class Outcome:
 
     def as_if_exact(self) -> "Outcome":
         """The outcome of a candidate that gives the source's very answers."""
-        ratios = ("changed", "likely_changed", "divergence", "derailed")
+        ratios = ("changed", "likely_changed", "divergence", "cached_divergence", "derailed")
         zeroed = {name: Ratio(0, getattr(self, name).out_of) for name in ratios}
         return replace(self, candidate_loss=self.source_loss, **zeroed)  # type: ignore[arg-type]
 

@@ -7,6 +7,7 @@ from lowcast.evaluate.score import Score
 from lowcast.evaluate.verdict import Measurement
 
 _TUNING_SHARE = 0.75  # of the samples
+_LUCK_OF_FEW_STEPS = 3  # a dozen sound steps seldom diverge by more than this many times the mean
 _ROUNDING = 1e-12  # 1 - 0.9 is a little less than 0.1
 
 
@@ -53,6 +54,25 @@ class MaxKl:
         if divergence is None:
             return Measurement.missing("The task predicts no distributions, so they have no KL divergence.")
         return Measurement("KL divergence", divergence.value, self.nats, _feared(divergence))
+
+
+@dataclass(frozen=True)
+class MaxCachedKl:
+    """A decoder's steps through its cache are within the bound by themselves. The mean of all would drown them.
+
+    They are few, so they fail only if they are beyond it with confidence, or by far.
+    """
+
+    nats: float
+
+    def measure(self, score: Score) -> Measurement:
+        what = "KL divergence through the cache"
+        divergence = Estimate.of(each.cached_divergence for each in score.outcomes.values())
+        if divergence is None:
+            return Measurement(what, 0.0, self.nats)
+        least = max(divergence.value / _LUCK_OF_FEW_STEPS, divergence.interval.low)
+        finding = f"The steps that go through the cache have a KL divergence of {divergence.value:.3g} by themselves."
+        return Measurement(what, least, self.nats, least, finding)
 
 
 @dataclass(frozen=True)

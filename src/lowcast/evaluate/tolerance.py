@@ -10,7 +10,7 @@ from lowcast.evaluate.branches import measure_each_branch
 from lowcast.evaluate.criteria import Criterion, Intact, MinCosine, MinMetric, MinSqnr
 from lowcast.evaluate.kinds.criteria import SameExactValues, criteria_by_kind
 from lowcast.evaluate.score import Score
-from lowcast.evaluate.task_criteria import MaxDrop, MaxKl, MinAgreement, StaysOnTrack
+from lowcast.evaluate.task_criteria import MaxCachedKl, MaxDrop, MaxKl, MinAgreement, StaysOnTrack
 from lowcast.evaluate.verdict import Measurement, verdict_of
 from lowcast.formats.arrays import Array, is_float
 from lowcast.formats.precisions import BF16, FP16, INT4, INT8, Ladder
@@ -99,7 +99,7 @@ class Tolerance:
         if self.max_drop is not None:
             criteria.append(MaxDrop(self.max_drop))
         if self.max_kl is not None:
-            criteria.append(MaxKl(self.max_kl))
+            criteria += [MaxKl(self.max_kl), MaxCachedKl(self.max_kl)]
         return criteria
 
     def measure(self, score: Score | None) -> list[Measurement]:

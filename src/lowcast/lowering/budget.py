@@ -35,6 +35,7 @@ _CLOSE_ENOUGH = 0.002  # of the budget
 _MOST_CORRECTIONS = 4
 _SLOTS = 1 << 15  # into which the spare bytes are divided
 _WORST_NOISE = 1e6  # for a node that breaks the output; any more would drown the others in a sum
+_HAS_ROOM = "the budget has room"
 _RESERVE = 0.005  # of the budget, for what a later step finds that it must keep in float32
 
 
@@ -98,6 +99,8 @@ def best_within_budget(space: Space, request: Request, evaluator: Evaluator | No
     widened = _spend(space, groups, budget, start, size_of(start) if start else smallest)
     if space.fitted_for is not None:
         space = space.fitted_for(widened)
+    if evaluator is None:  # so the noises were guessed from the weights, and are no figures to report
+        return space, Found({name: replace(each, reason=_HAS_ROOM) for name, each in widened.items()}, ())
     return space, Found(widened, groups)
 
 
@@ -195,7 +198,7 @@ def _fill(options: Mapping[str, Sequence[_Option]], start: Widened, allowance: f
         room -= slots[option]
         if option is not candidates[0]:
             reason = f"in {narrowest.precision} it makes {narrowest.noise / total:.1%} of the error"
-            widened[name] = Choice(option.precision, f"{reason}, and the budget has room")
+            widened[name] = Choice(option.precision, f"{reason}, and {_HAS_ROOM}")
     return widened
 
 

@@ -80,7 +80,10 @@ def _check(
                     f"The model must go from opset {opset_of(source)} to {opset_of(model)}, and that changes its "
                     f"results ({found:.1f} dB). Export it at opset {opset_of(model)} or later."
                 )
-            notes.append(f"The pass {name} changes the results by itself, to {found:.1f} dB, before any rounding.")
+            where = ", on made-up inputs" if probes is None else ""
+            notes.append(
+                f"The pass {name} changes the results by itself, to {found:.1f} dB, before any rounding{where}."
+            )
             own = own.of(model)
     return notes
 

@@ -24,6 +24,7 @@ PROMPT_TOKENS = 16
 _CACHED_STEPS = 6
 _GENERATIONS = 8
 _GENERATED_TOKENS = 32
+_SPARE_TOKENS = 16
 _TIMED_SAMPLES = 2
 
 
@@ -84,8 +85,7 @@ class Continuation:
     def play(self, graphs: Graphs, index: int) -> Tensors:
         run = graphs[MAIN]
         chunk = self.chunks[index]
-        stepped = _CACHED_STEPS if self.decoder.continued_by else 0
-        read_at_once = len(chunk) - 1 - stepped
+        read_at_once = len(chunk) - 1 - self.cached_steps
         prefix = self.decoder.step(run, self.decoder.start(), chunk[:read_at_once])
         logits = [prefix.logits[len(chunk) // 2 :]]
         for token in chunk[read_at_once:-1]:
@@ -102,6 +102,11 @@ class Continuation:
         prefix = self.decoder.start()
         for token in self.chunks[0, :_GENERATED_TOKENS]:
             prefix = self.decoder.step(graphs[MAIN], prefix, [token])
+
+    @property
+    def cached_steps(self) -> int:
+        """How many of an answer's last rows came through the cache."""
+        return _CACHED_STEPS if self.decoder.continued_by else 0
 
     @property
     def next_tokens(self) -> Array:
@@ -170,7 +175,7 @@ class Translation:
                 prefix = self.decoder.step(run, prefix, [text[place - 1]])
             logits.append(prefix.logits[-1])
             if own_text is None and self.greedy.choose(logits[-1]) != text[place]:
-                longest = min(self.longest, 2 * len(text) + PROMPT_TOKENS)  # by then, it has lost its way
+                longest = min(self.longest, 2 * len(text) + _SPARE_TOKENS)  # by then, it has lost its way
                 own_text = self.greedy.text_after(self.greedy.continued(self.decoder, run, prefix, longest)[-1])
         return {"logits": np.array(logits), GENERATED: text if own_text is None else own_text}
 

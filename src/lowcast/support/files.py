@@ -69,7 +69,10 @@ def note_input(path: Path) -> None:
 def read_text(path: Path, what: str) -> str:
     """Read a UTF-8 file, with or without a byte-order mark. `what` is the name that messages give it."""
     with _reading(path, what):
-        return path.read_text("utf-8-sig")
+        text = path.read_text("utf-8-sig")
+    if "\0" in text:  # UTF-16 without a mark and many arrays are valid UTF-8
+        raise InputError(f"The {what} {path} has zero bytes in it, so it is binary or UTF-16. Save it as UTF-8 text.")
+    return text
 
 
 def read_json(path: Path, what: str) -> Any:

@@ -28,7 +28,7 @@ def task_for(dataset: Dataset, model: ir.Model, configs: Configs, answers: Spool
     """`names` are what messages call the samples."""
     script = dataset.script
     if isinstance(script, Continuation):
-        return Language(Tokenizer.of(configs), PROMPT_TOKENS, script.next_tokens)
+        return Language(Tokenizer.of(configs), PROMPT_TOKENS, script.next_tokens, script.cached_steps)
     if isinstance(script, Translation) and dataset.task == "speech":
         return Speech(Tokenizer.of(configs), len(script.prompt), _transcripts(dataset))
     if isinstance(script, Translation):
@@ -58,10 +58,9 @@ def _embedding(dataset: Dataset, configs: Configs, answers: Spool, names: Sequen
     if dataset.samples is None or dataset.script is not None:
         raise InputError("--task embedding takes one call for each sample, so it cannot go with --state.")
     masks = [sample.get("attention_mask") for sample in dataset.samples]
-    pooling = configs.read("1_Pooling/config.json")
     # A vision Transformer's first token stands for the image.
     usual = "cls_token" if "pixel_values" in dataset.samples[0] else "mean_tokens"
-    mode = next((mode for mode in POOLING_MODES if pooling.get(f"pooling_mode_{mode}")), usual)
+    mode = next((mode for mode in POOLING_MODES if mode in configs.pooling_modes), usual)
     return Embedding.of(answers, masks, names, dataset.labels, pooling_mode=mode)
 
 

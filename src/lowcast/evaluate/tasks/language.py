@@ -28,6 +28,8 @@ class Language:
     prompt_length: int
     next_tokens: Array | None
     """For each sample, the true token after each row of its logits. An encoder-decoder's samples have none."""
+    cached_rows: int = 0
+    """How many of the last rows came through the cache, where the others did not."""
 
     def metric_of(self, loss: float) -> float:
         return math.exp(min(loss, _LARGEST_LOSS))
@@ -40,6 +42,7 @@ class Language:
         return Outcome(
             changed=predictions.changed,
             divergence=predictions.divergence,
+            cached_divergence=self._cached_divergence(source["logits"], candidate["logits"]),
             source_loss=self._surprise(source["logits"], index),
             candidate_loss=self._surprise(candidate["logits"], index),
             source_answer=self.tokenizer.text_of(want),
@@ -47,6 +50,11 @@ class Language:
             label=self.tokenizer.text_of(prompt),
             derailed=derailment(want, got) if want.size else Ratio(),
         )
+
+    def _cached_divergence(self, source: Array, candidate: Array) -> Ratio:
+        if not self.cached_rows:
+            return Ratio()
+        return Predictions.between(source[-self.cached_rows :], candidate[-self.cached_rows :]).divergence
 
     def _surprise(self, logits: Array, index: int) -> Ratio:
         """The negative log-likelihood of the true tokens."""

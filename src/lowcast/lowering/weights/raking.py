@@ -20,6 +20,7 @@ _MOST_SINGLE_TRIALS = 32
 _MOST_BLOCKS = 32
 _FEWEST_IN_ROLE = 3
 _RAKINGS = 20
+_LEAST = 1e-30  # an estimate of zero could never be scaled
 
 
 def divergences(
@@ -41,10 +42,10 @@ def divergences(
 
     groups = [*roles, *blocks, *singles]
     measured = [trial([nodes[index] for index in group]) for group in progress.track(groups, "Measuring divergence")]
-    estimates = np.array([noise or 1.0 for noise in own_noises], np.float64)
+    estimates = np.maximum(np.array(own_noises, np.float64), _LEAST)
     for _ in range(_RAKINGS):
         for group, total in zip(groups, measured, strict=True):
-            finite = max(total, 1e-30) if math.isfinite(total) else BREAKS_WITH_OTHERS
+            finite = max(total, _LEAST) if math.isfinite(total) else BREAKS_WITH_OTHERS
             estimates[group] *= finite / estimates[group].sum()
     return list(estimates.tolist())
 

@@ -26,7 +26,7 @@ from lowcast.report.pages.task import task_tables
 
 def lower_page(result: LowerResult) -> Page:
     if result.sqnr_db is None:
-        headline = f"Lowered to {result.precision} by structural rules alone. Without data, nothing was measured."
+        headline = f"Lowered to {result.precision} without data, so nothing was measured."
     else:
         which = "held-back sample" if result.held_back else "sample"
         measured = f"{closeness(result)} on {count(result.samples, which)}"
