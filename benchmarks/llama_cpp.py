@@ -1,6 +1,8 @@
-"""Quantise a language model with llama.cpp, and score it with its own tools on the chunks that our judge reads."""
+"""Quantise a language model with llama.cpp, and score it with its own tools on the chunks that our judge reads.
 
-import json
+It is not timed, since conda-forge builds its kernels without AVX.
+"""
+
 import re
 import subprocess
 from collections.abc import Iterator, Sequence
@@ -32,12 +34,7 @@ def judged_formats(source: Path, repository: str, formats: Sequence[str], scratc
         llama("quantize", "--imatrix", matrix, exact, small, name)
         printed = llama("perplexity", "-m", small, "--kl-divergence", *scoring)
         figures = {key: float(re.findall(rf"{title}\s*:\s*([\d.]+)", printed)[0]) for key, title in _FIGURES.items()}
-        (timing,) = json.loads(llama("bench", "-m", small, "-p", 0, "-n", 64, "-r", 3, "-o", "json"))
-        yield figures | {
-            "same_top": figures["same_top"] / 100,
-            "megabytes": small.stat().st_size / 1e6,
-            "tokens_a_second": max(timing["samples_ts"]),
-        }
+        yield figures | {"same_top": figures["same_top"] / 100, "megabytes": small.stat().st_size / 1e6}
 
 
 def _judged_text(source: Path) -> str:
