@@ -26,7 +26,7 @@ CASES = {
     "smollm2_genai": Case(92, _SMOLLM2, ("Q4_0", "IQ4_NL", "Q4_K_M"), ("default", "k_quant_mixed")),
     "smollm2": Case(94, _SMOLLM2),
     "distilgpt2": Case(60, "distilbert/distilgpt2", ("IQ4_NL", "Q4_K_M")),
-    "gpt2_large": Case(465, "openai-community/gpt2-large", ("IQ4_NL",)),
+    "gpt2_large": Case(460, "openai-community/gpt2-large", ("IQ4_NL",)),
 }
 _METHODS = {"scale-search": "Searched scales", "feedback": "GPTQ", "refitting": "Refitting"}
 _TEXT = "data/wikitext2/calib.txt"
