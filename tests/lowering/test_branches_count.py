@@ -41,7 +41,8 @@ def steps(count=12, prompt=9):
 
 def test_each_branch_reaches_the_tolerance_and_has_a_true_sensitivity():
     source = decoder()
-    result = lowcast.lower(source, precision="int8", data=steps(), min_sqnr=45)
+    # With no target, a CPU without VNNI would get 7-bit weights, with which no layer reaches 45 dB.
+    result = lowcast.lower(source, precision="int8", target="generic", data=steps(), min_sqnr=45)
     assert result.verdict == "pass"
     for cached in (False, True):
         unseen = [step(cached) for _ in range(8)]

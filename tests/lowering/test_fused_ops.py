@@ -15,6 +15,7 @@ from lowcast.runtime.backends.ort import OnnxRuntime
 from lowcast.runtime.profile import count_macs
 from tests.lowering.test_shared_weights import optimised
 from tests.models import graph, judged, normal, op_types, rng
+from tests.runtime.arithmetic.test_integers import saturates
 
 MS = "com.microsoft"
 ONES = np.ones(64, np.float32)
@@ -184,10 +185,10 @@ def lowered(case, precision, target="generic", **options):
     return result
 
 
-def in_the_runtime(case, result):
-    """The SQNR in a default session."""
+def in_the_runtime(case, result, optimise=True):
+    """The SQNR in a default session, or in one that fuses nothing."""
     data = [case.draw() for _ in range(3)]
-    return judge.agreement(judge.run(case.model, data), judge.run(result.model, data, optimise=True))[0]
+    return judge.agreement(judge.run(case.model, data), judge.run(result.model, data, optimise))[0]
 
 
 def float32_elements(model):
@@ -219,7 +220,8 @@ def test_int8_weights(build):
     case = build()
     result = lowered(case, "int8")
     assert float32_elements(result.model) <= 512
-    assert in_the_runtime(case, result) > 28
+    # The generic target's weights use all 8 bits, which the fused kernels of a CPU without VNNI cannot take.
+    assert in_the_runtime(case, result, optimise=not saturates(OnnxRuntime())) > 28
     if build in WEIGHTS_ONLY:
         assert result.macs == {"float32 x int8": 1}
     elif build in TAKEN_APART and build is not embedding:
