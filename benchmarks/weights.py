@@ -19,6 +19,8 @@ class Case:
     repository: str
     llama_formats: tuple[str, ...] = ()
     builder_settings: tuple[str, ...] = ()
+    text_bytes: int | None = None
+    """How much of the calibration text lowcast gets, if all of it would take too long."""
 
 
 _SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -26,7 +28,7 @@ CASES = {
     "smollm2_genai": Case(92, _SMOLLM2, ("Q4_0", "IQ4_NL", "Q4_K_M"), ("default", "k_quant_mixed")),
     "smollm2": Case(94, _SMOLLM2),
     "distilgpt2": Case(60, "distilbert/distilgpt2", ("IQ4_NL", "Q4_K_M")),
-    "gpt2_large": Case(460, "openai-community/gpt2-large", ("IQ4_NL",)),
+    "gpt2_large": Case(460, "openai-community/gpt2-large", ("IQ4_NL",), text_bytes=26_000),
 }
 _METHODS = {"scale-search": "Searched scales", "feedback": "GPTQ", "refitting": "Refitting"}
 _TEXT = "data/wikitext2/calib.txt"
@@ -53,9 +55,9 @@ def judged_and_timed(source: Path, candidate: Path) -> list[str]:
 
 def within_budgets(zoo: Path, models: Sequence[str], scratch: Path) -> Iterator[list[object]]:
     for name in models:
-        run = timed(
-            lowering, zoo / name, scratch / name, data=zoo / _TEXT, max_megabytes=CASES[name].megabytes, **_INT4
-        )
+        case, text = CASES[name], scratch / "calib.txt"
+        text.write_bytes((zoo / _TEXT).read_bytes()[: case.text_bytes])
+        run = timed(lowering, zoo / name, scratch / name, data=text, max_megabytes=case.megabytes, **_INT4)
         costs = f"{run.seconds:.0f} s", f"{run.peak_mb:.0f} MB"
         yield [name, run.result, *judged_and_timed(zoo / name, scratch / name), *costs]
 
