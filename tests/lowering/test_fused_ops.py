@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import lowcast
@@ -185,10 +186,13 @@ def lowered(case, precision, target="generic", **options):
     return result
 
 
-def in_the_runtime(case, result, optimise=True):
-    """The SQNR in a default session, or in one that fuses nothing."""
+def in_the_runtime(case, result, unsigned_weights=False):
+    """The SQNR in a session that fuses what it can. With unsigned weights, its integer kernels cannot saturate."""
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", str(int(unsigned_weights)))
+    session = onnxruntime.InferenceSession(result.model.SerializeToString(), options, ["CPUExecutionProvider"])
     data = [case.draw() for _ in range(3)]
-    return judge.agreement(judge.run(case.model, data), judge.run(result.model, data, optimise))[0]
+    return judge.agreement(judge.run(case.model, data), [session.run(None, feed) for feed in data])[0]
 
 
 def float32_elements(model):
@@ -221,7 +225,7 @@ def test_int8_weights(build):
     result = lowered(case, "int8")
     assert float32_elements(result.model) <= 512
     # The generic target's weights use all 8 bits, which the fused kernels of a CPU without VNNI cannot take.
-    assert in_the_runtime(case, result, optimise=not saturates(OnnxRuntime())) > 28
+    assert in_the_runtime(case, result, unsigned_weights=saturates(OnnxRuntime()).item()) > 28
     if build in WEIGHTS_ONLY:
         assert result.macs == {"float32 x int8": 1}
     elif build in TAKEN_APART and build is not embedding:
