@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from lowcast.api.bundles import Bundle, open_bundle
 from lowcast.api.command import command
-from lowcast.api.compare_folders import configs_for, driving, measure_configs, measure_steps, with_companions
+from lowcast.api.compare_folders import configs_for, fitted_to, measure_configs, measure_steps, with_companions
 from lowcast.api.shared import (
     arithmetic_notes,
     check_emulated,
@@ -148,9 +148,9 @@ def compare(
     dataset = dataset_of(references, data, task, labels, state, asked) or _made_up_dataset(references)
     notes = _check_bundles(references, candidates, dataset)
     configs = configs_for(candidates, references)
-    of_folder = []
+    folder_checks = []
     if data is not None:
-        of_folder = measure_configs(references, configs, dataset, DataOptions(data, task, labels, state or {}))
+        folder_checks = measure_configs(references, configs, dataset, DataOptions(data, task, labels, state or {}))
     notes += set_compute_types(tested.model, node_compute_types or {})
     if dataset.is_generative:
         tolerance = asked or usual_divergence(candidates.models.values())
@@ -173,14 +173,14 @@ def compare(
             raise InputError(f"{trusted.label} does not run on made-up inputs. Give samples with --data.") from error
         if data is not None:
             evaluation = replace(evaluation, main=following_branches(evaluation.main, trusted.model, emulator))
-        evaluation = driving(evaluation, candidates, configs, state or {})
+        evaluation = fitted_to(evaluation, candidates, configs, state or {})
         evaluator = with_companions(evaluation, candidates, runtime)
         model = with_fixed_draws(tested.model)
         run_candidate = emulator.later(model) if is_emulated else runtime.open(model)
         score = evaluator.score(run_candidate, activity=f"Running {tested.label}")
         if tolerance.met_by(score):
-            of_folder += measure_steps(evaluation, candidates, configs, state or {}, runtime, tolerance)
-    measurements = [*tolerance.measure(score), *of_folder]
+            folder_checks += measure_steps(evaluation, candidates, configs, state or {}, runtime, tolerance)
+    measurements = [*tolerance.measure(score), *folder_checks]
     if data is None:
         measurements.append(Measurement.missing(_MADE_UP))
     fallback = Fallback.of_graphs(fallbacks_of(runtime))

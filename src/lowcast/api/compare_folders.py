@@ -34,7 +34,7 @@ def configs_for(candidate: Bundle, reference: Bundle) -> Configs:
     return replace(candidate.configs, stand_in=reference.configs.folder)
 
 
-def driving(evaluation: Evaluation, candidate: Bundle, configs: Configs, state: Mapping[str, str]) -> Evaluation:
+def fitted_to(evaluation: Evaluation, candidate: Bundle, configs: Configs, state: Mapping[str, str]) -> Evaluation:
     """The same evaluation, with its script fitted to the candidate's decoder."""
     if evaluation.script is None:
         return evaluation
@@ -113,15 +113,16 @@ def measure_steps(
     if not candidate.steps or not candidate.main.files:
         return []
     names = some_of(file.name for file in candidate.steps)
+    not_run = f"The merged decoder was run, but not {names}"
     try:
         parts = candidate.without_merged_decoder()
         if parts is None:
             return []
         if evaluation.script is None:
-            raise InputError("only text or audio can drive them")
-        evaluator = with_companions(driving(evaluation, parts, configs, state), parts, backend)
+            return [Measurement.missing(f"{not_run}: only text or audio can drive them.")]
+        evaluator = with_companions(fitted_to(evaluation, parts, configs, state), parts, backend)
     except InputError as error:
-        return [Measurement.missing(f"The merged decoder was run, but not {names}: {error}")]
+        return [Measurement.missing(f"{not_run}: {error}")]
     score = evaluator.score(backend.open(with_fixed_draws(parts.main.model)), activity=f"Running {names}")
     figures = task_figures(evaluator.task, score, evaluator.workload.labels)
     divergence = "" if figures is None or figures.kl is None else f", with a KL divergence of {figures.kl:.3g}"

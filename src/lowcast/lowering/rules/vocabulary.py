@@ -11,6 +11,7 @@ from lowcast.plan import Cut
 
 _PLACES = (4096, 16384)
 """In English text, about 70% of the tokens lie before the first, and 90% before the second."""
+_LEAST_BEYOND = 0.5  # of the rows before a cut; a shorter last range would save too few bytes
 
 
 def choose_cuts(model: ir.Model, request: Request) -> dict[str, Cut]:
@@ -24,7 +25,7 @@ def choose_cuts(model: ir.Model, request: Request) -> dict[str, Cut]:
     cuts: dict[str, Cut] = {}
     # A matrix is left out if any other node reads it whole, since it would then be stored twice.
     for matrix in matrices_of(model.graph, [node for node in unpinned if lengths[node] in vocabularies]):
-        if places := tuple(place for place in _PLACES if 1.5 * place <= lengths[matrix.leader]):
+        if places := tuple(place for place in _PLACES if (1 + _LEAST_BEYOND) * place <= lengths[matrix.leader]):
             cut = Cut(places, "frequent tokens may need more bits than rare ones")
             cuts |= dict.fromkeys(map(name_of, matrix.readers), cut)
     return cuts
